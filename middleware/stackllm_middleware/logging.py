@@ -1,0 +1,82 @@
+import asyncio
+import dataclasses
+import logging
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from stackllm import Handler, ProviderError, Request, Response, StackLLMError
+
+from ._progress import carried
+
+
+@dataclass(frozen=True)
+class Logging:
+    """One standard-library record per call, with its facts as a dict in `record.llm`.
+
+    A failure is logged at WARNING or `level`, whichever is higher. Messages, replies and error
+    texts, which can quote them, are left out unless `content` is set. It sits outside `Timeout` and
+    `ToolLoop`, so that it sees the call as the caller does.
+    """
+
+    logger: logging.Logger | str = "stackllm"
+    level: int = logging.INFO
+    content: bool = False
+
+    place = "Logging"
+
+    async def __call__(self, request: Request, call_next: Handler) -> Response:
+        started = time.monotonic()
+        try:
+            response = await call_next(request)
+        except BaseException as error:
+            left = isinstance(error, asyncio.CancelledError)
+            level = self.level if left else max(self.level, logging.WARNING)
+            self._log(level, request, error, time.monotonic() - started)
+            raise
+        self._log(self.level, request, response, time.monotonic() - started)
+        return response
+
+    def _log(
+        self, level: int, request: Request, outcome: Response | BaseException, seconds: float
+    ) -> None:
+        logger = logging.getLogger(self.logger) if isinstance(self.logger, str) else self.logger
+        if not logger.isEnabledFor(level):
+            return
+        facts: dict[str, Any] = {
+            "provider": request.provider.name,
+            "model": request.provider.model,
+            "streamed": request.on_event is not None,
+            "seconds": seconds,
+            **(_success(outcome) if isinstance(outcome, Response) else _failure(outcome)),
+        }
+        if self.content:
+            facts["messages"] = [message.to_dict() for message in request.messages]
+            if isinstance(outcome, Response):
+                facts["new_messages"] = [message.to_dict() for message in outcome.new_messages]
+            else:
+                facts["error"] = str(outcome)
+        # The model's name comes from the server, so it is quoted.
+        summary = (facts["provider"], facts["model"], facts["outcome"], seconds)
+        logger.log(level, "%s %r: %s in %.3f s", *summary, extra={"llm": facts})
+
+
+def _success(response: Response) -> dict[str, Any]:
+    answered = {"provider": response.provider, "model": response.model}
+    return {
+        **{name: value for name, value in answered.items() if value},
+        "outcome": response.finish_reason,
+        "request_id": response.request_id,
+        "cached": response.cached,
+        "tokens": dataclasses.asdict(response.total_tokens),
+    }
+
+
+def _failure(error: BaseException) -> dict[str, Any]:
+    facts: dict[str, Any] = {"tokens": dataclasses.asdict(carried(error)[1])}
+    if isinstance(error, ProviderError):
+        facts |= {"status": error.status, "request_id": error.request_id}
+    if isinstance(error, asyncio.CancelledError):
+        return facts | {"outcome": "cancelled"}
+    kind = error.category if isinstance(error, StackLLMError) else type(error).__name__
+    return facts | {"outcome": kind}

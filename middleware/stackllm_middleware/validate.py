@@ -1,0 +1,65 @@
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+from stackllm import Handler, InvalidToolCallError, Request, Response, Schema, Tool, ToolCall
+
+from ._declared import declares
+
+
+@dataclass(frozen=True)
+class Validate:
+    """Refuses a bad request before any layer spends on it, and a bad tool call on its way back.
+
+    It sits inside `Fallback`, because each vendor has rules of its own. With
+    `bad_tool_calls="flag"` it returns the response, with `problem` set on the bad calls.
+    """
+
+    bad_tool_calls: Literal["raise", "flag"] = "raise"
+
+    place = "Validate"
+
+    def __post_init__(self) -> None:
+        if self.bad_tool_calls not in ("raise", "flag"):
+            raise ValueError(f"bad_tool_calls is 'raise' or 'flag', not {self.bad_tool_calls!r}")
+
+    async def __call__(self, request: Request, call_next: Handler) -> Response:
+        request.validate()
+        check = partial(_check, request)
+        response = await call_next(request.replace(checks=(*request.checks, check)))
+        try:
+            return check(response)
+        except InvalidToolCallError as error:
+            if self.bad_tool_calls == "raise":
+                raise
+            return error.response
+
+
+def _check(request: Request, response: Response) -> Response:
+    calls = response.message.tool_calls
+    if not calls or response.finish_reason not in ("tool_calls", "stop"):
+        return response  # calls that were cut off come back as they are
+    checked = {call.id: call.problem or _problem(request, call) for call in calls}
+    bad = [f"{call.name!r}: {checked[call.id]}" for call in calls if checked[call.id]]
+    if not bad:
+        return response
+    blocks = [
+        block.replace(problem=checked[block.id]) if block.type == "tool_use" else block
+        for block in response.message.blocks
+    ]
+    raise InvalidToolCallError(
+        f"the model made a bad call to {'; and to '.join(bad)}",
+        response=response.replace(message=response.message.replace(content=blocks)),
+    )
+
+
+def _problem(request: Request, call: ToolCall) -> str | None:
+    tool = next((tool for tool in request.tools if tool.name == call.name), None)
+    if isinstance(tool, Tool):
+        try:
+            Schema(tool.parameters, limits=request.provider.limits).check(call.arguments)
+        except ValueError as error:
+            return f"its arguments don't match the tool's schema: {error}"
+    elif not declares(request, call):
+        return f"there is no such tool; the tools are {[tool.name for tool in request.tools]}"
+    return None

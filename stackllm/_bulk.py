@@ -1,0 +1,109 @@
+"""Many calls at once: lazy input, bounded memory, results in order."""
+
+import asyncio
+from collections import deque
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    Awaitable,
+    Callable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sized,
+)
+from contextlib import contextmanager
+from typing import Any
+
+from ._messages import Messages
+from ._response import Response
+
+Input = Messages | Mapping[str, Any]
+"""A call's messages, or a dict of `complete()`'s arguments."""
+Outcome = Response | Exception
+Progress = bool | Callable[[Outcome], object]
+
+_LOOKAHEAD = 4
+"""Inputs taken per running call, so that one slow call at the front doesn't idle the rest."""
+
+
+class Batch:
+    """Runs each input as one call, `concurrency` at a time, and turns a failure into a value."""
+
+    def __init__(
+        self,
+        complete: Callable[..., Awaitable[Response]],
+        concurrency: int,
+        shared: Mapping[str, Any],
+    ) -> None:
+        if concurrency < 1:
+            raise ValueError(f"concurrency must be at least 1, not {concurrency}")
+        self.window = concurrency * _LOOKAHEAD
+        self._complete = complete
+        self._shared = shared
+        self._slots = asyncio.Semaphore(concurrency)
+
+    async def run(self, item: Input) -> Outcome:
+        arguments = item if isinstance(item, Mapping) and "messages" in item else {"messages": item}
+        async with self._slots:
+            try:
+                return await self._complete(**{**self._shared, **arguments})
+            except Exception as error:
+                return error
+
+
+async def map_in_order(
+    batch: Batch, inputs: Iterable[Input] | AsyncIterable[Input], progress: Progress
+) -> AsyncGenerator[Outcome]:
+    pending: deque[asyncio.Task[Outcome]] = deque()
+    source_error = None
+    items = _each(inputs)
+    try:
+        with reporter(progress, inputs) as report:
+            while True:
+                while len(pending) < batch.window and not source_error:
+                    try:
+                        pending.append(asyncio.create_task(batch.run(await anext(items))))
+                    except StopAsyncIteration:
+                        break
+                    except Exception as error:  # the calls already paid for are delivered first
+                        source_error = error
+                if not pending:
+                    break
+                outcome = await pending[0]
+                pending.popleft()
+                report(outcome)
+                yield outcome
+    finally:
+        for task in pending:
+            task.cancel()
+        await asyncio.gather(*pending, return_exceptions=True)
+        await items.aclose()
+    if source_error:
+        raise source_error
+
+
+async def _each(inputs: Iterable[Input] | AsyncIterable[Input]) -> AsyncGenerator[Input]:
+    if isinstance(inputs, str | Mapping):
+        raise TypeError("map() takes a list or an iterator of inputs; complete() takes one")
+    if isinstance(inputs, AsyncIterable):
+        async for item in inputs:
+            yield item
+    else:
+        for item in inputs:
+            yield item
+
+
+@contextmanager
+def reporter(progress: Progress, inputs: object) -> Iterator[Callable[[Outcome], object]]:
+    if progress is not True:
+        yield progress or (lambda outcome: None)
+        return
+    from rich import console
+    from rich import progress as bars
+
+    columns = (*bars.Progress.get_default_columns(), bars.MofNCompleteColumn())
+    on_stderr = console.Console(stderr=True)
+    with bars.Progress(*columns, console=on_stderr, redirect_stdout=False) as bar:
+        task = bar.add_task("calls", total=len(inputs) if isinstance(inputs, Sized) else None)
+        yield lambda outcome: bar.advance(task)

@@ -1,0 +1,19 @@
+"""Time, as an object that tests can replace."""
+
+import asyncio
+import time
+
+
+class Clock:
+    """The real clock. Layers that wait take `clock=`; see `stackllm.testing.FakeClock`."""
+
+    def monotonic(self) -> float:
+        """For durations and `Request.deadline`."""
+        return time.monotonic()
+
+    def time(self) -> float:
+        """For moments that other processes must understand."""
+        return time.time()
+
+    async def sleep(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)

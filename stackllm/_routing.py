@@ -1,0 +1,68 @@
+"""What a request sheds and gains when it moves to another provider."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from ._config import RuntimeConfig
+from ._headers import is_secret_header, parse_headers
+from ._messages import Message
+from ._tools import Tool
+
+if TYPE_CHECKING:
+    from ._request import Request
+    from .providers import Provider
+
+Keys = tuple[set[str], set[str]]
+"""Names of declared fields, and names of extras."""
+
+
+def inherited_keys(defaults: RuntimeConfig, own: RuntimeConfig) -> Keys:
+    """The settings that a call has only because its provider has them."""
+    return (
+        defaults.declared().keys() - own.declared().keys(),
+        defaults.extras.keys() - own.extras.keys(),
+    )
+
+
+def for_provider(request: Request, new: Provider, inherited: Keys) -> dict[str, Any]:
+    """The fields of `request` that change when `new` takes it over."""
+    old = request.provider
+    same_format = new.wire_format == old.wire_format
+    declared = _own(request.config.declared(), old.config.declared(), inherited[0])
+    extras = _own(request.config.extras, old.config.extras, inherited[1]) if same_format else {}
+    own = RuntimeConfig(**declared, extras=extras)
+    headers = {
+        name: value
+        for name, value in request.headers.items()
+        if same_format and (new.base_url == old.base_url or not is_secret_header(name))
+    }
+    changes = {
+        "config": new.config.merge(own),
+        "headers": parse_headers(headers),
+        "_inherited": inherited_keys(new.config, own),
+    }
+    if not same_format:
+        changes["messages"] = tuple(map(_without_extras, request.messages))
+        changes["tools"] = tuple(
+            tool.replace(extras={}) if isinstance(tool, Tool) and tool.extras else tool
+            for tool in request.tools
+        )
+    return changes
+
+
+def _own(settings: dict[str, Any], defaults: dict[str, Any], inherited: set[str]) -> dict[str, Any]:
+    # An inherited setting that a layer has since changed belongs to the call.
+    return {k: v for k, v in settings.items() if k not in inherited or v != defaults[k]}
+
+
+def _without_extras(message: Message) -> Message:
+    # An assistant's turn is left alone: its origin already keeps its extras from others.
+    if message.role == "system" or message.role == "assistant":
+        return message
+    if message.role == "tool" and message.extras:
+        message = message.replace(extras={})
+    if isinstance(message.content, str):
+        return message
+    blocks = [b if b.type == "opaque" else b.replace(extras={}) for b in message.content]
+    return message.replace(content=blocks)

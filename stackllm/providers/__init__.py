@@ -1,0 +1,32 @@
+"""The providers, and the parts that a new one is made of."""
+
+from ._capabilities import Capabilities
+from ._codec import Assembler, Codec
+from ._dialect import Dialect
+from ._extras import merge_extras
+from ._failure import Failure
+from ._history import history
+from ._provider import Provider, ProviderOptions
+from ._reading import counter, mint_id, read_arguments
+from .anthropic import Anthropic, messages_from_anthropic
+from .gemini import Gemini
+from .openai import OpenAI
+
+__all__ = [
+    "Anthropic",
+    "Assembler",
+    "Capabilities",
+    "Codec",
+    "Dialect",
+    "Failure",
+    "Gemini",
+    "OpenAI",
+    "Provider",
+    "ProviderOptions",
+    "counter",
+    "history",
+    "merge_extras",
+    "messages_from_anthropic",
+    "mint_id",
+    "read_arguments",
+]

@@ -1,0 +1,16 @@
+"""What a model can do, as far as choosing a request's shape needs to know."""
+
+from .._record import Record
+
+
+class Capabilities(Record):
+    """Pass one to a provider to override only the fields given. Unknown models can do it all."""
+
+    native_structured_output: bool = True
+    forced_tool_choice: bool = True
+    """Consulted for the `tool` output strategy only. Your own `tool_choice` is always sent."""
+    images: bool = True
+    documents: bool = True
+
+    def override(self, other: "Capabilities") -> "Capabilities":
+        return self.replace(**other.model_dump(exclude_unset=True))

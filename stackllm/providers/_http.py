@@ -1,0 +1,158 @@
+"""One HTTP exchange: bounded reads, and every network fault as one of our errors."""
+
+import ssl
+import zlib
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any, cast
+
+import httpx
+
+from .._errors import InvalidRequestError, InvalidResponseError, ProviderError, UnavailableError
+from .._json import excerpt
+from ._failure import request_id_in
+
+RETRY_AFTER = "stackllm.retry_after"
+"""A transport may set this request extension to give the wait after a fault that names none."""
+
+_FAULTS = (httpx.HTTPError, httpx.InvalidURL, OSError)
+_GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
+_url = lru_cache(maxsize=256)(httpx.URL)
+
+
+class Exchange:
+    """Talks to the transport directly: an httpx client would add cookies, redirects and time."""
+
+    def __init__(self, source: str, max_bytes: int, secrets: Callable[[], Sequence[str]]) -> None:
+        self.status: int | None = None
+        self.headers: dict[str, str] = {}
+        self.extensions: dict[str, Any] = {}
+        self._source = source
+        self._limit = self._room = max_bytes
+        self._secrets = secrets
+        self._response: httpx.Response | None = None
+        self._chunks: AsyncIterator[bytes] | None = None
+        self._inflater: Any = None
+
+    async def open(
+        self,
+        transport: httpx.AsyncBaseTransport,
+        url: str,
+        headers: Mapping[str, str],
+        body: bytes | None,
+        timeout: Mapping[str, float | None],
+    ) -> None:
+        """Send the request, a GET if it has no body, and wait for the reply's headers."""
+        try:
+            request = httpx.Request(
+                "GET" if body is None else "POST",
+                _url(url),
+                headers={"accept-encoding": "gzip", **headers},
+                content=body,
+                extensions={"timeout": timeout},
+            )
+            self.extensions = request.extensions
+            response = self._response = await transport.handle_async_request(request)
+        except _FAULTS as error:
+            fault = self._fault(error)
+        else:
+            self.status = response.status_code
+            self.headers = dict(response.headers.items())
+            self.headers.pop("set-cookie", None)
+            if response.is_stream_consumed:  # a mock's reply, which httpx has decoded already
+                self._chunks = aiter(httpx.ByteStream(response.content))
+            else:
+                self._chunks = aiter(cast("AsyncIterable[bytes]", response.stream))
+                if self.headers.get("content-encoding", "identity").lower() != "identity":
+                    self._inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
+            return
+        raise fault  # outside the handler, or the original would stay on as its context
+
+    async def next_chunk(self) -> bytes | None:
+        """More of the body, decompressed, or None at its end."""
+        assert self._chunks is not None
+        try:
+            chunk = await anext(self._chunks, None)
+        except _FAULTS as error:
+            fault = self._fault(error)
+        else:
+            if self._inflater:
+                chunk = self._inflate(chunk)
+            self._room -= len(chunk or b"")
+            if self._room < 0:
+                raise self.unreadable(f"it is over {self._limit} bytes (Limits.max_reply_bytes)")
+            return chunk
+        raise fault
+
+    async def read(self) -> bytes:
+        chunks = []
+        while (chunk := await self.next_chunk()) is not None:
+            chunks.append(chunk)
+        return b"".join(chunks)
+
+    async def aclose(self) -> None:
+        if self._response is not None:
+            try:
+                if close := getattr(self._chunks, "aclose", None):
+                    await close()
+            finally:
+                await self._response.aclose()
+
+    def scrub(self, data: bytes) -> bytes:
+        """`data` without our credentials, which some servers quote back in their errors."""
+        for secret in self._secrets():
+            data = data.replace(secret.encode(), b"[redacted]")
+        return data
+
+    def unreadable(self, why: str, data: bytes | None = None) -> InvalidResponseError:
+        start = None if data is None else self.scrub(data[:8192])
+        why = self.scrub(why.encode(errors="replace")).decode()
+        return InvalidResponseError(
+            f"{self._source}'s reply can't be read: {why}"
+            + ("" if start is None else f". It starts: {excerpt(start)}"),
+            status=self.status,
+            request_id=request_id_in(self.headers),
+            raw=start and start.decode(errors="replace"),
+        )
+
+    def _inflate(self, chunk: bytes | None) -> bytes | None:
+        if chunk is None:
+            if not self._inflater.eof:
+                raise UnavailableError(f"{self._source}'s compressed reply ended early")
+            return None
+        try:
+            # Bounded here, since a few kilobytes can inflate to gigabytes.
+            return cast("bytes", self._inflater.decompress(chunk, self._room + 1))
+        except zlib.error as error:
+            encoding = excerpt(self.headers["content-encoding"], 40)
+            raise self.unreadable(f"it is encoded as {encoding}, but isn't valid gzip") from error
+
+    def _fault(self, error: Exception) -> ProviderError:
+        causes = _causes(error)
+        said = next((text for text in map(str, causes) if text), "")
+        said = self.scrub(said.encode(errors="replace")).decode()
+        message = f"{self._source}: {type(error).__name__}{': ' if said else ''}{said}"
+        kind: type[ProviderError] = UnavailableError
+        untrusted = any(isinstance(cause, ssl.SSLCertVerificationError) for cause in causes)
+        if untrusted:
+            message += "; to trust a private CA, set SSL_CERT_FILE or give the transport ca_file="
+        elif isinstance(error, httpx.TimeoutException):
+            message += "; the server was silent for longer than the provider's timeout="
+        elif isinstance(error, httpx.DecodingError):
+            kind = InvalidResponseError
+        elif isinstance(error, httpx.InvalidURL | httpx.LocalProtocolError):
+            kind = InvalidRequestError
+        fault = kind(message, status=self.status, request_id=request_id_in(self.headers))
+        if untrusted:
+            fault.retryable = False
+        # A bare copy: httpx's own exception holds the request, and so the key.
+        fault.__cause__ = type(error)(said) if isinstance(error, httpx.RequestError) else error
+        return fault
+
+
+def _causes(error: BaseException | None) -> list[BaseException]:
+    causes: list[BaseException] = []
+    while error is not None and error not in causes:
+        causes.append(error)
+        error = error.__cause__ or error.__context__
+    return causes

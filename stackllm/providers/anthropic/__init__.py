@@ -1,0 +1,95 @@
+"""Anthropic's Messages API."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Unpack
+
+from ..._errors import ProviderError
+from ..._headers import parse_headers
+from ..._json import Json
+from ..._request import Request
+from ..._response import Response, Strategy
+from .._capabilities import Capabilities
+from .._codec import Assembler, Codec
+from .._failure import Failure
+from .._listing import path_segment
+from .._provider import Provider, ProviderOptions
+from . import _errors, _output, _request, _response, _stream
+from ._import import messages_from_anthropic
+
+__all__ = ["Anthropic", "messages_from_anthropic"]
+
+_COUNTED = (
+    *("model", "messages", "system", "tools", "tool_choice", "thinking", "output_config"),
+    *("cache_control", "mcp_servers", "context_management", "speed"),
+)
+
+
+@dataclass(frozen=True)
+class AnthropicCodec(Codec):
+    version: str
+
+    wire_format = "anthropic"
+    default_base_url = "https://api.anthropic.com"
+    base_url_variable = "ANTHROPIC_BASE_URL"
+    key_variables = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")
+    url_endings = ("/v1/messages", "/v1")
+    list_headers = ("anthropic-beta",)
+    tool_name = _request.IDENTIFIER
+
+    def path(self, model: str, streaming: bool) -> str:
+        return "/v1/messages"
+
+    def headers(self) -> Mapping[str, str]:
+        return parse_headers({"anthropic-version": self.version})
+
+    def credentials(self, key: str, variable: str | None) -> Mapping[str, str]:
+        if variable == "ANTHROPIC_AUTH_TOKEN":
+            return super().credentials(key, variable)
+        return {"x-api-key": key}
+
+    def check(self, request: Request) -> None:
+        _request.check(request)
+
+    def encode(self, request: Request) -> Json:
+        return _request.encode(request)
+
+    def decode(self, request: Request, body: Json) -> Response:
+        return _response.decode(request, body)
+
+    def assembler(self, request: Request) -> Assembler:
+        return _stream.MessageAssembler(request)
+
+    def error(self, failure: Failure) -> ProviderError:
+        return failure.error(_errors.KINDS, _errors.STATUSES)
+
+    def capabilities(self, model: str) -> Capabilities:
+        return _output.capabilities(model)
+
+    def output_strategies(self, request: Request) -> Sequence[Strategy]:
+        return _output.strategies(request)
+
+    def adapt_schema(self, schema: Json) -> Json | None:
+        return _output.DIALECT.adapt(schema)
+
+    def probe_paths(self, model: str) -> Sequence[str]:
+        # Only the first resolves aliases, but compatible servers have only the second.
+        return (f"/v1/models/{path_segment(model)}", "/v1/models")
+
+    def encode_count(self, request: Request) -> tuple[str, Json]:
+        body = self.encode(request)
+        return "/v1/messages/count_tokens", {k: v for k, v in body.items() if k in _COUNTED}
+
+
+class Anthropic(Provider):
+    """Claude, or any server that speaks the Messages API. Every call needs `max_tokens`.
+
+    `version` is the `anthropic-version` header. The default one still takes sampling fields.
+    """
+
+    def __init__(
+        self, model: str, *, version: str = "2023-06-01", **options: Unpack[ProviderOptions]
+    ) -> None:
+        self.codec = AnthropicCodec(version)
+        super().__init__(model, **options)
+        self._arguments["version"] = version

@@ -1,0 +1,100 @@
+"""A Messages body as our response."""
+
+from ..._blocks import OpaqueBlock, RedactedThinkingBlock, TextBlock, ThinkingBlock, ToolCall
+from ..._json import Json, dumps
+from ..._messages import AssistantBlock, AssistantMessage
+from ..._request import Request
+from ..._response import FinishReason, Response, Usage
+from ..._tokens import Tokens
+from .._reading import counter, label, mint_id, read_arguments, unknown_fields
+from ._output import OUTPUT_TOOL, is_coerced
+
+_FINISH_REASONS: dict[str | None, FinishReason] = {
+    "end_turn": "stop",
+    "stop_sequence": "stop",
+    "pause_turn": "stop",
+    "max_tokens": "length",
+    "model_context_window_exceeded": "length",
+    "tool_use": "tool_calls",
+    "refusal": "content_filter",
+}
+
+
+def decode(request: Request, body: Json) -> Response:
+    content, stop = body["content"], body.get("stop_reason")
+    if not isinstance(content, list):
+        raise TypeError("its content isn't a list")
+    finish = _FINISH_REASONS.get(stop, "error")
+    interrupted = stop is None or finish in ("length", "content_filter")
+    blocks: list[AssistantBlock] = []
+    for position, wire in enumerate(content):
+        if wire["type"] != "tool_use":
+            blocks.append(decode_block(wire))
+            continue
+        # The assembler leaves the text of an input that didn't end, or didn't parse, in its place.
+        is_last = position == len(content) - 1
+        cut_off = interrupted and (is_last or isinstance(wire.get("input"), str))
+        call_id = wire.get("id") or mint_id(request, body.get("id"), position)
+        fields = read_arguments(request, wire.get("input"), cut_off=cut_off)
+        blocks.append(decode_call(wire, id=call_id, **fields))
+    if is_coerced(request) and (answer := _coerced_answer(content, blocks)) is not None:
+        thinking = [b for b in blocks if b.type not in ("text", "tool_use")]
+        blocks = [*thinking, TextBlock(text=answer)]
+        finish = "stop" if finish == "tool_calls" else finish
+    usage, tokens = _usage(body.get("usage"))
+    return Response(
+        message=AssistantMessage(content=blocks, origin=request.provider.name),
+        finish_reason=finish,
+        usage=usage,
+        tokens=tokens,
+        paused=stop == "pause_turn",
+        model=label(body.get("model")),
+        id=label(body.get("id")),
+    )
+
+
+def decode_block(wire: Json) -> AssistantBlock:
+    """Any block of an assistant turn but a tool call."""
+    match wire["type"]:
+        case "text":
+            return TextBlock(text=wire["text"], extras=unknown_fields(wire, ("type", "text")))
+        case "thinking":
+            extras = unknown_fields(wire, ("type", "thinking", "signature"))
+            text = wire.get("thinking") or ""
+            return ThinkingBlock(text=text, signature=wire.get("signature"), extras=extras)
+        case "redacted_thinking":
+            extras = unknown_fields(wire, ("type", "data"))
+            return RedactedThinkingBlock(data=wire["data"], extras=extras)
+    return OpaqueBlock(data=wire, wire_format="anthropic")
+
+
+def decode_call(wire: Json, **fields: object) -> ToolCall:
+    extras = unknown_fields(wire, ("type", "id", "name", "input"))
+    return ToolCall.parse({"name": wire["name"], "extras": extras, **fields}, "tool_use")
+
+
+def _coerced_answer(content: list[Json], blocks: list[AssistantBlock]) -> str | None:
+    for wire, block in zip(content, blocks, strict=True):
+        if block.type == "tool_use" and block.name == OUTPUT_TOOL:
+            if block.arguments is not None:
+                return dumps(block.arguments, "input").decode()
+            # A cut-off input that the server has closed for us must not pass for an answer.
+            return wire["input"] if isinstance(wire.get("input"), str) else ""
+    return None
+
+
+def _usage(usage: object) -> tuple[Usage, Tokens]:
+    fresh, output = counter(usage, "input_tokens"), counter(usage, "output_tokens")
+    read = counter(usage, "cache_read_input_tokens") or 0
+    written = counter(usage, "cache_creation_input_tokens") or 0
+    total = None if fresh is None or output is None else fresh + output
+    return (
+        Usage(prompt_tokens=fresh, completion_tokens=output, total_tokens=total),
+        Tokens(
+            input=None if fresh is None else fresh + read + written,
+            output=output,
+            cache_read=read,
+            cache_write=written,
+            reasoning=counter(usage, "output_tokens_details", "thinking_tokens") or 0,
+        ),
+    )

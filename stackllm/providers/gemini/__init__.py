@@ -1,0 +1,77 @@
+"""Google's Gemini API."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from ..._errors import ProviderError
+from ..._json import Json
+from ..._request import Request
+from ..._response import Response, Strategy
+from .._codec import Assembler, Codec
+from .._failure import Failure
+from .._listing import path_segment
+from .._provider import Provider
+from . import _errors, _output, _request, _response, _stream
+
+__all__ = ["Gemini"]
+
+
+class GeminiCodec(Codec):
+    wire_format = "gemini"
+    vendor = "gcp.gemini"
+    operation = "generate_content"
+    default_base_url = "https://generativelanguage.googleapis.com"
+    base_url_variable = "GOOGLE_GEMINI_BASE_URL"
+    key_variables = ("GOOGLE_API_KEY", "GEMINI_API_KEY")
+    url_endings = ("/v1beta/models", "/v1beta", "/v1")
+    tool_name = re.compile(r"[A-Za-z_][A-Za-z0-9_.:-]{0,127}")
+
+    def path(self, model: str, streaming: bool) -> str:
+        method = "streamGenerateContent?alt=sse" if streaming else "generateContent"
+        return f"/v1beta/{_resource(model)}:{method}"
+
+    def credentials(self, key: str, variable: str | None) -> Mapping[str, str]:
+        return {"x-goog-api-key": key}
+
+    def check(self, request: Request) -> None:
+        _request.check(request)
+
+    def encode(self, request: Request) -> Json:
+        return _request.encode(request)
+
+    def decode(self, request: Request, body: Json) -> Response:
+        return _response.decode(request, body)
+
+    def assembler(self, request: Request) -> Assembler:
+        return _stream.CandidateAssembler(request)
+
+    def error(self, failure: Failure) -> ProviderError:
+        return _errors.error(failure)
+
+    def output_strategies(self, request: Request) -> Sequence[Strategy]:
+        return _output.strategies(request)
+
+    def adapt_schema(self, schema: Json) -> Json | None:
+        return _output.DIALECT.adapt(schema)
+
+    def probe_paths(self, model: str) -> Sequence[str]:
+        return (f"/v1beta/{_resource(model)}",)
+
+    def encode_count(self, request: Request) -> tuple[str, Json]:
+        resource = _resource(request.provider.model)
+        counted = {"model": resource, **self.encode(request)}
+        return f"/v1beta/{resource}:countTokens", {"generateContentRequest": counted}
+
+    def decode_count(self, body: Json) -> int:
+        return int(body["totalTokens"])
+
+
+class Gemini(Provider):
+    """Gemini, by the Gemini API. `base_url` doesn't include the `/v1beta`."""
+
+    codec = GeminiCodec()
+
+
+def _resource(model: str) -> str:
+    collection = "tunedModels/" if model.startswith("tunedModels/") else "models/"
+    return collection + path_segment(model.removeprefix(collection))

@@ -1,0 +1,88 @@
+"""Our messages as Gemini's contents and parts."""
+
+import base64
+from collections.abc import Iterator, Sequence
+from pathlib import PurePosixPath
+
+from ..._blocks import ToolCall
+from ..._json import Json
+from ..._media import IMAGE_TYPES, PDF, DocumentBlock, ImageBlock
+from ..._messages import AssistantMessage, Message, ToolMessage, UserBlock
+from .._extras import merge_extras
+from .._history import titled_text
+from .._reading import MINTED
+
+# Gemini 3 refuses a turn whose first call is unsigned. Google documents this value for calls that
+# it didn't make.
+_PLACEHOLDER_SIGNATURE = base64.b64encode(b"skip_thought_signature_validator").decode()
+
+
+def encode_contents(messages: Sequence[Message]) -> list[Json]:
+    results = {m.tool_call_id: m for m in messages if m.role == "tool"}
+    contents: list[Json] = []
+    for message in messages:
+        if message.role == "user":
+            contents.append({"role": "user", "parts": [_part(block) for block in message.blocks]})
+        elif message.role == "assistant" and (parts := list(_model_parts(message))):
+            contents.append({"role": "model", "parts": parts})
+            # In the order of the calls: without ids, order is all that pairs them.
+            if answers := [_result(call, results[call.id]) for call in message.tool_calls]:
+                contents.append({"role": "user", "parts": answers})
+    return contents
+
+
+def _model_parts(message: AssistantMessage) -> Iterator[Json]:
+    first_call = True
+    for block in message.blocks:
+        if block.type == "opaque" and block.wire_format in (None, "gemini"):
+            yield block.data
+        if block.type == "opaque" or block.type == "redacted_thinking":
+            continue
+        part: Json
+        signature = block.signature
+        if block.type == "tool_use":
+            part = {"functionCall": {**_reference(block), "args": block.arguments or {}}}
+            signature = signature or (_PLACEHOLDER_SIGNATURE if first_call else None)
+            first_call = False
+        elif not (block.text.strip() or signature):
+            continue
+        else:
+            part = {"text": block.text} | ({"thought": True} if block.type == "thinking" else {})
+        if signature:
+            part["thoughtSignature"] = signature
+        yield merge_extras(part, block.extras, "a block's extras", nested=("functionCall",))
+
+
+def _reference(call: ToolCall) -> Json:
+    """A call that came without an id goes back without one."""
+    return {"name": call.name} if call.id.startswith(MINTED) else {"name": call.name, "id": call.id}
+
+
+def _result(call: ToolCall, message: ToolMessage) -> Json:
+    parts = [_part(block) for block in message.blocks]
+    text = "\n\n".join(part["text"] for part in parts if "text" in part)
+    response = {**_reference(call), "response": {"error" if message.is_error else "result": text}}
+    if media := [part for part in parts if "text" not in part]:
+        response["parts"] = media
+    return {"functionResponse": merge_extras(response, message.extras, "a tool message's extras")}
+
+
+def _part(block: UserBlock) -> Json:
+    if block.type == "opaque":
+        return block.data
+    part = {"text": block.text} if block.type == "text" else _media(block)
+    return merge_extras(part, block.extras, f"a {block.type} block's extras")
+
+
+def _media(block: ImageBlock | DocumentBlock) -> Json:
+    source = block.source
+    media_type = PDF if block.type == "document" else block.media_type
+    if source.type == "inline":
+        return {"inlineData": {"mimeType": media_type, "data": source.base64_data}}
+    if source.type == "url":
+        suffix = PurePosixPath(source.url.partition("?")[0].partition("#")[0]).suffix
+        media_type = media_type or IMAGE_TYPES.get(suffix.lower())
+        typed = {"mimeType": media_type} if media_type else {}
+        return {"fileData": {**typed, "fileUri": source.url}}
+    assert block.type == "document"
+    return {"text": titled_text(block)}

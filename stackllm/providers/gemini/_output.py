@@ -1,0 +1,25 @@
+"""Structured output on Gemini: which strategies work, and which schemas."""
+
+import re
+
+from ..._request import Request
+from ..._response import Strategy
+from .._dialect import Dialect
+
+_NO_JSON_BESIDE_TOOLS = re.compile(r"gemini-[12]\b")
+
+DIALECT = Dialect(
+    keywords=frozenset(
+        {"type", "properties", "required", "additionalProperties", "items", "prefixItems", "enum"}
+        | {"anyOf", "oneOf", "$ref", "$defs", "$id", "$anchor", "title", "description", "format"}
+        | {"minimum", "maximum", "minItems", "maxItems", "propertyOrdering"}
+    ),
+    closed=False,
+)
+
+
+def strategies(request: Request) -> tuple[Strategy, ...]:
+    provider = request.provider
+    conflicts = request.tools and _NO_JSON_BESIDE_TOOLS.search(provider.model)
+    native = provider.capabilities.native_structured_output and not conflicts
+    return ("native", "prompt") if native else ("prompt",)

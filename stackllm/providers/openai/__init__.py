@@ -1,0 +1,76 @@
+"""OpenAI's Chat Completions API, and the servers that copy it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, Unpack
+
+from ..._errors import ProviderError
+from ..._json import Json
+from ..._request import Request
+from ..._response import Response, Strategy
+from .._codec import Assembler, Codec
+from .._failure import Failure
+from .._provider import Provider, ProviderOptions
+from . import _errors, _output, _request, _response, _stream
+
+__all__ = ["OpenAI"]
+
+
+@dataclass(frozen=True)
+class OpenAICodec(Codec):
+    max_tokens_field: str | None
+    reasoning_field: str | None
+
+    wire_format = "openai"
+    default_base_url = "https://api.openai.com/v1"
+    base_url_variable = "OPENAI_BASE_URL"
+    key_variables = ("OPENAI_API_KEY",)
+    url_endings = ("/chat/completions",)
+
+    def path(self, model: str, streaming: bool) -> str:
+        return "/chat/completions"
+
+    def check(self, request: Request) -> None:
+        _request.check(request)
+
+    def encode(self, request: Request) -> Json:
+        return _request.encode(request, self.max_tokens_field, self.reasoning_field)
+
+    def decode(self, request: Request, body: Json) -> Response:
+        return _response.decode(request, body)
+
+    def assembler(self, request: Request) -> Assembler:
+        return _stream.ChunkAssembler(request)
+
+    def error(self, failure: Failure) -> ProviderError:
+        return failure.error(_errors.KINDS, _errors.STATUSES)
+
+    def output_strategies(self, request: Request) -> Sequence[Strategy]:
+        native = request.provider.capabilities.native_structured_output
+        return ("native", "prompt") if native else ("prompt",)
+
+    def adapt_schema(self, schema: Json) -> Json:
+        # What can't be made strict still works natively, as a schema that isn't enforced.
+        return _output.DIALECT.adapt(schema) or schema
+
+
+class OpenAI(Provider):
+    """OpenAI, or a compatible server. `base_url` includes the `/v1`. Thinking blocks aren't sent.
+
+    `max_tokens_field` defaults to `max_completion_tokens` on OpenAI's own host, whose reasoning
+    models refuse the old name, and to `max_tokens` elsewhere. `send_reasoning` returns a turn's
+    reasoning to the server that produced it, in the field named, or `reasoning_content` if True.
+    """
+
+    def __init__(
+        self,
+        model: str,
+        *,
+        max_tokens_field: Literal["max_tokens", "max_completion_tokens"] | None = None,
+        send_reasoning: bool | Literal["reasoning", "reasoning_content"] = False,
+        **options: Unpack[ProviderOptions],
+    ) -> None:
+        reasoning_field = "reasoning_content" if send_reasoning is True else send_reasoning or None
+        self.codec = OpenAICodec(max_tokens_field, reasoning_field)
+        super().__init__(model, **options)
+        self._arguments.update(max_tokens_field=max_tokens_field, send_reasoning=send_reasoning)

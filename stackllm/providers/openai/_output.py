@@ -1,0 +1,50 @@
+"""Structured output on Chat Completions: `response_format`, strict where the schema allows."""
+
+import re
+
+from ..._json import Json
+from .._dialect import Dialect, is_object, subschemas
+
+_FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid"}
+_MAX_PROPERTIES = 5000
+_MAX_LEVELS = 10
+
+DIALECT = Dialect(
+    keywords=frozenset(
+        {"type", "properties", "required", "additionalProperties", "items", "enum", "const"}
+        | {"anyOf", "$ref", "$defs", "definitions", "title", "description", "pattern"}
+        | {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
+        | {"minItems", "maxItems"}
+    ),
+    conditions={"format": lambda name: name in _FORMATS},
+    all_required=True,
+)
+_ALSO_STRICT = {"$schema", "minLength", "maxLength"}
+
+
+def response_format(schema: Json) -> Json:
+    name = re.sub(r"[^A-Za-z0-9_-]", "_", schema.get("title") or "response")[:64]
+    described = {"name": name, "schema": schema, "strict": _allows_strict(schema)}
+    return {"type": "json_schema", "json_schema": described}
+
+
+def _allows_strict(schema: Json) -> bool:
+    nodes = list(subschemas(schema))
+    properties = sum(len(node.get("properties", ())) for node, _ in nodes)
+    return (
+        "anyOf" not in schema
+        and properties <= _MAX_PROPERTIES
+        and all(depth <= _MAX_LEVELS and _is_strict(node) for node, depth in nodes)
+    )
+
+
+def _is_strict(node: Json) -> bool:
+    unknown = node.keys() - DIALECT.keywords - _ALSO_STRICT
+    if unknown - ({"format"} if node.get("format") in _FORMATS else set()):
+        return False
+    if "$ref" in node:
+        return len(node) == 1
+    if is_object(node):
+        everything_required = set(node.get("required", ())) == set(node.get("properties", ()))
+        return everything_required and node.get("additionalProperties") is False
+    return "anyOf" in node or ("type" in node and (node["type"] != "array" or "items" in node))
