@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -33,7 +33,7 @@ class Schema:
         self._checker: TypeAdapter[Any] | Validator
         try:
             if isinstance(source, type):
-                cls: Hashable = source
+                cls: Any = source  # mypy doubts that a class is hashable
                 self._checker, self._data = _from_class(cls, self._limits.max_schema_depth)
             else:
                 self._data = dumps(source if type(source) is dict else dict(source), where)
