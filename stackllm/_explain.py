@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ._chain import Layer, name_of
+from ._tools import Tool
 
 if TYPE_CHECKING:
     from .providers import Provider
@@ -37,4 +38,6 @@ def _describe(layer: object) -> str:
 def _setting(value: object) -> str:
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_setting, value))}]"
+    if isinstance(value, Tool):
+        return value.name
     return getattr(value, "__name__", None) or repr(value)

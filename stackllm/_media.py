@@ -1,6 +1,7 @@
 """Images and documents. Nothing is fetched or re-encoded."""
 
 import base64
+import io
 import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -101,7 +102,7 @@ class DocumentBlock(Record):
         if not media_type.startswith("text/"):
             raise InvalidRequestError(f"{name} is {media_type}, but must be a PDF or text")
         try:
-            return cls.from_text(data.decode("utf-8-sig"), **fields)
+            return cls.from_text(io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read(), **fields)
         except UnicodeDecodeError as error:
             raise InvalidRequestError(
                 f"{name} isn't UTF-8 text (see byte {error.start}); save it as UTF-8 or as a PDF"

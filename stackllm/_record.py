@@ -48,6 +48,9 @@ class Record(BaseModel):
         """The plain dict that this record is accepted as, less the fields left at their default."""
         return {name: _plain(value) for name, value in self._given(always=("type", "role"))}
 
+    def __str__(self) -> str:
+        return repr(self)  # pydantic's own leaves the class's name out
+
     def __repr_args__(self) -> Iterator[tuple[str, Any]]:
         fields = type(self).model_fields
         return ((name, value) for name, value in self._given() if fields[name].repr)

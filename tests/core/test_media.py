@@ -1,0 +1,62 @@
+import base64
+
+import pytest
+
+from stackllm import DocumentBlock, ImageBlock, InvalidRequestError
+
+
+def saved(folder, name, data):
+    (folder / name).write_bytes(data)
+    return folder / name
+
+
+@pytest.mark.parametrize(
+    ("name", "media_type"),
+    [("a.png", "image/png"), ("IMG_1.JPG", "image/jpeg"), ("my cat.v2.webp", "image/webp")],
+)
+def test_an_images_extension_gives_its_type(tmp_path, name, media_type):
+    block = ImageBlock.from_path(saved(tmp_path, name, b"\x89\x00"), detail="low")
+    assert block == ImageBlock.from_bytes(b"\x89\x00", media_type, detail="low")
+    assert base64.b64decode(block.source.base64_data) == b"\x89\x00"
+
+
+def test_a_pdf_is_sent_as_it_is_under_its_name(tmp_path):
+    block = DocumentBlock.from_path(str(saved(tmp_path, "Q3.PDF", b"%PDF-1.7\xff")))
+    assert block == DocumentBlock.from_bytes(b"%PDF-1.7\xff", title="Q3.PDF")
+    assert block.source.type == "inline"
+
+
+@pytest.mark.parametrize(
+    "data", ["café\nau lait".encode(), "\ufeffcafé\nau lait".encode(), "café\r\nau lait".encode()]
+)
+def test_a_text_file_reads_the_same_however_it_was_saved(tmp_path, data):
+    block = DocumentBlock.from_path(saved(tmp_path, "notes.md", data))
+    assert block == DocumentBlock.from_text("café\nau lait", title="notes.md")
+
+
+@pytest.mark.parametrize(
+    ("read", "name", "data", "cause"),
+    [
+        (ImageBlock.from_path, "scan.tiff", b"II*", "doesn't end in .png"),
+        (ImageBlock.from_path, "blank.png", b"", "blank.png is empty"),
+        (DocumentBlock.from_path, "old.txt", "café".encode("cp1252"), "old.txt isn't UTF-8"),
+        (DocumentBlock.from_path, "wide.txt", "café".encode("utf-16"), "wide.txt isn't UTF-8"),
+    ],
+)
+def test_an_unusable_file_is_refused_with_the_cause(tmp_path, read, name, data, cause):
+    with pytest.raises(InvalidRequestError, match=cause):
+        read(saved(tmp_path, name, data))
+
+
+def test_a_missing_file_is_named(tmp_path):
+    with pytest.raises(InvalidRequestError, match=r"gone\.png: No such file"):
+        ImageBlock.from_path(tmp_path / "gone.png")
+
+
+def test_a_document_is_a_pdf_or_text():
+    with pytest.raises(InvalidRequestError, match="application/zip, but must be a PDF or text"):
+        DocumentBlock.from_bytes(b"PK", "application/zip")
+
+
+def test_inline_data_stays_out_of_reprs():
+    assert len(repr(ImageBlock.from_bytes(b"x" * 10_000, "image/png"))) < 100

@@ -1,0 +1,78 @@
+import dataclasses
+
+import pytest
+from pydantic import BaseModel, RootModel
+
+from stackllm import InvalidRequestError, Limits, Schema
+
+
+def object_of(**properties):
+    return {"type": "object", "properties": properties}
+
+
+def test_a_changed_dict_is_checked_anew():
+    source = object_of(n={"type": "integer"})
+    assert Schema(source).parse('{"n": 1}') == {"n": 1}
+    source["properties"]["n"]["type"] = "string"
+    with pytest.raises(ValueError, match=r"\$\.n: 1 is not of type 'string'"):
+        Schema(source).parse('{"n": 1}')
+
+
+def test_classes_give_instances():
+    @dataclasses.dataclass
+    class Point:
+        x: int
+
+    assert Schema(Point).parse('{"x": 1}') == Point(1)
+    with pytest.raises(ValueError, match=r"\$\.x: Field required"):
+        Schema(Point).check({})
+
+
+def test_a_recursive_class_still_has_an_object_at_its_root():
+    class Node(BaseModel):
+        children: list["Node"]
+
+    schema = Schema(Node).json()
+    assert schema["type"] == "object"
+    Schema(schema).check({"children": [{"children": []}]})
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ({"type": "array"}, 'root must have "type": "object"'),
+        (RootModel[list[int]], 'root must have "type": "object"'),
+        (object_of(n={"type": "int"}), r"isn't valid JSON Schema at \$\.properties\.n\.type"),
+        (object_of(n={"$ref": "#/$defs/gone"}), "isn't in the schema itself"),
+        (object_of(n={"$ref": "http://127.0.0.1:9/n.json"}), "never fetched"),
+        (object_of(n={"$ref": "file:///n.json"}), "never fetched"),
+        (object_of(n={"maximum": float("inf")}), "maximum is infinite"),
+        ({"type": "object", "$schema": 7}, r"\$schema must be a string"),
+        (Exception, "Unable to generate"),
+    ],
+)
+def test_a_bad_schema_is_refused_with_the_cause(source, cause):
+    with pytest.raises(InvalidRequestError, match=f"answer.*{cause}"):
+        Schema(source, "answer")
+
+
+def test_nesting_is_limited_and_the_limit_adjustable():
+    schema = object_of()
+    for _ in range(35):
+        schema = object_of(inner=schema)
+    with pytest.raises(InvalidRequestError, match="more than 64 levels deep"):
+        Schema(schema)
+    assert Schema(schema, limits=Limits(max_schema_depth=80)).parse("{}") == {}
+    with pytest.raises(ValueError, match="more than 3 levels deep"):
+        Schema(object_of(), limits=Limits(max_json_depth=3)).parse('{"a": [[[1]]]}')
+
+
+def test_a_schema_that_only_refers_to_itself_doesnt_crash():
+    with pytest.raises(ValueError, match="refers to itself"):
+        Schema({"type": "object", "$ref": "#"}).check({})
+
+
+@pytest.mark.parametrize("text", ['{"n": NaN}', '{"n": 1', '{"n": 1} and more', ""])
+def test_only_whole_strict_json_parses(text):
+    with pytest.raises(ValueError, match="isn't valid JSON"):
+        Schema(object_of()).parse(text)

@@ -1,0 +1,169 @@
+import datetime
+import enum
+import functools
+import pickle
+from typing import Annotated, Literal
+
+import pytest
+from pydantic import BaseModel, Field
+
+from stackllm import Anthropic, InvalidRequestError, NamedTool, Request, ServerTool, Tool
+
+REQUEST = Request(Anthropic("m"), "Hi")
+
+
+def forecast(city: str, days: int = 3, unit: Literal["C", "F"] = "C") -> str:
+    """Get the forecast.
+
+    Args:
+        city: The city's name,
+            in English.
+        days (int): How far ahead.
+
+    Returns:
+        city: Not a parameter.
+    """
+    return f"{city} {days} {unit}"
+
+
+def sphinx(city: str, days: int):
+    """Get the forecast.
+
+    :param city: The city's name,
+        in English.
+    :param int days: How far ahead.
+    :returns: Text.
+    """
+
+
+def numpy(city: str, days: int):
+    """Get the forecast.
+
+    Parameters
+    ----------
+    city : str
+        The city's name,
+        in English.
+    days
+        How far ahead.
+    """
+
+
+def test_types_become_the_schema_in_the_parameters_order():
+    tool = Tool.from_function(forecast)
+    assert tool.name == "forecast"
+    assert tool.parameters["required"] == ["city"]
+    assert tool.parameters["additionalProperties"] is False
+    assert list(tool.parameters["properties"]) == ["city", "days", "unit"]
+    unit = {"default": "C", "enum": ["C", "F"], "type": "string"}
+    assert tool.parameters["properties"]["unit"] == unit
+
+
+@pytest.mark.parametrize("function", [forecast, sphinx, numpy])
+def test_the_docstring_becomes_the_descriptions(function):
+    tool = Tool.from_function(function)
+    assert tool.description == "Get the forecast."
+    properties = tool.parameters["properties"]
+    assert properties["city"]["description"] == "The city's name, in English."
+    assert properties["days"]["description"] == "How far ahead."
+
+
+def test_arguments_arrive_as_the_functions_own_types():
+    class Colour(enum.Enum):
+        RED = "red"
+
+    class Point(BaseModel):
+        x: int
+
+    def draw(at: Point, /, colour: Colour, *, on: datetime.date, asker: Request):
+        return at, colour, on, asker
+
+    tool = Tool.from_function(draw)
+    assert "asker" not in tool.parameters["properties"]
+    result = tool.bind({"at": {"x": 1}, "colour": "red", "on": "2026-01-02"}, REQUEST)()
+    assert result == (Point(x=1), Colour.RED, datetime.date(2026, 1, 2), REQUEST)
+
+
+def test_pydantic_fields_and_names_that_pydantic_reserves_work():
+    def query(schema: Annotated[str, Field(max_length=3)], _id: int = Field(7, description="Id.")):
+        return schema, _id
+
+    tool = Tool.from_function(query)
+    assert tool.parameters["properties"]["_id"]["description"] == "Id."
+    assert tool.bind({"schema": "abc"}, REQUEST)() == ("abc", 7)
+    with pytest.raises(ValueError, match=r"\$\.schema: String should have at most 3"):
+        tool.bind({"schema": "abcd"}, REQUEST)
+
+
+def test_methods_partials_and_callable_objects_are_functions_too():
+    class Shop:
+        """Look a price up."""
+
+        def price(self, item: str):
+            return item
+
+        def __call__(self, item: str):
+            return item
+
+    for function in (Shop().price, Shop()):
+        assert Tool.from_function(function).bind({"item": "tea"}, REQUEST)() == "tea"
+    in_oslo = Tool.from_function(functools.partial(forecast, city="Oslo"))
+    assert (in_oslo.name, list(in_oslo.parameters["properties"])) == ("forecast", ["days", "unit"])
+    assert in_oslo.bind({}, REQUEST)() == "Oslo 3 C"
+
+
+def test_a_function_that_a_model_cant_call_is_refused_by_name():
+    def loose(*cities: str): ...
+    def odd(lock: type(REQUEST.provider)): ...
+    def unknown(x: "Missing"): ...  # noqa: F821
+
+    for function in (loose, odd, unknown):
+        with pytest.raises(InvalidRequestError, match=f"can't make a tool of {function.__name__}"):
+            Tool.from_function(function)
+
+
+def test_a_function_tool_takes_overrides_and_pickles():
+    tool = Tool.from_function(forecast, name="weather", extras={"strict": True})
+    copy = pickle.loads(pickle.dumps(tool))
+    assert copy == tool
+    assert (copy.name, copy.extras, copy.function) == ("weather", {"strict": True}, forecast)
+
+
+def test_a_models_fields_become_the_parameters():
+    class Search(BaseModel):
+        """Search the notes."""
+
+        query: str
+
+    tool = Tool.from_model(Search)
+    assert (tool.name, tool.description) == ("Search", "Search the notes.")
+    assert tool.parameters["required"] == ["query"]
+
+
+def test_a_call_takes_tools_in_every_form():
+    search = {"type": "web_search_20260209", "name": "web_search"}
+    request = REQUEST.replace(
+        tools=[forecast, {"name": "now"}, search], tool_choice={"type": "tool", "name": "now"}
+    )
+    assert request.tools == (
+        Tool.from_function(forecast),
+        Tool(name="now"),
+        ServerTool(definition=search),
+    )
+    assert request.tool_choice == NamedTool(name="now")
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"tools": forecast}, "tools must be a list"),
+        ({"tools": [{"description": "x"}]}, r"tools\[0\]\.name: Field required"),
+        ({"tools": [{"type": "function", "function": {}}]}, r"tools\[0\] is in a vendor's own"),
+        ({"tools": [{"name": "f", "input_schema": {}}]}, r"tools\[0\] is in a vendor's own"),
+        ({"tool_choice": "any"}, "use 'auto', 'required', 'none'"),
+        ({"tool_choice": {"type": "tool"}}, r"tool_choice\.name: Field required"),
+    ],
+)
+def test_malformed_tools_are_named(change, cause):
+    with pytest.raises(InvalidRequestError, match=cause):
+        REQUEST.replace(**change)
