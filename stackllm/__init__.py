@@ -58,7 +58,7 @@ from ._stream import Stream
 from ._sync import SyncClient, SyncStream
 from ._tokens import Tokens
 from ._tools import FunctionTool, NamedTool, ServerTool, Tool, ToolChoice
-from ._transports import pooled_transport
+from ._transports import fast_transport, pooled_transport
 from ._wire import Wire
 from .providers import Anthropic, Capabilities, Gemini, OpenAI, Provider, messages_from_anthropic
 
@@ -144,6 +144,7 @@ __all__ = [
     "UserMessage",
     "Wire",
     "dump_messages",
+    "fast_transport",
     "is_secret_header",
     "load_messages",
     "messages_from_anthropic",

@@ -24,30 +24,27 @@ class LoopLocal(Generic[_T]):
 
     async def get(self) -> _T:
         key = (os.getpid(), asyncio.get_running_loop())
-        if key not in self._held:
+        if (held := self._held.get(key)) is None:
             for pid, loop in list(self._held):
                 if pid == key[0] and loop.is_closed():
                     self._held.pop((pid, loop), None)
             resource = self._create()
-            self._held[key] = resource, _hold(resource, self._close, self._held, key)
-            await anext(self._held[key][1])
-        return self._held[key][0]
+            held = self._held[key] = resource, _hold(resource, self._close)
+            await anext(held[1])
+        return held[0]
 
     async def aclose(self) -> None:
         """Close the running loop's resource. The next `get()` makes a new one."""
-        if held := self._held.get((os.getpid(), asyncio.get_running_loop())):
+        if held := self._held.pop((os.getpid(), asyncio.get_running_loop()), None):
             await held[1].aclose()
 
 
-async def _hold(
-    resource: _T,
-    close: Callable[[_T], Awaitable[object]],
-    held: dict[_Key, tuple[_T, AsyncGenerator[None]]],
-    key: _Key,
-) -> AsyncGenerator[None]:
-    # A loop has no shutdown hook, but it does close the async generators that are left open.
+async def _hold(resource: _T, close: Callable[[_T], Awaitable[object]]) -> AsyncGenerator[None]:
+    # A loop has no shutdown hook, but it does close the async generators that are left open, and
+    # those that are dropped while it runs.
+    owner = os.getpid()
     try:
         yield
     finally:
-        held.pop(key, None)
-        await close(resource)
+        if os.getpid() == owner:
+            await close(resource)

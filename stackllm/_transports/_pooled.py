@@ -6,23 +6,20 @@ own transport, respx intercepts it.
 """
 
 import os
-import ssl
 import time
 from collections import deque
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any, cast
+from importlib.util import find_spec
+from typing import cast
 
 import httpx
 
-from .._errors import InvalidRequestError
 from .._loop_local import LoopLocal
-from ._proxies import proxy_for
+from ._base import KEEP_ALIVE_SECONDS, Transport
 
-_KEEP_ALIVE_SECONDS = 30.0
-_ONE = httpx.Limits(max_connections=1, keepalive_expiry=_KEEP_ALIVE_SECONDS)
-_Origin = tuple[bytes, bytes, int | None]
+_ONE = httpx.Limits(max_connections=1, keepalive_expiry=KEEP_ALIVE_SECONDS)
+_Origin = tuple[str, bytes]
 
 
 @dataclass
@@ -33,20 +30,23 @@ class _Host:
     closed: bool = False
 
 
-class PooledTransport(httpx.AsyncBaseTransport):
+class PooledTransport(Transport):
+    proxy_schemes = Transport.proxy_schemes + (
+        ("socks5", "socks5h") if find_spec("socksio") else ()
+    )
+
     def __init__(self, ca_file: str | os.PathLike[str] | None, proxy: str | None) -> None:
-        self._ca_file = ca_file
-        self._proxy = proxy
+        super().__init__(ca_file, proxy)
         self._hosts = LoopLocal[dict[_Origin, _Host]](dict, _close_all)
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         url, hosts = request.url, await self._hosts.get()
-        origin = (url.raw_scheme, url.raw_host, url.port)
+        origin = (url.scheme, url.netloc)
         if (host := hosts.get(origin)) is None:
-            host = hosts[origin] = _Host(self._proxy or proxy_for(url))
-        while host.idle and host.idle[0][0] < time.monotonic() - _KEEP_ALIVE_SECONDS:
+            host = hosts[origin] = _Host(self._proxy_for(url))
+        while host.idle and host.idle[0][0] < time.monotonic() - KEEP_ALIVE_SECONDS:
             await host.idle.popleft()[1].aclose()
-        connection = host.idle.pop()[1] if host.idle else self._connect(url, host.proxy)
+        connection = host.idle.pop()[1] if host.idle else self._connection(url, host.proxy)
         try:
             response = await connection.handle_async_request(request)
         except BaseException:
@@ -59,34 +59,12 @@ class PooledTransport(httpx.AsyncBaseTransport):
         """Close the idle connections. Those in use close when their calls end."""
         await self._hosts.aclose()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._ca_file, self._proxy)
-
-    def _connect(self, url: httpx.URL, proxy: str | None) -> httpx.AsyncHTTPTransport:
-        context = self._trusted if url.scheme == "https" else self._unused
-        try:
-            return httpx.AsyncHTTPTransport(verify=context, limits=_ONE, proxy=proxy)
-        except (ValueError, ImportError, httpx.InvalidURL):
-            pass  # httpx's message quotes the proxy's URL, which may hold a password
-        raise InvalidRequestError(
-            "the proxy can't be used: it must be an http:// or https:// URL, or socks5:// with "
-            "httpx[socks] installed; check proxy=, HTTPS_PROXY, HTTP_PROXY and ALL_PROXY"
-        )
-
-    @cached_property
-    def _trusted(self) -> ssl.SSLContext:
-        """Loading certificates takes tens of milliseconds, so all connections share the result."""
-        try:
-            if self._ca_file is None:
-                return httpx.create_ssl_context()
-            return ssl.create_default_context(cafile=self._ca_file)
-        except OSError as error:
-            source = self._ca_file or "SSL_CERT_FILE"
-            raise InvalidRequestError(f"can't load certificates from {source}: {error}") from None
-
-    @cached_property
-    def _unused(self) -> ssl.SSLContext:
-        return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    def _connection(self, url: httpx.URL, proxy: str | None) -> httpx.AsyncHTTPTransport:
+        tls = self._tls_for(url, proxy)
+        via = None
+        if proxy:
+            via = httpx.Proxy(proxy, ssl_context=tls if proxy.lower().startswith("https") else None)
+        return httpx.AsyncHTTPTransport(verify=tls, limits=_ONE, proxy=via)
 
 
 class _Lease(httpx.AsyncByteStream):
@@ -99,7 +77,7 @@ class _Lease(httpx.AsyncByteStream):
         self._chunks = aiter(body)
         self._connection = connection
         self._host = host
-        self._finished = False
+        self._finished = self._closed = False
 
     def __aiter__(self) -> AsyncIterator[bytes]:
         return self
@@ -112,7 +90,9 @@ class _Lease(httpx.AsyncByteStream):
             raise
 
     async def aclose(self) -> None:
-        reusable = False
+        if self._closed:  # a second return would lend one connection to two calls
+            return
+        self._closed, reusable = True, False
         try:
             await self._body.aclose()
             reusable = self._finished and not self._host.closed

@@ -11,12 +11,13 @@ import httpx
 from .._errors import InvalidRequestError, InvalidResponseError, ProviderError, UnavailableError
 from .._json import excerpt
 from ._failure import request_id_in
+from ._gzip import Inflater
 
 RETRY_AFTER = "stackllm.retry_after"
 """A transport may set this request extension to give the wait after a fault that names none."""
 
 _FAULTS = (httpx.HTTPError, httpx.InvalidURL, OSError)
-_GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
+_QUOTED_BYTES = 8192
 _url = lru_cache(maxsize=256)(httpx.URL)
 
 
@@ -28,11 +29,12 @@ class Exchange:
         self.headers: dict[str, str] = {}
         self.extensions: dict[str, Any] = {}
         self._source = source
-        self._limit = self._room = max_bytes
+        self._limit = max_bytes
+        self._received = self._inflated = 0
         self._secrets = secrets
         self._response: httpx.Response | None = None
         self._chunks: AsyncIterator[bytes] | None = None
-        self._inflater: Any = None
+        self._inflater: Inflater | None = None
 
     async def open(
         self,
@@ -63,26 +65,24 @@ class Exchange:
                 self._chunks = aiter(httpx.ByteStream(response.content))
             else:
                 self._chunks = aiter(cast("AsyncIterable[bytes]", response.stream))
-                if self.headers.get("content-encoding", "identity").lower() != "identity":
-                    self._inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
+                if self.headers.get("content-encoding", "").lower() not in ("", "identity"):
+                    self._inflater = Inflater()
             return
         raise fault  # outside the handler, or the original would stay on as its context
 
     async def next_chunk(self) -> bytes | None:
         """More of the body, decompressed, or None at its end."""
-        assert self._chunks is not None
-        try:
-            chunk = await anext(self._chunks, None)
-        except _FAULTS as error:
-            fault = self._fault(error)
-        else:
-            if self._inflater:
-                chunk = self._inflate(chunk)
-            self._room -= len(chunk or b"")
-            if self._room < 0:
-                raise self.unreadable(f"it is over {self._limit} bytes (Limits.max_reply_bytes)")
-            return chunk
-        raise fault
+        if self._inflater is None:
+            return await self._receive()
+        while not (chunk := self._inflate(self._inflater)):
+            if (received := await self._receive()) is None:
+                if self._inflater.finished:
+                    return None
+                raise UnavailableError(
+                    f"{self._source}'s compressed reply ended early", status=self.status
+                )
+            self._inflater.feed(received)
+        return chunk
 
     async def read(self) -> bytes:
         chunks = []
@@ -104,9 +104,13 @@ class Exchange:
             data = data.replace(secret.encode(), b"[redacted]")
         return data
 
-    def unreadable(self, why: str, data: bytes | None = None) -> InvalidResponseError:
-        start = None if data is None else self.scrub(data[:8192])
-        why = self.scrub(why.encode(errors="replace")).decode()
+    def scrub_text(self, text: str) -> str:
+        return self.scrub(text.encode(errors="replace")).decode()
+
+    def unreadable(self, cause: str | Exception, data: bytes | None = None) -> InvalidResponseError:
+        # Scrubbed before it is cut to length, or half of a key could stay.
+        start = None if data is None else self.scrub(data[: 2 * _QUOTED_BYTES])[:_QUOTED_BYTES]
+        why = self.scrub_text(f"it has no {cause}" if isinstance(cause, KeyError) else str(cause))
         return InvalidResponseError(
             f"{self._source}'s reply can't be read: {why}"
             + ("" if start is None else f". It starts: {excerpt(start)}"),
@@ -115,28 +119,44 @@ class Exchange:
             raw=start and start.decode(errors="replace"),
         )
 
-    def _inflate(self, chunk: bytes | None) -> bytes | None:
-        if chunk is None:
-            if not self._inflater.eof:
-                raise UnavailableError(f"{self._source}'s compressed reply ended early")
-            return None
+    async def _receive(self) -> bytes | None:
+        assert self._chunks is not None
         try:
-            # Bounded here, since a few kilobytes can inflate to gigabytes.
-            return cast("bytes", self._inflater.decompress(chunk, self._room + 1))
+            chunk = await anext(self._chunks, None)
+        except _FAULTS as error:
+            fault = self._fault(error)
+        else:
+            self._received += len(chunk or b"")
+            self._check_size(self._received)
+            return chunk
+        raise fault
+
+    def _inflate(self, inflater: Inflater) -> bytes:
+        try:
+            chunk = inflater.take()
         except zlib.error as error:
             encoding = excerpt(self.headers["content-encoding"], 40)
             raise self.unreadable(f"it is encoded as {encoding}, but isn't valid gzip") from error
+        self._inflated += len(chunk)
+        self._check_size(self._inflated)
+        return chunk
+
+    def _check_size(self, size: int) -> None:
+        if size > self._limit:
+            raise self.unreadable(f"it is over {self._limit} bytes (Limits.max_reply_bytes)")
 
     def _fault(self, error: Exception) -> ProviderError:
         causes = _causes(error)
-        said = next((text for text in map(str, causes) if text), "")
-        said = self.scrub(said.encode(errors="replace")).decode()
+        timed_out = isinstance(error, httpx.TimeoutException)
+        # Under a timeout lies only the engine's account of how it cancelled the wait.
+        texts = map(str, causes[:1] if timed_out else causes)
+        said = " ".join(self.scrub_text(next(filter(None, texts), "")).split())
         message = f"{self._source}: {type(error).__name__}{': ' if said else ''}{said}"
         kind: type[ProviderError] = UnavailableError
         untrusted = any(isinstance(cause, ssl.SSLCertVerificationError) for cause in causes)
         if untrusted:
             message += "; to trust a private CA, set SSL_CERT_FILE or give the transport ca_file="
-        elif isinstance(error, httpx.TimeoutException):
+        elif timed_out:
             message += "; the server was silent for longer than the provider's timeout="
         elif isinstance(error, httpx.DecodingError):
             kind = InvalidResponseError
@@ -146,7 +166,8 @@ class Exchange:
         if untrusted:
             fault.retryable = False
         # A bare copy: httpx's own exception holds the request, and so the key.
-        fault.__cause__ = type(error)(said) if isinstance(error, httpx.RequestError) else error
+        bare = type(error) if isinstance(error, httpx.RequestError) else httpx.TransportError
+        fault.__cause__ = bare(said)
         return fault
 
 

@@ -1,8 +1,11 @@
 """Splitting a byte stream into server-sent events."""
 
 import codecs
+import io
+import re
 
 _IGNORED = (b"event:", b":", b"id:", b"retry:")
+_USUAL_EVENT = re.compile(rb"^(?:event:.*\n)?data:(.*)\n\n", re.MULTILINE)
 
 
 class EventSplitter:
@@ -12,35 +15,20 @@ class EventSplitter:
 
     def __init__(self, max_event_bytes: int) -> None:
         self._limit = max_event_bytes
-        self._partial = bytearray()
+        self._pending = bytearray()
         self._after_cr = False
-        self._data: list[bytes] = []
-        self._size = 0
         self._stray = bytearray()
 
     def feed(self, chunk: bytes) -> list[bytes]:
         """The data of the events that `chunk` completes. Raises ValueError past the size limit."""
+        pending = self._pending
+        unsearched = max(len(pending) - 1, 0)
+        pending += self._with_lf(chunk)
         events = []
-        data, size = self._data, self._size
-        for line in self._lines(chunk):
-            if line.startswith(b"data:"):
-                data.append(line[5:])
-                size += len(line)
-            elif not line:
-                if size > self._limit:
-                    break
-                if data:
-                    events.append(b"\n".join(data))
-                    data, size = [], 0
-            elif not line.startswith(_IGNORED):
-                line = line.removeprefix(codecs.BOM_UTF8)
-                if line.startswith(b"data:"):
-                    data.append(line[5:])
-                elif not line.startswith(_IGNORED):
-                    self._stray += line + b"\n"
-        self._data, self._size = data, size
-        if max(size + len(self._partial), len(self._stray)) > self._limit:
-            raise ValueError(f"an event is over {self._limit} bytes (Limits.max_event_bytes)")
+        if (end := pending.rfind(b"\n\n", unsearched)) >= 0:
+            events = self._events(bytes(pending[: end + 2]))
+            del pending[: end + 2]
+        self._check(len(pending))
         return events
 
     def finish(self) -> tuple[bytes, bytes]:
@@ -48,18 +36,39 @@ class EventSplitter:
 
         Those are a plain JSON reply, a proxy's page, or a bare error that breaks a stream off.
         """
-        return b"".join(self.feed(b"\n\n\n")), bytes(self._stray).strip()
+        last = b"".join(self._events(bytes(self._pending) + b"\n\n"))
+        return last, bytes(self._stray).strip()
 
-    def _lines(self, chunk: bytes) -> list[bytes]:
+    def _with_lf(self, chunk: bytes) -> bytes:
         if not chunk:
-            return []
-        lines = chunk.splitlines()
-        if self._after_cr and chunk.startswith(b"\n"):
-            del lines[0]
-        self._after_cr = chunk.endswith(b"\r")
-        unfinished = b"" if chunk.endswith((b"\n", b"\r")) else lines.pop()
-        if lines and self._partial:
-            lines[0] = bytes(self._partial + lines[0])
-            self._partial.clear()
-        self._partial += unfinished
-        return lines
+            return chunk
+        after_cr, self._after_cr = self._after_cr, chunk.endswith(b"\r")
+        if after_cr:
+            chunk = chunk.removeprefix(b"\n")
+        return chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in chunk else chunk
+
+    def _events(self, text: bytes) -> list[bytes]:
+        if len(text) <= self._limit:
+            parts = _USUAL_EVENT.split(text)
+            if not any(parts[::2]):  # nothing lay between the matches
+                return parts[1::2]
+        events, data, size = [], bytearray(), 0
+        for line in io.BytesIO(text):
+            if line == b"\n":
+                self._check(size)
+                if data:
+                    events.append(bytes(data[:-1]))
+                data, size = bytearray(), 0
+                continue
+            size += len(line)
+            line = line.removeprefix(codecs.BOM_UTF8)
+            if line.startswith(b"data:"):
+                data += line[5:]
+            elif not line.startswith(_IGNORED):
+                self._stray += line
+        self._check(len(self._stray))
+        return events
+
+    def _check(self, size: int) -> None:
+        if size > self._limit:
+            raise ValueError(f"an event is over {self._limit} bytes (Limits.max_event_bytes)")

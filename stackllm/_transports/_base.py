@@ -1,0 +1,76 @@
+"""What both transports decide alike: whom to trust, and which proxy to go through."""
+
+import os
+import ssl
+from functools import cached_property
+from typing import Any, ClassVar
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
+
+import httpx
+
+from .._errors import InvalidRequestError
+
+KEEP_ALIVE_SECONDS = 30.0
+
+
+class Transport(httpx.AsyncBaseTransport):
+    proxy_schemes: ClassVar[tuple[str, ...]] = ("http", "https")
+
+    def __init__(self, ca_file: str | os.PathLike[str] | None, proxy: str | None) -> None:
+        self._ca_file = ca_file
+        self._proxy = proxy
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._ca_file, self._proxy)
+
+    def _proxy_for(self, url: httpx.URL) -> str | None:
+        proxy = _from_variables(url) if self._proxy is None else self._proxy
+        if not (proxy := proxy.strip()):
+            return None
+        proxy = proxy if "://" in proxy else f"http://{proxy}"
+        if _scheme_of(proxy) not in self.proxy_schemes:
+            # The URL isn't quoted, since it may hold a password.
+            raise InvalidRequestError(
+                "the proxy must be a URL such as http://host:3128 (socks5:// needs the default "
+                "transport and httpx[socks]); check proxy=, HTTPS_PROXY, HTTP_PROXY and ALL_PROXY"
+            )
+        return proxy
+
+    def _tls_for(self, url: httpx.URL, proxy: str | None) -> ssl.SSLContext:
+        secure = url.scheme == "https" or (proxy and _scheme_of(proxy) == "https")
+        return self._trusted if secure else self._unused
+
+    @cached_property
+    def _trusted(self) -> ssl.SSLContext:
+        """Loading certificates takes tens of milliseconds, so all connections share the result."""
+        try:
+            if self._ca_file is None:
+                return httpx.create_ssl_context()
+            return ssl.create_default_context(cafile=self._ca_file)
+        except OSError as error:
+            source = self._ca_file or "SSL_CERT_FILE"
+            raise InvalidRequestError(f"can't load certificates from {source}: {error}") from None
+
+    @cached_property
+    def _unused(self) -> ssl.SSLContext:
+        """Trusts nobody, and so is quick to make: for connections that have no TLS."""
+        return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+
+
+def _from_variables(url: httpx.URL) -> str:
+    """httpx ignores the proxy variables once it is given a transport, so we read them."""
+    proxies = getproxies()
+    proxy = proxies.get(url.scheme) or proxies.get("all")
+    if not proxy or proxy_bypass(url.host) or proxy_bypass(url.netloc.decode()):
+        return ""
+    return proxy
+
+
+def _scheme_of(proxy: str) -> str | None:
+    """None for a malformed URL."""
+    try:
+        parts = urlsplit(proxy)
+        return parts.scheme if parts.hostname and parts.port != 0 and proxy.isprintable() else None
+    except ValueError:
+        return None

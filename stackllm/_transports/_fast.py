@@ -1,0 +1,181 @@
+"""aiohttp behind httpx's transport interface. Its parser is in C, and its pool takes O(1) time."""
+
+import asyncio
+import contextlib
+import os
+import ssl
+from collections.abc import AsyncIterator, Mapping
+from functools import lru_cache
+from typing import Any
+
+import aiohttp
+import httpx
+from aiohttp.http import HttpProcessingError
+from yarl import URL
+
+from .._loop_local import LoopLocal
+from ._base import KEEP_ALIVE_SECONDS, Transport
+
+_PIECE_BYTES = 256 * 1024
+_HEADER_BYTES = 64 * 1024
+_FAULTS = (aiohttp.ClientError, HttpProcessingError, OSError)
+# The first row that matches wins.
+_AS_HTTPX: tuple[tuple[type[Exception], type[httpx.TransportError]], ...] = (
+    (aiohttp.ConnectionTimeoutError, httpx.ConnectTimeout),
+    (aiohttp.SocketTimeoutError, httpx.ReadTimeout),
+    (TimeoutError, httpx.WriteTimeout),
+    (aiohttp.ClientHttpProxyError, httpx.ProxyError),
+    (aiohttp.ClientConnectorError, httpx.ConnectError),
+    (aiohttp.InvalidURL, httpx.UnsupportedProtocol),
+    (OSError, httpx.ReadError),
+    (Exception, httpx.RemoteProtocolError),
+)
+
+
+class _Response(aiohttp.ClientResponse):
+    def close(self) -> None:
+        # A graceful close waits for unsent bytes and for TLS's farewell, and so keeps the socket
+        # open for as long as a stalled server likes.
+        if self.connection and self.connection.transport:
+            self.connection.transport.abort()
+        super().close()
+
+
+class _Pool:
+    """One loop's session. Closing it waits for the calls that are still using it."""
+
+    def __init__(self) -> None:
+        self.session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            response_class=_Response,
+            auto_decompress=False,
+            skip_auto_headers=("accept", "accept-encoding", "content-type", "user-agent"),
+            max_field_size=_HEADER_BYTES,
+        )
+        self.routes: dict[tuple[str, bytes], tuple[str | None, ssl.SSLContext]] = {}
+        self.users = 1  # the transport itself, until it is closed
+
+    async def leave(self) -> None:
+        self.users -= 1
+        if not self.users:
+            await self.session.close()
+
+
+class FastTransport(Transport):
+    def __init__(self, ca_file: str | os.PathLike[str] | None, proxy: str | None) -> None:
+        super().__init__(ca_file, proxy)
+        self._pools = LoopLocal(_Pool, _Pool.leave)
+
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        content = await request.aread()
+        pool = await self._pools.get()
+        pool.users += 1
+        try:
+            response = await self._send(pool, request, content)
+        except BaseException:
+            await pool.leave()
+            raise
+        return httpx.Response(
+            response.status, headers=response.raw_headers, stream=_Body(response, pool)
+        )
+
+    async def aclose(self) -> None:
+        """Close the connections, once the calls that are under way have ended."""
+        await self._pools.aclose()
+
+    async def _send(
+        self, pool: _Pool, request: httpx.Request, content: bytes
+    ) -> aiohttp.ClientResponse:
+        url, timeout = request.url, request.extensions.get("timeout", {})
+        origin = (url.scheme, url.netloc)
+        if origin not in pool.routes:
+            proxy = self._proxy_for(url)
+            pool.routes[origin] = proxy, self._tls_for(url, proxy)
+        proxy, tls = pool.routes[origin]
+        target = _url(origin, url.raw_path)
+        options: dict[str, Any] = {
+            "headers": request.headers.multi_items(),
+            "allow_redirects": False,
+            "proxy": proxy,
+            "ssl": tls,
+            "timeout": _timeout(timeout.get("connect"), timeout.get("read")),
+        }
+        send = pool.session.request
+        try:
+            if len(content) <= _PIECE_BYTES:
+                return await send(request.method, target, data=content or None, **options)
+            async with asyncio.timeout(None) as stall:
+                pieces = _upload(content, stall, timeout)
+                return await send(request.method, target, data=pieces, **options)
+        except _FAULTS as error:
+            raise _as_httpx(error) from error
+
+
+class _Body(httpx.AsyncByteStream):
+    def __init__(self, response: aiohttp.ClientResponse, pool: _Pool) -> None:
+        self._response = response
+        self._pool: _Pool | None = pool
+        self._fault: Exception | None = None
+
+    def __aiter__(self) -> AsyncIterator[bytes]:
+        return self
+
+    async def __anext__(self) -> bytes:
+        if self._fault is None:
+            reader = self._response.content
+            try:
+                if chunk := await reader.readany():
+                    return chunk
+                raise StopAsyncIteration
+            except _FAULTS as error:
+                self._fault = error
+            # aiohttp raises a fault ahead of the bytes that came before it. They may be a whole
+            # reply, so take the fault off the reader and hand them over first.
+            reader.set_exception(None)  # type: ignore[arg-type]
+            if chunk := reader.read_nowait():
+                return chunk
+        raise _as_httpx(self._fault) from self._fault
+
+    async def aclose(self) -> None:
+        if pool := self._pool:
+            self._pool = None
+            self._response.close()  # a connection that was read to its end has gone back already
+            await pool.leave()
+
+
+async def _upload(
+    content: bytes, stall: asyncio.Timeout, timeout: Mapping[str, float | None]
+) -> AsyncIterator[memoryview]:
+    """aiohttp has no write timeout, so a server that stopped reading would hang the call."""
+    loop, seconds = asyncio.get_running_loop(), timeout.get("write")
+    for start in range(0, len(content), _PIECE_BYTES):
+        _postpone(stall, seconds and loop.time() + seconds)
+        yield memoryview(content)[start : start + _PIECE_BYTES]
+    _postpone(stall, None)
+
+
+def _postpone(stall: asyncio.Timeout, when: float | None) -> None:
+    # A server may answer before it has read everything, and the upload then outlives its timeout.
+    with contextlib.suppress(RuntimeError):
+        stall.reschedule(when)
+
+
+@lru_cache(maxsize=256)
+def _url(origin: tuple[str, bytes], path: bytes) -> URL:
+    return URL(f"{origin[0]}://{origin[1].decode()}{path.decode()}", encoded=True)
+
+
+@lru_cache(maxsize=16)
+def _timeout(connect: float | None, read: float | None) -> aiohttp.ClientTimeout:
+    return aiohttp.ClientTimeout(total=None, connect=connect, sock_read=read)
+
+
+def _as_httpx(error: Exception) -> httpx.TransportError:
+    kind = next(ours for theirs, ours in _AS_HTTPX if isinstance(error, theirs))
+    # These quote the URL of the request or of the proxy, and either may hold a secret.
+    if isinstance(error, TimeoutError | aiohttp.InvalidURL):
+        return kind("")
+    if isinstance(error, aiohttp.ClientHttpProxyError):
+        return kind(f"{error.status} {error.message}")
+    return kind(error.message if isinstance(error, aiohttp.ClientResponseError) else str(error))

@@ -1,0 +1,148 @@
+"""Reading a streamed reply: its events go to the sink, and its end gives the response."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, TypeVar
+
+from .._errors import IncompleteStreamError, InvalidRequestError, ProviderError, UnavailableError
+from .._events import Event, Sink, ToolCallEnd, replay
+from .._json import loads
+from .._request import Request
+from .._response import Response
+from ._codec import Assembler
+from ._failure import request_id_in
+from ._sse import EventSplitter
+
+if TYPE_CHECKING:
+    from ._reply import Reply
+
+_T = TypeVar("_T")
+MALFORMED = (
+    LookupError,
+    TypeError,
+    ValueError,
+    AttributeError,
+    OverflowError,
+    InvalidRequestError,
+)
+"""What a codec raises when it indexes a malformed reply, or builds a record from one."""
+_DRAIN_SECONDS = 0.25
+
+
+class StreamedReply:
+    def __init__(self, reply: Reply, request: Request, assembler: Assembler, sink: Sink) -> None:
+        self._reply = reply
+        self._exchange = reply.exchange
+        self._request = request
+        self._assembler = assembler
+        self._sink = sink
+        self._lost: UnavailableError | None = None
+
+    async def read(self) -> Response:
+        splitter = EventSplitter(self._reply.provider.limits.max_event_bytes)
+        assembler, sink, started = self._assembler, self._sink, False
+        while not assembler.closed and (chunk := await self._next_chunk()) is not None:
+            if batch := self._readable(splitter.feed, chunk):
+                started = True
+                # The sink is awaited outside every handler: its exceptions are the user's own.
+                for event in self._events(batch):
+                    await sink(event)
+
+        if assembler.closed:
+            await self._drain()
+        else:
+            last, stray = self._readable(splitter.finish)
+            if stray and not (started or last or self._lost or _opens_an_event(stray)):
+                return await self._unstreamed(stray)
+            for event in self._events(filter(_is_whole, (last, stray))):
+                await sink(event)
+        if not assembler.complete:
+            raise self._incomplete()
+        response = self._readable(self._assembled)
+        for call in response.tool_calls:
+            await sink(ToolCallEnd(call))
+        return response
+
+    async def _next_chunk(self) -> bytes | None:
+        try:
+            return await self._exchange.next_chunk()
+        except UnavailableError as error:
+            self._lost = error  # it matters only if the reply isn't whole
+            return None
+
+    def _events(self, batch: Iterable[bytes]) -> Iterator[Event]:
+        assembler, depth = self._assembler, self._reply.provider.limits.max_json_depth
+        for data in batch:
+            if assembler.closed:
+                return
+            try:
+                payload = loads(data, depth)
+                if not payload.get("error"):
+                    yield from assembler.feed(payload)
+                    continue
+            except MALFORMED as error:
+                if data.strip() == b"[DONE]":
+                    assembler.done()
+                if data.strip() in (b"[DONE]", b""):
+                    continue
+                failure: ProviderError = self._exchange.unreadable(error, data)
+            else:
+                failure = self._reply.failure(data)
+            failure.response = self._partial()
+            raise failure  # outside the handler, so that no unscrubbed context goes with it
+
+    async def _unstreamed(self, body: bytes) -> Response:
+        """The reply of a server that ignores `stream`, or a proxy's page."""
+        response = self._reply.parse(body, lambda value: self._reply.decode(self._request, value))
+        await replay(response, self._sink)
+        return response
+
+    def _readable(self, read: Callable[..., _T], *arguments: bytes) -> _T:
+        try:
+            return read(*arguments)
+        except MALFORMED as error:
+            failure = self._exchange.unreadable(error)
+        raise failure
+
+    def _assembled(self) -> Response:
+        return self._reply.decode(self._request, self._assembler.body())
+
+    def _partial(self) -> Response | None:
+        try:
+            return self._assembled().replace(finish_reason="error")
+        except MALFORMED:
+            return None
+
+    def _incomplete(self) -> IncompleteStreamError:
+        error = IncompleteStreamError(
+            f"{self._reply.provider.name}'s stream ended before the reply did"
+            + (f" ({self._lost})" if self._lost else ""),
+            status=self._exchange.status,
+            request_id=request_id_in(self._exchange.headers),
+            response=self._partial(),
+        )
+        error.__cause__ = self._lost.__cause__ if self._lost else None
+        return error
+
+    async def _drain(self) -> None:
+        """Read to the end, so that the connection can be reused, but don't wait on a lingerer."""
+        with contextlib.suppress(ProviderError, TimeoutError):
+            async with asyncio.timeout(_DRAIN_SECONDS):
+                while await self._exchange.next_chunk() is not None:
+                    pass
+
+
+def _is_whole(data: bytes) -> bool:
+    """Whether something at the very end of a stream is a full event, and not the start of one."""
+    try:
+        return data.strip() == b"[DONE]" or isinstance(loads(data), dict)
+    except ValueError:
+        return False
+
+
+def _opens_an_event(stray: bytes) -> bool:
+    """Whether a stream was cut inside the name of its very first field."""
+    return any(name.startswith(stray) for name in (b"data", b"event", b"id", b"retry"))
