@@ -41,8 +41,10 @@ def prepare(
 
 async def run(call: ToolCall, function: Callable[[], Any]) -> ToolMessage:
     try:
-        with tool_span(call):
-            return ToolMessage(tool_call_id=call.id, content=_content(await invoke(function)))
+        with tool_span(call) as record:
+            result = ToolMessage(tool_call_id=call.id, content=_content(await invoke(function)))
+            record(result)
+            return result
     except Exception as error:
         return refusal(call, f"{type(error).__name__}: {error}")
 

@@ -1,7 +1,13 @@
 """The stack that a client gets unless it is given another."""
 
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
 from stackllm import Stack
 
+from ._otel.capture import MAX_CONTENT_CHARS
 from .call_span import CallSpan
 from .rate_limit import RateLimit
 from .retry import Retry
@@ -10,9 +16,34 @@ from .tracing import Tracing
 from .validate import Validate
 from .wire_mapping import WireMapping
 
+if TYPE_CHECKING:
+    from opentelemetry.metrics import MeterProvider
+    from opentelemetry.trace import TracerProvider
 
-def default_layers() -> Stack:
-    """Seven new layers, outermost first."""
+
+def default_layers(
+    *,
+    tracer_provider: TracerProvider | None = None,
+    meter_provider: MeterProvider | None = None,
+    content: bool | None = None,
+    redact: Callable[[str], str] | None = None,
+    max_content_chars: int = MAX_CONTENT_CHARS,
+) -> Stack:
+    """Seven new layers, outermost first. The arguments are `Tracing`'s, and reach every span."""
+    shared: dict[str, Any] = {
+        "tracer_provider": tracer_provider,
+        "content": content,
+        "redact": redact,
+        "max_content_chars": max_content_chars,
+    }
     return Stack(
-        [CallSpan(), Validate(), StructuredOutput(), WireMapping(), Retry(), RateLimit(), Tracing()]
+        [
+            CallSpan(**shared),
+            Validate(),
+            StructuredOutput(),
+            WireMapping(),
+            Retry(),
+            RateLimit(),
+            Tracing(meter_provider=meter_provider, **shared),
+        ]
     )

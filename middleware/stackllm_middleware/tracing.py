@@ -1,17 +1,86 @@
+from __future__ import annotations
+
+import time
+from collections.abc import Awaitable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from opentelemetry import trace
+from stackllm import Event, Handler, Request, Response, Sink
 
-from stackllm import Handler, Request, Response
+from ._otel import attributes, content
+from ._otel.backend import find_instruments, find_tracer
+from ._otel.capture import Capture
+from ._otel.guard import guard
+from ._otel.span import Span
+
+if TYPE_CHECKING:
+    from opentelemetry.metrics import MeterProvider
+    from opentelemetry.trace import TracerProvider
+
+# The other events are made up on our side, so they say nothing of the server's pace.
+_CHUNKS = frozenset({"text_delta", "thinking_delta", "tool_call_start", "tool_call_delta"})
 
 
-@dataclass(frozen=True)
-class Tracing:
-    """A client span per attempt. It is innermost, so that it times the provider alone."""
+@dataclass(frozen=True, kw_only=True)
+class Tracing(Capture):
+    """A GenAI client span and metrics per attempt. It is innermost, to time the provider alone.
+
+    Placed outside `Retry`, it gives one per call. The providers default to the global ones.
+    Messages, tools and error texts are recorded only with `content=True`, or if that is None and
+    OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT asks. Each text then goes through `redact`,
+    and no attribute is longer than `max_content_chars`.
+    """
+
+    tracer_provider: TracerProvider | None = None
+    meter_provider: MeterProvider | None = None
 
     place = "Tracing"
 
     async def __call__(self, request: Request, call_next: Handler) -> Response:
-        name = f"{request.provider.operation} {request.provider.model}"
-        with trace.get_tracer("stackllm").start_as_current_span(name, kind=trace.SpanKind.CLIENT):
+        tracer = find_tracer(self.tracer_provider)
+        instruments = find_instruments(self.meter_provider)
+        if tracer is None and instruments is None:
             return await call_next(request)
+        target = attributes.target(request.provider)
+        name = f"{request.provider.operation} {request.provider.model}"
+        with Span(tracer, self, name, target, kind="CLIENT") as span:
+            span.describe(attributes.of_attempt, request)
+            span.quote(content.of_request, request)
+            watch = _Stopwatch()
+            if request.on_event and (instruments or span.recording):
+                request = request.replace(on_event=watch.timing(request.on_event))
+
+            def report(outcome: attributes.Outcome) -> None:
+                if instruments:
+                    with guard:
+                        instruments.record(target, outcome, watch.elapsed(), watch.arrivals)
+                span.describe(attributes.of_outcome, outcome)
+                if watch.arrivals:
+                    span.describe(attributes.of_first_chunk, watch.arrivals[0])
+                if response := attributes.response_of(outcome):
+                    span.quote(content.of_response, response)
+
+            try:
+                response = await call_next(request)
+            except BaseException as error:
+                report(error)
+                raise
+            report(response)
+            return response
+
+
+class _Stopwatch:
+    def __init__(self) -> None:
+        self._started = time.perf_counter()
+        self.arrivals: list[float] = []
+
+    def elapsed(self) -> float:
+        return time.perf_counter() - self._started
+
+    def timing(self, sink: Sink) -> Sink:
+        def timed(event: Event) -> Awaitable[None]:
+            if event.type in _CHUNKS:
+                self.arrivals.append(self.elapsed())
+            return sink(event)
+
+        return timed

@@ -1,22 +1,41 @@
-"""What the layers tell OpenTelemetry."""
+"""What the layers tell OpenTelemetry. Outside a recording span of ours, they tell it nothing."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
-from opentelemetry import trace
+from stackllm import ToolCall, ToolMessage
 
-from stackllm import ToolCall
-
-
-def note(event: str, **attributes: str | float | bool) -> None:
-    """Record something that a layer did as an event on the current span."""
-    span = trace.get_current_span()
-    if span.is_recording():
-        span.add_event(f"stackllm.{event}", attributes)
+from . import attributes, content, names
+from .span import Span, collector
 
 
-@contextmanager
-def tool_span(call: ToolCall) -> Iterator[None]:
-    """A span around one run of a tool. An exception that passes through marks it as failed."""
-    with trace.get_tracer("stackllm").start_as_current_span(f"execute_tool {call.name}"):
-        yield
+def note(event: str, **details: str | float | bool | None) -> None:
+    """Record something that a layer did as an event on the call's span. Pass no content."""
+    if span := collector.get():
+        span.event(names.EVENT_PREFIX + event, details)
+
+
+class tool_span:
+    """A span around one run of a tool. An exception that passes through marks it as failed.
+
+    Entering gives a function that takes the tool's result.
+    """
+
+    def __init__(self, call: ToolCall) -> None:
+        self._call = call
+        self._span: Span | None = None
+
+    def __enter__(self) -> Callable[[ToolMessage], None]:
+        if owner := collector.get():
+            name, known = f"{names.EXECUTE_TOOL} {self._call.name}", attributes.of_tool(self._call)
+            # It doesn't collect: the events of a call that the tool makes aren't this call's.
+            self._span = Span(owner.tracer, owner.capture, name, known, collect=False).__enter__()
+            self._span.quote(content.of_call, self._call)
+        return self._finish
+
+    def __exit__(self, kind: object, error: BaseException | None, frames: object) -> None:
+        if self._span:
+            self._span.__exit__(kind, error, frames)
+
+    def _finish(self, result: ToolMessage) -> None:
+        if self._span:
+            self._span.quote(content.of_result, result)

@@ -1,0 +1,129 @@
+"""What a span says about a request and its outcome, short of any content."""
+
+import asyncio
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import urlsplit
+
+from stackllm import Provider, ProviderError, Request, Response, StackLLMError, Tokens, ToolCall
+
+from . import names
+
+Attributes = dict[str, Any]
+Outcome = Response | BaseException
+
+
+def target(provider: Provider) -> Attributes:
+    """What a sampler is shown, and what the metrics are split by."""
+    url = urlsplit(provider.base_url)
+    return {
+        names.OPERATION: provider.operation,
+        names.VENDOR: provider.vendor,
+        names.REQUEST_MODEL: provider.model,
+        names.SERVER_ADDRESS: url.hostname,
+        names.SERVER_PORT: url.port or (443 if url.scheme == "https" else 80),
+    }
+
+
+def of_attempt(request: Request) -> Attributes:
+    choices = _extra(request.config.extras, "n", "candidateCount", "candidate_count")
+    return {
+        **{name: getattr(request.config, field) for field, name in names.SETTINGS.items()},
+        names.TOP_K: _extra(request.config.extras, "top_k", "topK"),
+        names.CHOICE_COUNT: None if choices == 1 else choices,
+        names.STREAM: True if request.on_event else None,
+        names.OUTPUT_TYPE: None if request.response_schema is None else "json",
+        names.CONVERSATION: _conversation(request),
+        names.PROVIDER: request.provider.name,
+        names.ATTEMPT: request.attempt,
+    }
+
+
+def of_outcome(outcome: Outcome) -> Attributes:
+    tokens = tokens_of(outcome)
+    # A vendor that doesn't report one of the three parts leaves a 0, which would be a false figure.
+    attributes: Attributes = {
+        names.INPUT_TOKENS: tokens.input,
+        names.OUTPUT_TOKENS: tokens.output,
+        names.CACHE_READ_TOKENS: tokens.cache_read or None,
+        names.CACHE_WRITE_TOKENS: tokens.cache_write or None,
+        names.REASONING_TOKENS: tokens.reasoning or None,
+    }
+    if response := response_of(outcome):
+        attributes[names.RESPONSE_ID] = response.id
+        attributes[names.RESPONSE_MODEL] = response.model
+        attributes[names.FINISH_REASONS] = (response.finish_reason,)
+        attributes[names.REQUEST_ID] = response.request_id
+    if isinstance(outcome, ProviderError):
+        attributes[names.HTTP_STATUS] = outcome.status
+        attributes[names.REQUEST_ID] = outcome.request_id
+    return attributes
+
+
+def of_first_chunk(seconds: float) -> Attributes:
+    return {names.TIME_TO_FIRST_CHUNK: seconds}
+
+
+def of_call(request: Request) -> Attributes:
+    """No operation name and no tokens, or a backend would take the call for one more request."""
+    return {
+        names.PROVIDER: request.provider.name,
+        names.MODEL: request.provider.model,
+        names.CONVERSATION: _conversation(request),
+    }
+
+
+def of_answer(response: Response) -> Attributes:
+    return {
+        names.ANSWERED_BY: response.provider,
+        names.ANSWERING_MODEL: response.model,
+        names.FINISH_REASON: response.finish_reason,
+        names.CACHED: response.cached or None,
+    }
+
+
+def of_tool(call: ToolCall) -> Attributes:
+    return {
+        names.OPERATION: names.EXECUTE_TOOL,
+        names.TOOL_NAME: call.name,
+        names.TOOL_CALL_ID: call.id,
+        names.TOOL_TYPE: "function",
+    }
+
+
+def response_of(outcome: Outcome) -> Response | None:
+    """The reply, or as much of one as an error holds."""
+    if isinstance(outcome, Response):
+        return outcome
+    return outcome.response if isinstance(outcome, StackLLMError) else None
+
+
+def tokens_of(outcome: Outcome) -> Tokens:
+    if isinstance(outcome, Response):
+        return Tokens() if outcome.cached else outcome.total_tokens
+    return outcome.total_tokens if isinstance(outcome, StackLLMError) else Tokens()
+
+
+def error_type(error: object) -> str:
+    if isinstance(error, asyncio.CancelledError):
+        return "cancelled"
+    return error.category if isinstance(error, StackLLMError) else class_name(error)
+
+
+def class_name(error: object) -> str:
+    cls = type(error)
+    return cls.__qualname__ if cls.__module__ == "builtins" else f"{cls.__module__}.{cls.__name__}"
+
+
+def without_gaps(attributes: Attributes) -> Attributes:
+    return {name: value for name, value in attributes.items() if value is not None}
+
+
+def _conversation(request: Request) -> str | None:
+    given = request.context.get("conversation_id")
+    return None if given is None else str(given)
+
+
+def _extra(extras: Mapping[str, Any], *spellings: str) -> float | None:
+    """A sampling setting that `RuntimeConfig` doesn't declare, as any vendor spells it."""
+    return next((v for v in map(extras.get, spellings) if isinstance(v, int | float)), None)

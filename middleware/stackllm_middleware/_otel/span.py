@@ -1,0 +1,114 @@
+"""One of our spans, from start to end. Nothing in it can fail the call that it describes."""
+
+from __future__ import annotations
+
+import asyncio
+import traceback
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+from stackllm import ProviderError, StackLLMError
+
+from . import names
+from .attributes import Attributes, class_name, error_type, without_gaps
+from .capture import Capture, as_text, is_on
+from .guard import guard
+
+if TYPE_CHECKING:
+    from opentelemetry import trace
+
+_T = TypeVar("_T")
+
+collector: ContextVar[Span | None] = ContextVar("collector", default=None)
+"""The recording span that takes the layers' events, and whose settings tool spans follow.
+
+OpenTelemetry's current span won't do: it may be the application's, or a user's layer's.
+"""
+
+
+class Span:
+    """Current inside `with`. Without a tracer it does nothing but hide an outer call's span.
+
+    `attributes` are those that a sampler sees. A span that doesn't `collect` takes no events.
+    """
+
+    def __init__(
+        self,
+        tracer: trace.Tracer | None,
+        capture: Capture,
+        name: str,
+        attributes: Attributes | None = None,
+        *,
+        kind: str = "INTERNAL",
+        collect: bool = True,
+    ) -> None:
+        self.tracer, self.capture, self._collect = tracer, capture, collect
+        self._span: trace.Span | None = None
+        self._attached: Any = None
+        if tracer is not None:
+            from opentelemetry.trace import SpanKind
+
+            with guard:
+                self._span = tracer.start_span(name, kind=SpanKind[kind], attributes=attributes)
+
+    def __enter__(self) -> Self:
+        self._token = collector.set(self if self._collect and self.recording else None)
+        if self._span is not None:  # recording or not, so that its children are sampled alike
+            from opentelemetry import context, trace
+
+            self._attached = context.attach(trace.set_span_in_context(self._span))
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, frames: object) -> None:
+        with guard:  # an abandoned coroutine is closed in whichever context collects it
+            collector.reset(self._token)
+        if self._span is None:
+            return
+        from opentelemetry import context
+
+        context.detach(self._attached)
+        if error is not None and self.recording:
+            with guard:
+                self._fail(self._span, error)
+        with guard:
+            self._span.end()
+
+    @property
+    def recording(self) -> bool:
+        return self._span is not None and self._span.is_recording()
+
+    def describe(self, build: Callable[[_T], Attributes], subject: _T) -> None:
+        """Set the attributes that `build` makes of `subject`. It runs only if they will be kept."""
+        if self._span is not None and self._span.is_recording():
+            with guard:
+                self._span.set_attributes(without_gaps(build(subject)))
+
+    def quote(self, build: Callable[[Capture, _T], Attributes], subject: _T) -> None:
+        """The same for content, which has to have been asked for."""
+        if self.recording and is_on(self.capture):
+            self.describe(lambda it: build(self.capture, it), subject)
+
+    def event(self, name: str, attributes: Attributes) -> None:
+        if self._span is not None and self._span.is_recording():
+            with guard:
+                self._span.add_event(name, without_gaps(attributes))
+
+    def _fail(self, span: trace.Span, error: BaseException) -> None:
+        """Not `record_exception()`: an error's text may quote a prompt, a reply or a tool."""
+        from opentelemetry.trace import StatusCode
+
+        span.set_attribute(names.ERROR_TYPE, error_type(error))
+        if isinstance(error, asyncio.CancelledError):
+            return  # a reader who leaves is no reason for an alert
+        status = error.status if isinstance(error, ProviderError) else None
+        summary = type(error).__name__ + (f" (HTTP {status})" if status else "")
+        span.set_status(StatusCode.ERROR, summary)
+        details = {names.EXCEPTION_TYPE: class_name(error)}
+        if is_on(self.capture):
+            with guard:
+                details[names.EXCEPTION_MESSAGE] = as_text(self.capture, str(error))
+                if not isinstance(error, StackLLMError):
+                    frames = "".join(traceback.format_tb(error.__traceback__))
+                    details[names.EXCEPTION_STACKTRACE] = as_text(self.capture, frames)
+        span.add_event(names.EXCEPTION, details)
