@@ -111,8 +111,9 @@ def error_type(error: object) -> str:
 
 
 def class_name(error: object) -> str:
-    cls = type(error)
-    return cls.__qualname__ if cls.__module__ == "builtins" else f"{cls.__module__}.{cls.__name__}"
+    """As a user would import it: without private modules, and bare if it is built in."""
+    module = type(error).__module__.partition("._")[0]
+    return f"{module}.{type(error).__qualname__}".removeprefix("builtins.")
 
 
 def without_gaps(attributes: Attributes) -> Attributes:
