@@ -1,7 +1,6 @@
 """Many calls at once: lazy input, bounded memory, results in order."""
 
 import asyncio
-from collections import deque
 from collections.abc import (
     AsyncGenerator,
     AsyncIterable,
@@ -33,9 +32,12 @@ class Batch:
     def __init__(
         self,
         complete: Callable[..., Awaitable[Response]],
+        inputs: object,
         concurrency: int,
         shared: Mapping[str, Any],
     ) -> None:
+        if isinstance(inputs, str | Mapping):
+            raise TypeError("map() takes a list or an iterator of inputs; complete() takes one")
         if concurrency < 1:
             raise ValueError(f"concurrency must be at least 1, not {concurrency}")
         self.window = concurrency * _LOOKAHEAD
@@ -55,43 +57,36 @@ class Batch:
 async def map_in_order(
     batch: Batch, inputs: Iterable[Input] | AsyncIterable[Input], progress: Progress
 ) -> AsyncGenerator[Outcome]:
-    pending: deque[asyncio.Task[Outcome]] = deque()
-    source_error = None
-    items = _each(inputs)
+    started: asyncio.Queue[asyncio.Task[Outcome] | None] = asyncio.Queue()
+    room = asyncio.Semaphore(batch.window - 1)
+
+    async def feed() -> None:  # a task of its own, so that a slow source holds no result back
+        try:
+            async for item in inputs if isinstance(inputs, AsyncIterable) else _each(inputs):
+                started.put_nowait(asyncio.create_task(batch.run(item)))
+                await room.acquire()
+        finally:
+            started.put_nowait(None)
+
+    feeder = asyncio.create_task(feed())
     try:
         with reporter(progress, inputs) as report:
-            while True:
-                while len(pending) < batch.window and not source_error:
-                    try:
-                        pending.append(asyncio.create_task(batch.run(await anext(items))))
-                    except StopAsyncIteration:
-                        break
-                    except Exception as error:  # the calls already paid for are delivered first
-                        source_error = error
-                if not pending:
-                    break
-                outcome = await pending[0]
-                pending.popleft()
-                report(outcome)
+            while task := await started.get():
+                report(outcome := await task)
                 yield outcome
+                room.release()
+        await feeder  # a source's error comes after the calls that were already paid for
     finally:
-        for task in pending:
-            task.cancel()
-        await asyncio.gather(*pending, return_exceptions=True)
-        await items.aclose()
-    if source_error:
-        raise source_error
+        waiting = (started.get_nowait() for _ in range(started.qsize()))
+        unfinished: list[asyncio.Task[Any]] = [feeder, *filter(None, waiting)]
+        for each in unfinished:
+            each.cancel()
+        await asyncio.gather(*unfinished, return_exceptions=True)
 
 
-async def _each(inputs: Iterable[Input] | AsyncIterable[Input]) -> AsyncGenerator[Input]:
-    if isinstance(inputs, str | Mapping):
-        raise TypeError("map() takes a list or an iterator of inputs; complete() takes one")
-    if isinstance(inputs, AsyncIterable):
-        async for item in inputs:
-            yield item
-    else:
-        for item in inputs:
-            yield item
+async def _each(inputs: Iterable[Input]) -> AsyncGenerator[Input]:
+    for item in inputs:
+        yield item
 
 
 @contextmanager

@@ -116,7 +116,7 @@ class Client:
         An input is a call's messages, or a dict of `complete()`'s arguments that overrides
         `shared`. `progress` is True for a bar on stderr, or a function that gets each outcome.
         """
-        return map_in_order(Batch(self.complete, concurrency, shared), inputs, progress)
+        return map_in_order(Batch(self.complete, inputs, concurrency, shared), inputs, progress)
 
     async def ready(self) -> None:
         """Probe the provider cheaply, and raise what a call would. It passes through no layer."""

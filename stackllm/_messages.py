@@ -25,6 +25,7 @@ def _shape(content: Any) -> str:
 _Block = TypeVar("_Block")
 if TYPE_CHECKING:
     Content = str | Sequence[_Block]
+    _Given = str | Sequence[_Block | str | Mapping[str, Any]]
 else:
     # Choosing the branch first keeps an error about one block from also blaming the string form.
     Content = Annotated[
@@ -81,6 +82,10 @@ class _Input(Record):
 class UserMessage(_Input):
     role: Literal["user"] = "user"
 
+    if TYPE_CHECKING:  # what the validators take is wider than what the fields hold
+
+        def __init__(self, *, content: _Given[UserBlock], cache: CacheHint = False) -> None: ...
+
 
 class ToolMessage(_Input):
     """The result of one tool call."""
@@ -89,6 +94,18 @@ class ToolMessage(_Input):
     tool_call_id: str
     is_error: bool = False
     extras: dict[str, Any] = Field(default_factory=dict)
+
+    if TYPE_CHECKING:
+
+        def __init__(
+            self,
+            *,
+            tool_call_id: str,
+            content: _Given[UserBlock],
+            is_error: bool = False,
+            cache: CacheHint = False,
+            extras: Mapping[str, Any] = ...,
+        ) -> None: ...
 
 
 class AssistantMessage(Record):
@@ -111,7 +128,7 @@ class AssistantMessage(Record):
         def __init__(
             self,
             *,
-            content: str | Sequence[AssistantBlock | str | Mapping[str, Any]] | None = "",
+            content: _Given[AssistantBlock] | None = "",
             tool_calls: Sequence[ToolCall | Mapping[str, Any]] | None = None,
             origin: str | None = None,
             reasoning: str | None = None,

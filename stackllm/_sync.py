@@ -144,13 +144,11 @@ class SyncClient:
         **shared: Any,
     ) -> Generator[Outcome]:
         """See `Client.map`. Inputs are read in this thread, so a database cursor will do."""
-        if isinstance(inputs, str | Mapping):
-            raise TypeError("map() takes a list or an iterator of inputs; complete() takes one")
-        batch = Batch(self._client.complete, concurrency, shared)
+        batch = Batch(self._client.complete, inputs, concurrency, shared)
         pending: deque[Job[Outcome]] = deque()
 
         def deliver(keep: int) -> Iterator[Outcome]:
-            while len(pending) > keep:
+            while len(pending) > keep or (pending and pending[0].future.done()):
                 report(outcome := pending.popleft().result())
                 yield outcome
 

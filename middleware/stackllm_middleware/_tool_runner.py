@@ -45,7 +45,10 @@ async def run(call: ToolCall, function: Callable[[], Any]) -> ToolMessage:
             result = ToolMessage(tool_call_id=call.id, content=_content(await invoke(function)))
             record(result)
             return result
-    except Exception as error:
+    except (Exception, asyncio.CancelledError) as error:
+        task = asyncio.current_task()
+        if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
+            raise  # otherwise only something inside the tool was cancelled
         return refusal(call, f"{type(error).__name__}: {error}")
 
 

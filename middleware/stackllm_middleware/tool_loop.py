@@ -121,7 +121,8 @@ class ToolLoop:
             plans = [(call, await self._plan(call, request)) for call in calls]
             tasks = [asyncio.create_task(settle(call, plan)) for call, plan in plans]
             for call, task in zip(calls, tasks, strict=True):
-                await task
+                await asyncio.wait([task])  # awaiting it would let a tool swallow our cancellation
+                task.result()
                 if request.on_event:
                     await request.on_event(ToolResult(call, results[call.id]))
         finally:

@@ -1,0 +1,59 @@
+import asyncio
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from stackllm import (
+    Anthropic,
+    AssistantMessage,
+    Client,
+    IncompleteStreamError,
+    Response,
+    TextDelta,
+)
+from stackllm.middleware import map_text
+from stackllm.testing import Simulator, answer, say, think
+from tests.calls import client_for, schema_of, text_of
+
+
+async def redact(request, call_next):
+    return await map_text(request, call_next, lambda text: re.sub(r"\d+ \d+", "#", text))
+
+
+redact.place = "wire"
+
+
+@given(st.lists(st.text("12 a\n", max_size=4), max_size=8))
+def test_events_and_response_agree_wherever_the_deltas_are_cut(pieces):
+    async def source(request, call_next):
+        for piece in pieces:
+            await request.on_event(TextDelta(piece))
+        return Response(message=AssistantMessage(content="".join(pieces)))
+
+    events = []
+    client = Client(Anthropic("m"), layers=[redact, source])
+    response = asyncio.run(client.complete("Hi", on_event=events.append))
+    assert text_of(events) == response.text == re.sub(r"\d+ \d+", "#", "".join(pieces))
+
+
+async def test_raw_is_dropped_and_thinking_kept():
+    client = client_for(Simulator(think("Is 1 2 safe?") + say("Call 555 0100.")), redact)
+    response = await client.complete("Hi")
+    assert (response.text, response.raw, response.reasoning) == ("Call #.", {}, "Is 1 2 safe?")
+
+
+async def test_in_the_wire_slot_parsed_is_redacted_too():
+    client = client_for(Simulator(answer({"phone": "555 0100"})), redact)
+    response = await client.complete("Hi", response_schema=schema_of(phone="string"))
+    assert response.parsed == {"phone": "#"}
+
+
+async def test_a_broken_stream_leaks_nothing():
+    events = []
+    client = client_for(Simulator(say("Call\n555 0100 now or later").cut(after=4)), redact)
+    with pytest.raises(IncompleteStreamError) as caught:
+        await client.complete("Hi", on_event=events.append)
+    assert text_of(events) == "Call\n"
+    assert "0100" not in repr(vars(caught.value))

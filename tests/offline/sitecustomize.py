@@ -1,0 +1,13 @@
+"""Python loads this in every process that a test starts, since conftest puts it on PYTHONPATH."""
+
+import os
+
+import loopback
+
+loopback.install()
+
+if os.environ.get("STACKLLM_TESTS_SIMULATE"):  # for the code in the docs
+    from stackllm.providers import _provider
+    from stackllm.testing import Simulator, forever, improvise
+
+    _provider.pooled_transport = lambda: Simulator(forever(improvise))
