@@ -2,18 +2,21 @@
 
 import asyncio
 import os
+import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 _T = TypeVar("_T")
 _Key = tuple[int, asyncio.AbstractEventLoop]
+_inherited: list[object] = []
 
 
 class LoopLocal(Generic[_T]):
     """Holds connections, which belong to the loop and the process that opened them.
 
     Another thread's loop, a second `asyncio.run` and a forked child each get their own from
-    `create()`. `close(resource)` is awaited at `aclose()`, or else when the loop shuts down.
+    `create()`. `close(resource)` is awaited at `aclose()`, or else when the loop shuts down or
+    this object is collected.
     """
 
     def __init__(self, create: Callable[[], _T], close: Callable[[_T], Awaitable[object]]) -> None:
@@ -21,6 +24,9 @@ class LoopLocal(Generic[_T]):
         self._close = close
         # A child keeps its parent's entries, unused: closing them would close the parent's.
         self._held: dict[_Key, tuple[_T, AsyncGenerator[None]]] = {}
+        # Dropped from here, a resource is closed by its loop. As part of a garbage cycle it would
+        # be finalised first, still open.
+        weakref.finalize(self, _drop, self._held).atexit = False
 
     async def get(self) -> _T:
         key = (os.getpid(), asyncio.get_running_loop())
@@ -48,3 +54,8 @@ async def _hold(resource: _T, close: Callable[[_T], Awaitable[object]]) -> Async
     finally:
         if os.getpid() == owner:
             await close(resource)
+
+
+def _drop(held: dict[_Key, Any]) -> None:
+    _inherited.extend(entry for (pid, _), entry in held.items() if pid != os.getpid())
+    held.clear()

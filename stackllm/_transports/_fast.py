@@ -117,6 +117,9 @@ class _Body(httpx.AsyncByteStream):
         self._response = response
         self._pool: _Pool | None = pool
         self._fault: Exception | None = None
+        self._protocol = None if response.connection is None else response.connection.protocol
+        if self._protocol is not None:
+            self._watch(self._protocol.closed)
 
     def __aiter__(self) -> AsyncIterator[bytes]:
         return self
@@ -140,8 +143,30 @@ class _Body(httpx.AsyncByteStream):
     async def aclose(self) -> None:
         if pool := self._pool:
             self._pool = None
+            if self._protocol is not None and (closed := self._protocol.closed):
+                closed.remove_done_callback(self._wake)
             self._response.close()  # a connection that was read to its end has gone back already
             await pool.leave()
+
+    def _watch(self, closed: asyncio.Future[None] | None) -> None:
+        """After a malformed chunk aiohttp hangs up and stops its timer, but tells no reader."""
+        if closed is None:
+            self._wake()
+        else:
+            closed.remove_done_callback(_mark_as_seen)  # left by the connection's previous reply
+            closed.add_done_callback(_mark_as_seen)
+            closed.add_done_callback(self._wake)
+
+    def _wake(self, _: object = None) -> None:
+        error = None if self._protocol is None else self._protocol.exception()
+        if isinstance(error, HttpProcessingError) and not self._response.content.is_eof():
+            self._response.content.set_exception(error)
+
+
+def _mark_as_seen(closed: asyncio.Future[None]) -> None:
+    """Or asyncio would log an idle connection's reset as an error that nobody looked at."""
+    if not closed.cancelled():
+        closed.exception()
 
 
 async def _upload(

@@ -8,10 +8,10 @@ own transport, respx intercepts it.
 import os
 import time
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
 from importlib.util import find_spec
-from typing import cast
+from typing import Any, cast
 
 import httpx
 
@@ -47,6 +47,8 @@ class PooledTransport(Transport):
         while host.idle and host.idle[0][0] < time.monotonic() - KEEP_ALIVE_SECONDS:
             await host.idle.popleft()[1].aclose()
         connection = host.idle.pop()[1] if host.idle else self._connection(url, host.proxy)
+        if url.scheme == "https" or host.proxy:
+            request.extensions["trace"] = _HandshakeGuard(request.extensions.get("trace"))
         try:
             response = await connection.handle_async_request(request)
         except BaseException:
@@ -65,6 +67,25 @@ class PooledTransport(Transport):
         if proxy:
             via = httpx.Proxy(proxy, ssl_context=tls if proxy.lower().startswith("https") else None)
         return httpx.AsyncHTTPTransport(verify=tls, limits=_ONE, proxy=via)
+
+
+class _HandshakeGuard:
+    """httpcore forgets the socket of a TLS handshake that is cancelled, so we close it.
+
+    Its `trace` extension is the one public way to reach that socket.
+    """
+
+    def __init__(self, trace: Callable[[str, dict[str, Any]], Awaitable[None]] | None) -> None:
+        self._trace = trace
+        self._socket: Any = None
+
+    async def __call__(self, step: str, details: dict[str, Any]) -> None:
+        if step.endswith("connect_tcp.complete"):
+            self._socket = details["return_value"]
+        elif step.endswith("start_tls.failed") and self._socket:
+            await self._socket.aclose()
+        if self._trace:
+            await self._trace(step, details)
 
 
 class _Lease(httpx.AsyncByteStream):

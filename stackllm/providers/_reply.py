@@ -27,32 +27,22 @@ class Reply:
         self.exchange = exchange
 
     async def value(self, read: Callable[[Json], _T]) -> _T:
-        """What `read` makes of the whole body."""
+        """What `read` makes of the whole body. Some servers list their models in a bare array."""
         await self._raise_for_status()
-        return self.parse(await self.exchange.read(), read)
+        data = await self.exchange.read()
+        return self._parse(b'{"data":%s}' % data if data.startswith(b"[") else data, read)
 
     async def response(self, request: Request) -> Response:
+        await self._raise_for_status()
         sink = request.on_event
         if sink and (assembler := self.provider.codec.assembler(request)):
-            await self._raise_for_status()
             return await StreamedReply(self, request, assembler, sink).read()
-        response = await self.value(lambda body: self.decode(request, body))
-        await replay(response, sink)
-        return response
+        return await self.unstreamed(request, await self.exchange.read())
 
-    def parse(self, data: bytes, read: Callable[[Json], _T]) -> _T:
-        # Errors are raised outside the handlers, so that no unscrubbed context goes with them.
-        try:
-            body = loads(data.removeprefix(codecs.BOM_UTF8), self.provider.limits.max_json_depth)
-            if not isinstance(body, dict):
-                raise TypeError("it isn't a JSON object")
-            if not body.get("error"):
-                return read(body)
-        except MALFORMED as error:
-            why = error
-        else:
-            raise self.failure(data)
-        raise self.exchange.unreadable(why, data)
+    async def unstreamed(self, request: Request, data: bytes) -> Response:
+        response = self._parse(data, lambda body: self.decode(request, body))
+        await replay(response, request.on_event)
+        return response
 
     def decode(self, request: Request, body: Json) -> Response:
         response = self.provider.codec.decode(request, body)
@@ -77,6 +67,20 @@ class Reply:
         headers = {name: exchange.scrub_text(value) for name, value in exchange.headers.items()}
         failure = Failure(self.provider.name, exchange.status or 0, headers, body)
         return self.provider.codec.error(failure)
+
+    def _parse(self, data: bytes, read: Callable[[Json], _T]) -> _T:
+        # Errors are raised outside the handlers, so that no unscrubbed context goes with them.
+        try:
+            body = loads(data.removeprefix(codecs.BOM_UTF8), self.provider.limits.max_json_depth)
+            if not isinstance(body, dict):
+                raise TypeError("it isn't a JSON object")
+            if not self.provider.codec.reports_error(body):
+                return read(body)
+        except MALFORMED as error:
+            why = error
+        else:
+            raise self.failure(data)
+        raise self.exchange.unreadable(why, data)
 
     async def _raise_for_status(self) -> None:
         if (self.exchange.status or 0) >= 300:

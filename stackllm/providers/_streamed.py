@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, TypeVar
 
 from .._errors import IncompleteStreamError, InvalidRequestError, ProviderError, UnavailableError
-from .._events import Event, Sink, ToolCallEnd, replay
-from .._json import loads
+from .._events import Event, Sink, ToolCallEnd
+from .._json import Json, loads
 from .._request import Request
 from .._response import Response
 from ._codec import Assembler
@@ -51,14 +51,17 @@ class StreamedReply:
                 for event in self._events(batch):
                     await sink(event)
 
+        last, stray = self._readable(splitter.finish)
         if assembler.closed:
             await self._drain()
-        else:
-            last, stray = self._readable(splitter.finish)
-            if stray and not (started or last or self._lost or _opens_an_event(stray)):
-                return await self._unstreamed(stray)
-            for event in self._events(filter(_is_whole, (last, stray))):
+        elif stray and not (started or last or self._lost or _opens_a_field(stray)):
+            # Not a stream at all: a server that ignores `stream`, or a proxy's page.
+            return await self._reply.unstreamed(self._request, stray)
+        elif last.strip() == b"[DONE]" or _object_in(last):  # whole, but for its blank line
+            for event in self._events([last]):
                 await sink(event)
+        if stray:
+            self._raise_for_stray(stray)
         if not assembler.complete:
             raise self._incomplete()
         response = self._readable(self._assembled)
@@ -73,14 +76,15 @@ class StreamedReply:
             self._lost = error  # it matters only if the reply isn't whole
             return None
 
-    def _events(self, batch: Iterable[bytes]) -> Iterator[Event]:
+    def _events(self, batch: list[bytes]) -> Iterator[Event]:
         assembler, depth = self._assembler, self._reply.provider.limits.max_json_depth
+        reports_error = self._reply.provider.codec.reports_error
         for data in batch:
             if assembler.closed:
                 return
             try:
                 payload = loads(data, depth)
-                if not payload.get("error"):
+                if not reports_error(payload):
                     yield from assembler.feed(payload)
                     continue
             except MALFORMED as error:
@@ -94,11 +98,14 @@ class StreamedReply:
             failure.response = self._partial()
             raise failure  # outside the handler, so that no unscrubbed context goes with it
 
-    async def _unstreamed(self, body: bytes) -> Response:
-        """The reply of a server that ignores `stream`, or a proxy's page."""
-        response = self._reply.parse(body, lambda value: self._reply.decode(self._request, value))
-        await replay(response, self._sink)
-        return response
+    def _raise_for_stray(self, stray: bytes) -> None:
+        """Some servers report an error outside any event, and may then end as if all were well."""
+        words = stray.removeprefix(b"error:")
+        reports_error = self._reply.provider.codec.reports_error
+        if words != stray or self._readable(lambda: reports_error(_object_in(stray))):
+            failure = self._reply.failure(words)
+            failure.response = self._partial()
+            raise failure
 
     def _readable(self, read: Callable[..., _T], *arguments: bytes) -> _T:
         try:
@@ -135,14 +142,16 @@ class StreamedReply:
                     pass
 
 
-def _is_whole(data: bytes) -> bool:
-    """Whether something at the very end of a stream is a full event, and not the start of one."""
+def _object_in(data: bytes) -> Json:
+    """Empty unless `data` is a whole JSON object."""
     try:
-        return data.strip() == b"[DONE]" or isinstance(loads(data), dict)
+        value = loads(data)
     except ValueError:
-        return False
+        return {}
+    return value if isinstance(value, dict) else {}
 
 
-def _opens_an_event(stray: bytes) -> bool:
-    """Whether a stream was cut inside the name of its very first field."""
-    return any(name.startswith(stray) for name in (b"data", b"event", b"id", b"retry"))
+def _opens_a_field(stray: bytes) -> bool:
+    """Whether a stream was cut inside the name of its very first field, or opens with an error."""
+    names = (b"data", b"event", b"id", b"retry")
+    return stray.startswith(b"error:") or any(name.startswith(stray) for name in names)
