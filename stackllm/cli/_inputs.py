@@ -1,0 +1,57 @@
+"""What a command reads from files and from standard input."""
+
+import os
+import select
+import sys
+from pathlib import Path
+
+from .._json import Json, loads
+from .._schema import Schema
+from ._terminal import CommandError, tell
+
+_STDIN_SECONDS = 3
+
+
+def read_text(path: Path) -> str:
+    try:
+        return _decode(path.read_bytes(), str(path))
+    except OSError as error:
+        raise CommandError(f"can't read {path}: {error.strerror}") from None
+
+
+def read_schema(path: Path) -> Json:
+    try:
+        schema = loads(read_text(path))
+    except ValueError as error:
+        raise CommandError(f"{path} isn't valid JSON: {error}") from None
+    if not isinstance(schema, dict):
+        raise CommandError(f'{path} must hold a JSON Schema, such as {{"type": "object", ...}}')
+    return Schema(schema, str(path)).json()
+
+
+def read_stdin(wanted: bool | None, *, has_prompt: bool) -> str:
+    """Standard input if it is `wanted`, and if that is None, whatever was piped in."""
+    if sys.stdin is None or wanted is False or (wanted is None and sys.stdin.isatty()):
+        return ""
+    if wanted is None and has_prompt and _stays_silent():
+        tell(
+            f"nothing came on standard input in {_STDIN_SECONDS} s, so it is left out; "
+            "--stdin waits for it, and --no-stdin doesn't look"
+        )
+        return ""
+    return _decode(sys.stdin.buffer.read(), "standard input")
+
+
+def _stays_silent() -> bool:
+    """A pipe that a parent process left open looks just like a slow program's."""
+    can_poll = os.name == "posix"  # Windows selects on sockets only
+    return can_poll and not select.select([sys.stdin], [], [], _STDIN_SECONDS)[0]
+
+
+def _decode(data: bytes, name: str) -> str:
+    try:
+        return data.decode("utf-8-sig").replace("\r\n", "\n")
+    except UnicodeDecodeError as error:
+        raise CommandError(
+            f"{name} isn't UTF-8 text (see byte {error.start}); save it as UTF-8"
+        ) from None
