@@ -46,7 +46,7 @@ def _option(name: str, help: str, metavar: str | None = None, **options: Any) ->
 def ask(
     model: Model,
     prompt: Annotated[
-        list[str] | None, typer.Argument(metavar="[PROMPT]...", help="What to ask.")
+        list[str] | None, typer.Argument(metavar="PROMPT", help="What to ask.")
     ] = None,
     base_url: BaseUrl = None,
     system: Annotated[str | None, _option("--system -s", "A system prompt.", "TEXT")] = None,

@@ -16,7 +16,7 @@ _VARIABLES = {"ANTHROPIC_BASE_URL": "", "OPENAI_BASE_URL": "/v1", "GOOGLE_GEMINI
 
 def simulate(
     steps: Annotated[
-        list[str] | None, typer.Argument(metavar="[STEP]...", help="Replies, in order.")
+        list[str] | None, typer.Argument(metavar="STEP", help="Replies, in order.")
     ] = None,
     script: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A step on each line, before any STEP.")

@@ -12,8 +12,10 @@ from stackllm import (
     UnavailableError,
 )
 from stackllm.middleware import (
+    Cache,
     CallSpan,
     Fallback,
+    RateLimit,
     Reask,
     Retry,
     Timeout,
@@ -21,7 +23,7 @@ from stackllm.middleware import (
     Tracing,
     default_layers,
 )
-from stackllm.testing import answer, call, fail, forever, say
+from stackllm.testing import FakeClock, answer, call, fail, forever, say
 from tests.middleware.telemetry import Telemetry, events, scripted
 
 SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}, "additionalProperties": False}
@@ -80,6 +82,28 @@ async def test_the_output_strategy_and_reasks_are_events(otel):
 
     strategy = ("stackllm.output_strategy", {"strategy": response.output_strategy})
     assert events(otel.call) == [strategy, ("stackllm.reask", {"attempt": 1}), strategy]
+
+
+async def test_a_cache_hit_is_an_event_with_no_attempt_and_no_tokens(otel):
+    client = otel.client(say("Hi."), add=[Cache()])
+    for _ in range(2):
+        await client.complete("Hi")
+
+    _, _, hit = otel.spans
+    assert events(hit) == [("stackllm.cache_hit", {})]
+    assert hit.attributes["stackllm.response.cached"] is True
+    assert {point.count for point in otel.metrics()["token.usage"].data.data_points} == {1}
+
+
+async def test_a_limiters_wait_is_an_event(otel):
+    layers = otel.layers().replace(RateLimit(requests_per_minute=1, clock=FakeClock()))
+    client = Client(scripted(forever(say("Hi."))), layers=layers)
+    for _ in range(2):
+        await client.complete("Hi")
+
+    [(name, details)] = events(otel.spans[2])
+    assert (name, details["limit"]) == ("stackllm.rate_limit_wait", "requests_per_minute")
+    assert details["wait"] == pytest.approx(60, abs=2)
 
 
 async def test_a_tool_span_names_its_call_and_records_its_failure(otel):

@@ -9,7 +9,7 @@ from opentelemetry.trace import NoOpTracerProvider
 
 from stackllm import Anthropic, Client, Gemini, IncompleteStreamError, OpenAI, RateLimitError
 from stackllm.middleware import CallSpan, Retry, ToolLoop, Tracing, default_layers
-from stackllm.testing import answer, call, fail, say
+from stackllm.testing import answer, call, check_layer, fail, say
 from stackllm_middleware._otel import attributes
 from tests.middleware.telemetry import Telemetry, events, in_new_process, scripted
 
@@ -243,6 +243,12 @@ async def test_broken_telemetry_is_logged_and_fails_no_call(otel, part, caplog):
 
     assert [message.text for message in response.new_messages] == ["", "pong", "Done."]
     assert "RuntimeError" in caplog.text
+
+
+@pytest.mark.parametrize("layer", [CallSpan, Tracing])
+async def test_a_recording_layer_keeps_the_contract(otel, layer):
+    await check_layer(lambda: layer(tracer_provider=otel.tracer_provider, content=True))
+    assert otel.spans
 
 
 async def test_the_default_layers_pickle_with_their_settings():
