@@ -1,5 +1,8 @@
 """stackllm's built-in layers. Import them from `stackllm.middleware`."""
 
+from ._prices import Price
+from .budget import Budget
+from .cache import Cache
 from .call_span import CallSpan
 from .circuit_breaker import CircuitBreaker
 from .defaults import default_layers
@@ -9,6 +12,7 @@ from .map_text import map_text
 from .rate_limit import RateLimit
 from .reask import Reask
 from .retry import Retry
+from .stores import Entry, MemoryStore, RedisStore, Shortfall, SQLiteStore, Store, Ticket
 from .structured_output import StructuredOutput
 from .timeout import Timeout
 from .tool_loop import ToolLoop
@@ -17,14 +21,24 @@ from .validate import Validate
 from .wire_mapping import WireMapping
 
 __all__ = [
+    "Budget",
+    "Cache",
     "CallSpan",
     "CircuitBreaker",
+    "Entry",
     "Fallback",
     "Logging",
+    "MemoryStore",
+    "Price",
     "RateLimit",
     "Reask",
+    "RedisStore",
     "Retry",
+    "SQLiteStore",
+    "Shortfall",
+    "Store",
     "StructuredOutput",
+    "Ticket",
     "Timeout",
     "ToolLoop",
     "Tracing",

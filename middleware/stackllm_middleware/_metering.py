@@ -1,0 +1,134 @@
+"""What a call may use, before it is sent, and what it did use, however it ended."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Self
+
+from stackllm import (
+    CircuitOpenError,
+    Handler,
+    IncompleteStreamError,
+    InvalidResponseError,
+    ProviderError,
+    Request,
+    Response,
+    Tap,
+    Tokens,
+    UnavailableError,
+)
+
+Estimate = Callable[[Request], Tokens]
+
+USUAL_OUTPUT = 1024
+"""The most that is reserved for the reply of a call that sets no `max_tokens`."""
+
+_BYTES_PER_TOKEN = 4
+_TOKENS_PER_ATTACHMENT = 1600
+_OUTPUT_EXTRAS = ("max_completion_tokens", "max_output_tokens")
+_NEVER_CONNECTED = ("ConnectError", "ConnectTimeout", "PoolTimeout", "ConnectionRefusedError")
+_USAGE = "_usage"
+
+
+def estimate_tokens(request: Request) -> Tokens:
+    """A token for every four bytes of the request, and `max_tokens`, which may be None."""
+    size = len((request.wire or request.provider.encode(request)).body)
+    attachments = 0
+    for message in request.messages:
+        for block in () if isinstance(message.content, str) else message.content:
+            if (block.type == "image" or block.type == "document") and block.source.type != "text":
+                attachments += 1
+                # Base64 says little about tokens: by its length, one photo would be a million.
+                size -= len(block.source.base64_data) if block.source.type == "inline" else 0
+    caps = (request.config.max_tokens, *map(request.config.extras.get, _OUTPUT_EXTRAS))
+    return Tokens(
+        input=max(1, size // _BYTES_PER_TOKEN) + attachments * _TOKENS_PER_ATTACHMENT,
+        output=next((cap for cap in caps if isinstance(cap, int) and cap > 0), None),
+    )
+
+
+def estimated(request: Request, estimate: Estimate | None) -> tuple[int, int | None]:
+    """The input and output tokens to reserve. None means that the output has no bound."""
+    tokens = (estimate or estimate_tokens)(request)
+    if isinstance(tokens, Tokens):
+        counts = (tokens.input, tokens.output or 0)
+        if tokens.input is not None and all(isinstance(n, int) and n >= 0 for n in counts):
+            return tokens.input, tokens.output
+    raise TypeError(f"estimate must return Tokens(input=, output=) in whole numbers: {tokens!r}")
+
+
+class Usage:
+    """What became of one call. Until it is made, it has used nothing.
+
+    An error that leaves its `with` block takes it along, so that a budget further out knows that a
+    call cancelled in the queue cost nothing, and what one cancelled while settling did cost.
+    """
+
+    def __init__(self) -> None:
+        self.sent = False
+        self._generated = False
+        self._tokens = Tokens()
+        self._whole = False
+
+    async def measure(self, request: Request, call_next: Handler) -> Response:
+        tap = Tap(request.on_event) if request.on_event else None
+        try:
+            response = await call_next(request.replace(on_event=tap) if tap else request)
+        except BaseException as error:
+            self._failed(error, emitted=tap is not None and tap.emitted)
+            raise
+        self.sent = self._generated = not response.cached
+        self._read(response)
+        return response
+
+    def charge(self, reserved: Tokens) -> Tokens:
+        """The reported usage, with the reservation standing in for whatever is unknown."""
+        if not self._generated:
+            return Tokens(0, 0)
+        input, output = self._tokens.input, self._tokens.output
+        if output is None or not self._whole:  # a cut reply's count is only a floor
+            output = max(output or 0, reserved.output or 0)
+        return replace(
+            self._tokens, input=reserved.input if input is None else input, output=output
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            vars(error)[_USAGE] = self
+
+    def _failed(self, error: BaseException, emitted: bool) -> None:
+        inner = vars(error).get(_USAGE)
+        # After an event, the error may be from a call of the sink's, and say nothing of this one.
+        if inner and (inner._generated or not emitted):
+            vars(self).update(vars(inner))
+            return
+        self.sent = emitted or not _unsent(error)
+        self._generated = emitted or (self.sent and not _rejected(error))
+        if isinstance(error, ProviderError) and error.response:
+            self._read(error.response)
+
+    def _read(self, response: Response) -> None:
+        self._tokens, self._whole = response.tokens, response.finish_reason != "error"
+
+
+def _unsent(error: BaseException) -> bool:
+    if isinstance(error, CircuitOpenError):
+        return True
+    if not isinstance(error, ProviderError) or error.status is not None or error.response:
+        return False
+    if isinstance(error, UnavailableError | InvalidResponseError):
+        return type(error.__cause__).__name__ in _NEVER_CONNECTED  # by name, not to import httpx
+    return True  # refused by our own checks
+
+
+def _rejected(error: BaseException) -> bool:
+    """Whether the server itself reported an error, before it had generated anything."""
+    if not isinstance(error, ProviderError) or error.status is None:
+        return False
+    if error.status >= 300:
+        return True
+    if error.raw is None or isinstance(error, IncompleteStreamError | InvalidResponseError):
+        return False  # a reply was on its way, and was lost
+    return error.response is None or not error.response.message.blocks

@@ -1,0 +1,206 @@
+import asyncio
+import pickle
+import sys
+from contextlib import suppress
+
+import genai_prices
+import pytest
+
+from stackllm import (
+    BudgetExceededError,
+    Client,
+    Gemini,
+    InvalidRequestError,
+    LimitExceededError,
+    OpenAI,
+    UnavailableError,
+    UnknownPriceError,
+)
+from stackllm.middleware import Budget, Fallback, Price, RateLimit, Retry
+from stackllm.testing import FakeClock, Simulator, fail, forever, say
+from tests.stores.support import Gate, claude, client_with, flat_estimate, tenant
+
+pytest_plugins = ["tests.stores.fixtures"]
+
+FULL = say("Hi.").with_usage(300, 100)
+
+
+async def test_a_call_that_would_go_over_is_refused_before_it_is_sent(any_store):
+    budget = Budget(tokens=1000, estimate=flat_estimate, store=any_store)
+    client = client_with(simulator := Simulator(forever(FULL)), budget, retry=Retry())
+    await client.complete("Hi")
+    await client.complete("Hi", on_event=lambda event: None)
+    with pytest.raises(BudgetExceededError, match=r"400 tokens.*200 tokens.*1,000") as caught:
+        await client.complete("Hi")
+    assert caught.value.retry_after is None
+    assert (len(simulator.requests), await budget.remaining()) == (2, {"tokens": 200})
+
+
+async def test_concurrent_calls_cant_overspend_together(any_store):
+    budget = Budget(tokens=1000, estimate=flat_estimate, store=any_store)
+    client = client_with(Simulator(forever(gate := Gate())), budget)
+    calls = [asyncio.create_task(client.complete("Hi")) for _ in range(10)]
+    finished = asyncio.as_completed(calls)
+    for _ in range(8):
+        with pytest.raises(BudgetExceededError):
+            await next(finished)
+    gate.opened.set()
+    await asyncio.gather(*finished)
+    assert await budget.remaining() == {"tokens": 920}
+
+
+@pytest.mark.parametrize(
+    ("step", "left"), [(fail(529), 1000), (say("a b c").with_usage(30, 3).cut(after=2), 870)]
+)
+async def test_a_refused_call_is_refunded_and_a_cut_one_is_not(any_store, step, left):
+    budget = Budget(tokens=1000, estimate=flat_estimate, store=any_store)
+    with pytest.raises(UnavailableError):
+        await client_with(Simulator(step), budget).complete("Hi", on_event=lambda event: None)
+    assert await budget.remaining() == {"tokens": left}
+
+
+async def test_a_call_whose_sink_fails_keeps_its_reservation():
+    def sink(event):
+        raise InvalidRequestError("from a call of the sink's own")
+
+    budget = Budget(tokens=1000, estimate=flat_estimate)
+    with pytest.raises(InvalidRequestError):
+        await client_with(Simulator("Hi."), budget).complete("Hi", on_event=sink)
+    assert await budget.remaining() == {"tokens": 600}
+
+
+async def test_a_call_that_never_gets_past_the_rate_limit_costs_nothing():
+    budget = Budget(tokens=10_000, estimate=flat_estimate)
+    limit = RateLimit(requests_per_minute=1, output_tokens_per_minute=500)
+    client = client_with(Simulator(FULL), budget, limit)
+    await client.complete("Hi")
+    with pytest.raises(LimitExceededError):
+        await client.complete("Hi", max_tokens=501)
+    with suppress(TimeoutError):
+        await asyncio.wait_for(client.complete("Hi"), 0.02)
+    assert await budget.remaining() == {"tokens": 9600}
+
+
+async def test_each_tenant_has_one_budget_for_all_providers():
+    budget = Budget(tokens=1000, key=tenant, estimate=flat_estimate)
+    backup = OpenAI("m", api_key="k", transport=Simulator(FULL))
+    client = client_with(Simulator(FULL, fail(529)), budget, Fallback(backup))
+    for _ in range(2):
+        await client.complete("Hi", context={"tenant": 7})
+    assert await budget.remaining(7) == {"tokens": 200}
+    assert await budget.remaining(8) == {"tokens": 1000}
+
+
+@pytest.mark.parametrize("context", [{}, {"tenant": None}, {"tenant": ""}, {"tenant": ("a", None)}])
+async def test_a_call_with_no_key_is_refused(context):
+    client = client_with(Simulator(), Budget(tokens=1000, key=tenant))
+    with pytest.raises(InvalidRequestError, match="key is missing"):
+        await client.complete("Hi", context=context)
+
+
+async def test_a_key_that_could_differ_between_processes_is_refused():
+    client = client_with(Simulator(), Budget(tokens=1000, key=tenant))
+    with pytest.raises(TypeError, match="not object"):
+        await client.complete("Hi", context={"tenant": object()})
+
+
+async def test_a_budget_with_a_period_starts_afresh(any_store):
+    clock = FakeClock()
+    budget = Budget(tokens=500, period=86_400, estimate=flat_estimate, store=any_store, clock=clock)
+    client = client_with(Simulator(forever(FULL)), budget)
+    clock.advance(400)
+    await client.complete("Hi")
+    with pytest.raises(BudgetExceededError) as caught:
+        await client.complete("Hi")
+    assert caught.value.retry_after == 86_000
+    clock.advance(86_000)
+    await client.complete("Hi")
+    assert await budget.remaining() == {"tokens": 100}
+
+
+async def test_a_small_budget_takes_calls_with_no_max_tokens_until_it_is_spent():
+    provider = OpenAI("m", api_key="k", transport=Simulator(forever(FULL)))
+    client = Client(provider, layers=[Budget(tokens=600)])
+    for _ in range(2):
+        await client.complete("Hi")
+    with pytest.raises(BudgetExceededError):
+        await client.complete("Hi")
+
+
+@pytest.mark.parametrize(
+    ("price", "left"),
+    [(Price(2, 10, cache_read=0.2, cache_write=2.5), 0.99797), (Price(2, 10), 0.997)],
+)
+async def test_the_users_prices_count_cached_tokens_at_their_own_rates(any_store, price, left):
+    budget = Budget(usd=1, tokens=5000, prices={"claude-opus-4-6": price}, store=any_store)
+    step = say("Hi.").with_usage(1000, 100, cache_read=600, cache_write=220)
+    await client_with(Simulator(step), budget).complete("Hi")
+    assert await budget.remaining() == {"tokens": 3900, "usd": left}
+
+
+@pytest.mark.parametrize(
+    ("provider", "seller"),
+    [
+        (claude(None, "claude-sonnet-4-5"), "anthropic"),
+        (claude(None, "claude-sonnet-4-5", base_url="http://127.0.0.1:1/gateway"), "anthropic"),
+        (OpenAI("gpt-4o", api_key="k"), "openai"),
+        (Gemini("gemini-2.5-pro", api_key="k"), "google"),
+    ],
+    ids=repr,
+)
+async def test_listed_prices_are_used_for_every_vendor(provider, seller):
+    budget, step = Budget(usd=1), say("Hi.").with_usage(1000, 100, cache_read=400)
+    await Client(provider.replace(transport=Simulator(step)), layers=[budget]).complete("Hi")
+    usage = genai_prices.Usage(input_tokens=1000, output_tokens=100, cache_read_tokens=400)
+    listed = genai_prices.calc_price(usage, provider.model, provider_id=seller).total_price
+    assert listed > 0
+    assert await budget.remaining() == {"usd": pytest.approx(float(1 - listed))}
+
+
+async def test_money_runs_out_with_a_message_in_dollars():
+    budget = Budget(usd=0.001, prices={"claude-opus-4-6": Price(2, 10)}, estimate=flat_estimate)
+    with pytest.raises(BudgetExceededError, match=r"need \$0\.0016, but \$0\.001 of"):
+        await client_with(Simulator(), budget).complete("Hi")
+
+
+async def test_an_unknown_price_is_an_error_and_a_stated_zero_is_not():
+    simulator = Simulator("Hi.")
+    with pytest.raises(UnknownPriceError, match=r"prices=\{'homemade': Price"):
+        await client_with(simulator, Budget(usd=1), model="homemade").complete("Hi")
+    assert simulator.requests == []
+    free = Budget(usd=1, prices={"homemade": Price(0, 0)})
+    await client_with(simulator, free, model="homemade").complete("Hi")
+    assert await free.remaining() == {"usd": 1}
+
+
+async def test_without_the_price_list_the_error_names_the_extra(monkeypatch):
+    for module in ("genai_prices", "genai_prices.data_snapshot"):
+        monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(UnknownPriceError, match=r"stackllm\[cost\]"):
+        await client_with(Simulator(), Budget(usd=1)).complete("Hi")
+
+
+async def test_a_budget_pickles_only_with_a_shared_store(store_url):
+    with pytest.raises(TypeError, match=r"Budget kept in memory.*sqlite:///.*redis://"):
+        pickle.dumps(client_with(Simulator(), Budget(tokens=1)))
+    budget = Budget(tokens=1000, store=store_url)
+    async with pickle.loads(pickle.dumps(client_with(Simulator(FULL), budget))) as copy:
+        await copy.complete("Hi")
+    assert await budget.remaining() == {"tokens": 600}
+    await budget.aclose()
+
+
+@pytest.mark.parametrize(
+    ("make", "complaint"),
+    [
+        (Budget, "needs a finite cap"),
+        (lambda: Budget(usd=float("inf")), "needs a finite cap"),
+        (lambda: Budget(tokens=-1), "tokens must be above 0"),
+        (lambda: Budget(usd=1, prices={"m": (1, 2)}), "maps a model to a Price"),
+        (lambda: Price(1, -2), "output must be 0 or more"),
+        (lambda: Price(None, 2), "input must be 0 or more"),
+    ],
+)
+def test_a_bad_setting_is_named(make, complaint):
+    with pytest.raises((ValueError, TypeError), match=complaint):
+        make()
