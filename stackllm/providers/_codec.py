@@ -13,6 +13,7 @@ from .._response import Response, Strategy
 from ._capabilities import Capabilities
 from ._failure import Failure
 from ._listing import check_listing
+from ._reading import token_count
 
 
 class Assembler(ABC):
@@ -82,6 +83,10 @@ class Codec(ABC):
         """The headers that carry `key`. `variable` names where it came from, unless given."""
         return {"authorization": f"Bearer {key}"}
 
+    def reports_error(self, payload: Json) -> bool:
+        """Whether a body or an event that came under status 200 is an error in place of a reply."""
+        return bool(payload.get("error"))
+
     def error(self, failure: Failure) -> ProviderError:
         return failure.error()
 
@@ -108,4 +113,4 @@ class Codec(ABC):
         raise InvalidRequestError(f"the {self.wire_format} API has no count_tokens")
 
     def decode_count(self, body: Json) -> int:
-        return int(body["input_tokens"])
+        return token_count(body, "input_tokens")

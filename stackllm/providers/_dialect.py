@@ -1,5 +1,6 @@
 """Fitting a JSON Schema to the subset that a vendor's constrained decoding takes."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,8 +11,11 @@ _MAPS = ("properties", "$defs", "definitions")
 _LISTS = ("anyOf", "oneOf", "allOf", "prefixItems")
 _SINGLES = ("items", "additionalProperties")
 _TYPED_BY = ("type", "$ref", "anyOf", "allOf", "enum", "const")
-_STRUCTURE = {*_MAPS, *_LISTS, *_SINGLES, "patternProperties", "$dynamicRef", "$id", "$anchor"}
-_UNSPOKEN = ("$schema", "$comment", "discriminator", "default", "readOnly", "writeOnly")
+_STRUCTURE = {
+    *(*_MAPS, *_LISTS, *_SINGLES),
+    *("patternProperties", "propertyNames", "$dynamicRef", "$id", "$anchor"),
+}
+_UNSPOKEN = ("$schema", "$comment", "discriminator", "readOnly", "writeOnly")
 _PHRASES = {
     "minimum": "At least {}.",
     "maximum": "At most {}.",
@@ -22,6 +26,7 @@ _PHRASES = {
     "maxLength": "At most {} characters.",
     "minItems": "At least {} items.",
     "maxItems": "At most {} items.",
+    "default": "Defaults to {}.",
     "pattern": "Matches the regular expression {}.",
 }
 
@@ -50,13 +55,18 @@ class Dialect:
         except _MeaningLostError:
             return None
 
+    def takes(self, keyword: str, value: Any) -> bool:
+        if keyword in self.conditions:
+            return self.conditions[keyword](value)
+        return keyword in self.keywords
+
     def _adapt(self, schema: Any) -> Json:
         if not isinstance(schema, dict):
             raise _MeaningLostError
         result: Json = {}
         notes = []
         for key, value in self._respell(schema).items():
-            if key not in self.keywords and not self.conditions.get(key, _never)(value):
+            if not self.takes(key, value):
                 if key in _STRUCTURE:
                     raise _MeaningLostError
                 if key not in _UNSPOKEN:
@@ -74,6 +84,8 @@ class Dialect:
         if self.closed:
             self._close(result)
         if "$ref" in result and len(result) > 1:  # a reference may have no siblings
+            if "anyOf" in result or "type" in result:
+                raise _MeaningLostError
             result["anyOf"] = [{"$ref": result.pop("$ref")}]
         return result
 
@@ -111,8 +123,9 @@ def subschemas(schema: Any, depth: int = 0) -> Iterator[tuple[Json, int]]:
             yield from subschemas(child, depth + is_object(schema))
 
 
-def _never(value: object) -> bool:
-    return False
+def is_plain_pattern(pattern: str) -> bool:
+    """Constrained decoders take no lookaround, backreference or word boundary."""
+    return not re.search(r"\(\?<?[=!]|\\[1-9bB]", pattern)
 
 
 def _note(keyword: str, value: Any) -> str:
@@ -121,6 +134,7 @@ def _note(keyword: str, value: Any) -> str:
 
 
 def _is_recursive(schema: Json) -> bool:
+    """Whether it refers to itself, or may: by a path that leads to no whole definition."""
     targets = {"#": schema} | {
         f"#/{key}/{name}": child for key in _MAPS for name, child in schema.get(key, {}).items()
     }
@@ -129,7 +143,7 @@ def _is_recursive(schema: Json) -> bool:
         for target, child in targets.items()
     }
     # Peel off whatever refers only to what is already peeled. A cycle is what remains.
-    while leaves := [target for target, used in uses.items() if not used & uses.keys()]:
-        for leaf in leaves:
-            del uses[leaf]
-    return bool(uses)
+    peeled: set[str] = set()
+    while leaves := {target for target, used in uses.items() if used <= peeled} - peeled:
+        peeled |= leaves
+    return len(peeled) < len(uses)

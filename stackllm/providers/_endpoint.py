@@ -22,6 +22,7 @@ class Endpoint:
         variable = codec.base_url_variable or ""
         url = base_url or os.environ.get(variable) or codec.default_base_url
         self.base_url, self._query = _split(url, "base_url" if base_url else variable, codec)
+        self.is_from_environment = not base_url and url != codec.default_base_url
         self.secret_headers = {**_credentials(codec, api_key), **secret_headers(headers)}
 
     def url(self, path: str) -> str:
@@ -53,7 +54,7 @@ def _credentials(codec: Codec, api_key: str | None) -> Mapping[str, str]:
         api_key = os.environ[variable] if variable else ""
     if not isinstance(api_key, str):
         raise InvalidRequestError(f"api_key must be a string, not {type(api_key).__name__}")
-    key = api_key.strip().removeprefix("\ufeff")  # as read from a file
+    key = api_key.removeprefix("\ufeff").strip()  # as read from a file
     if not _PRINTABLE.fullmatch(key):
         raise InvalidRequestError(
             f"{variable or 'api_key'} has a space, a line break or a non-ASCII character inside "
@@ -70,7 +71,7 @@ def _split(url: str, where: str, codec: Codec) -> tuple[str, str]:
         usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
     except ValueError:
         usable = False
-    if not usable or re.search(r"[\x00-\x20\x7f]", url):
+    if not usable or " " in url or not url.isprintable():
         raise InvalidRequestError(
             f"{where} must be an http:// or https:// URL, such as {codec.default_base_url}"
         )
@@ -78,7 +79,7 @@ def _split(url: str, where: str, codec: Codec) -> tuple[str, str]:
         raise InvalidRequestError(
             f"{where} holds a user name or password; pass headers={{'authorization': ...}} instead"
         )
-    path = re.sub(r"(/v1\w*)(/+v1\w*)+(?=/|$)", r"\1", parts.path.rstrip("/"))
+    path = re.sub(r"(/v1(?:beta)?)(/+v1(?:beta)?)+(?=/|$)", r"\1", parts.path.rstrip("/"))
     for ending in codec.url_endings:
         path = path.removesuffix(ending)
     return f"{parts.scheme}://{parts.netloc}{path}", parts.query

@@ -20,7 +20,7 @@ def merge_extras(
     A key that the mapping has set is ignored if equal and refused if not. The exceptions are the
     stop list under `stop_key`, and the objects named in `nested`, which merge.
     """
-    for key in sorted(extras):
+    for key in sorted(extras) if extras else ():
         value = extras[key]
         if key not in body:
             body[key] = value

@@ -23,6 +23,7 @@ from .._errors import (
     UnsupportedContentBlockError,
 )
 from .._json import Json, excerpt
+from ._reading import label
 
 Kind = type[ProviderError]
 
@@ -38,15 +39,27 @@ _BY_STATUS: dict[int, Kind] = {
 _OVERFLOW = (
     r"prompt is too long|exceeds? (the )?(available )?context|maximum context length"
     r"|input token count.*exceeds|context[ _](length|size)[ _]exceeded|exceed_context_size"
+    r"|maximum (prompt|model) length|input is too long|reduce the length of the messages"
 )
+_NO_CREDIT = (
+    r"insufficient[ _](account )?(balance|credits?|funds)|credit balance is too low"
+    r"|credits are depleted|used all available credits"
+)
+_WRONG_KEY = r"api key (not valid|expired)|(incorrect|invalid)[ _]api[ _]key"
 _MEDIA = r"\b(images?|image_url|media[ _]?type|mime[ _]?type|documents?|pdf|vision)(\b|_)"
-_REJECTED = r"not[ _]support|unsupported|only supported|(not|unable to) process|does not match"
+_REJECTED = (
+    r"not[ _]support|unsupported|only supported|(not|unable to) process|does not match"
+    r"|media_type: input should be|unknown variant"
+)
 # Patterns for the labels and the message together; all of a row's patterns must be found.
 _BY_WORDS: tuple[tuple[tuple[int, ...], tuple[str, ...], Kind], ...] = (
     ((400, 413, 422, 500), (_OVERFLOW,), ContextOverflowError),
+    ((400, 403, 429), (_NO_CREDIT,), BillingError),
+    ((400,), (_WRONG_KEY,), AuthenticationError),
     ((400, 415, 422, 500), (_MEDIA, _REJECTED), UnsupportedContentBlockError),
+    ((404,), (_MEDIA, r"no endpoints found"), UnsupportedContentBlockError),
     ((404,), (r"model",), InvalidModelError),
-    ((503,), (r"not[ _]loaded|loading",), ModelNotLoadedError),
+    ((503,), (r"not[ _]loaded|(?<![a-z])loading",), ModelNotLoadedError),
 )
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]+")
 
@@ -69,13 +82,19 @@ class Failure:
         if not isinstance(body, dict):
             return {}
         inner = body.get("error") or body
-        return inner if isinstance(inner, dict) else {"message": inner}
+        if isinstance(inner, dict):
+            return inner
+        # Beside a message, a bare `error` is only the status's name.
+        return {**body, "message": body.get("message") or inner}
 
     @cached_property
     def message(self) -> str:
         message = self.fields.get("message") or self.fields.get("detail")
         if not message:
             return excerpt(str(self.body)) if self.body else "no message"
+        metadata = self.fields.get("metadata")
+        if isinstance(metadata, dict) and metadata.get("raw"):  # a router's quote of its upstream
+            message = f"{message}: {metadata['raw']}"
         return _CONTROL.sub(" ", str(message)[:2000]).strip()
 
     @cached_property
@@ -89,7 +108,7 @@ class Failure:
         """The error's machine-readable names, the most specific first."""
         found = [detail.get(key) for detail in self.details for key in ("error_code", "reason")]
         found += [self.fields.get(key) for key in ("code", "type", "status")]
-        return [label for label in found if isinstance(label, str)]
+        return list(filter(None, map(label, found)))
 
     def error(
         self, kinds: Mapping[str, Kind] | None = None, statuses: Mapping[str, int] | None = None
@@ -103,10 +122,10 @@ class Failure:
         status = self.status if self.status >= 300 else self._implied_status(statuses or {})
         kind = self._kind(status, kinds or {})
         where = f"HTTP {self.status}" if self.status >= 300 else "an error in its reply"
-        label = f" ({_CONTROL.sub(' ', self.labels[0][:100])})" if self.labels else ""
-        request_id = self.body.get("request_id") if isinstance(self.body, dict) else None
+        code = f" ({_CONTROL.sub(' ', self.labels[0][:100])})" if self.labels else ""
+        request_id = label(self.body.get("request_id")) if isinstance(self.body, dict) else None
         error = kind(
-            f"{self.source} answered {where}{label}: {self.message}{self._hint(kind)}",
+            f"{self.source} answered {where}{code}: {self.message}{self._hint(kind)}",
             status=self.status,
             # A 200 may carry retry-after too, but it says nothing about this error.
             retry_after=_retry_after(self.headers) if self.status >= 300 else None,
@@ -122,13 +141,13 @@ class Failure:
         for key in ("code", "status_code", "status"):
             if re.fullmatch(r"[45][0-9][0-9]", code := str(self.fields.get(key))):
                 return int(code)
-        return next((statuses[label] for label in self.labels if label in statuses), 500)
+        return next((statuses[name] for name in self.labels if name in statuses), 500)
 
     def _kind(self, status: int, kinds: Mapping[str, Kind]) -> Kind:
         if status < 400:
             return InvalidResponseError
         for pattern, kind in kinds.items():
-            if any(re.fullmatch(pattern, label) for label in self.labels):
+            if any(re.fullmatch(pattern, name) for name in self.labels):
                 return kind
         for pattern, kind in kinds.items():
             if status < 500 and re.search(pattern, self.message):

@@ -22,29 +22,45 @@ def history(request: Request, valid_id: re.Pattern[str] | None = None) -> list[M
     or that repeats, is replaced in the call and its result alike, always by the same value, so that
     the prompt cache holds. Under the prompt strategy, the schema joins the system prompt.
     """
-    name = request.provider.name
+    name, hosted = request.provider.name, is_hosted(request)
     messages: list[Message] = []
     seen: set[str] = set()
     renamed: dict[str, str] = {}
     for message in request.messages:
         if message.role == "assistant":
-            if message.origin is not None and message.origin != name:
+            if message.origin not in (None, name) and not _is_portable(message):
                 message = _portable(message)
-            renamed = {}
-            for call in message.tool_calls:
-                refused = valid_id and message.origin != name and not valid_id.fullmatch(call.id)
-                if refused or call.id in seen:
-                    renamed[call.id] = _new_id(call.id, seen)
-                seen.add(renamed.get(call.id, call.id))
-            if renamed:
-                calls = [_renamed(block, renamed) for block in message.blocks]
-                message = message.replace(content=calls)
-        elif renamed and message.role == "tool" and message.tool_call_id in renamed:
-            message = message.replace(tool_call_id=renamed[message.tool_call_id])
+            # A compatible server may need its own odd ids back. The vendor itself issues none.
+            pattern = None if message.origin == name and not hosted else valid_id
+            if renamed := _new_ids(message, pattern, seen):
+                message = message.replace(content=[_renamed(b, renamed) for b in message.blocks])
+        elif message.role == "tool":
+            if message.tool_call_id in renamed:
+                message = message.replace(tool_call_id=renamed[message.tool_call_id])
+            if messages[-1].role == "system":  # nothing may come between a call and its result
+                messages.insert(_end_of_turns(messages), message)
+                continue
         messages.append(message)
     if request.output and request.output.strategy == "prompt":
         _add_to_system(messages, _DIRECTIVE + dumps(request.output.schema, "schema").decode())
     return messages
+
+
+def is_hosted(request: Request) -> bool:
+    """Whether the request goes to the vendor's own service, and not to a compatible server."""
+    return request.provider.base_url == request.provider.codec.default_base_url
+
+
+def _is_portable(turn: AssistantMessage) -> bool:
+    """Most turns have nothing to take out, and rebuilding them all would double the cost."""
+    if turn.extras or turn.reasoning:
+        return False
+    for index, block in enumerate(() if isinstance(turn.content, str) else turn.content):
+        if block.type != "tool_use" and (block.type != "text" or index):
+            return False
+        if block.signature is not None or block.extras:
+            return False
+    return True
 
 
 def _portable(turn: AssistantMessage) -> AssistantMessage:
@@ -63,10 +79,27 @@ def _portable(turn: AssistantMessage) -> AssistantMessage:
     return AssistantMessage(content=blocks, origin=turn.origin, cache=turn.cache)
 
 
-def _new_id(old: str, taken: set[str]) -> str:
-    # Counting from the ids before it keeps the result the same as the conversation grows.
-    new = f"call_{hashlib.sha256(old.encode(errors='replace')).hexdigest()[:24]}"
-    return f"{new}_{len(taken)}" if new in taken else new
+def _new_ids(
+    turn: AssistantMessage, valid_id: re.Pattern[str] | None, seen: set[str]
+) -> dict[str, str]:
+    """Replacements for those of the turn's ids that need one. Adds the turn's ids to `seen`."""
+    renamed = {}
+    for call in turn.tool_calls:
+        if call.id in seen or (valid_id and not valid_id.fullmatch(call.id)):
+            new = _digest(call.id)
+            # Counting the ids before it keeps the result the same as the conversation grows.
+            renamed[call.id] = _digest(f"{new} {len(seen)}") if new in seen else new
+        seen.add(renamed.get(call.id, call.id))
+    return renamed
+
+
+def _digest(text: str) -> str:
+    """Nine letters and digits, which every server takes as an id, Mistral's included."""
+    return hashlib.sha256(ascii(text).encode()).hexdigest()[:9]
+
+
+def _end_of_turns(messages: list[Message]) -> int:
+    return next(i for i in range(len(messages), 0, -1) if messages[i - 1].role != "system")
 
 
 def _renamed(block: AssistantBlock, ids: dict[str, str]) -> AssistantBlock:

@@ -21,8 +21,8 @@ def check_listing(model: str, body: Json) -> None:
 
 
 def _find(model: str, entries: list[Json]) -> Json:
-    # Google's compatible endpoint adds the prefix, and Ollama the tag.
-    names = (model, f"models/{model}", f"{model}:latest")
+    # Google's compatible endpoint adds a prefix, and Ollama a tag. Routers take a suffix.
+    names = (model, f"models/{model}", f"{model}:latest", model.rsplit(":", 1)[0])
     for entry in entries:
         if entry["id"] in names or model in (entry.get("aliases") or ()):
             return entry

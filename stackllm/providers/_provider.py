@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar
@@ -18,6 +19,7 @@ from .._response import Response, Strategy
 from .._tools import ToolChoice, Tools
 from .._transports import pooled_transport
 from .._wire import Wire
+from ._arguments import RemembersArguments
 from ._capabilities import Capabilities
 from ._codec import Codec
 from ._endpoint import Endpoint, secret_headers
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
 
 _T = TypeVar("_T")
 _CONNECT_SECONDS = 10.0
+_SAME_ACCOUNT = {"model", "name", "config", "transport", "timeout", "capabilities", "limits"}
 _BASE_HEADERS = {"content-type": "application/json", "user-agent": "stackllm"}
 
 
@@ -46,7 +49,7 @@ class ProviderOptions(TypedDict, total=False):
     limits: Limits | Mapping[str, int] | None
 
 
-class Provider:
+class Provider(RemembersArguments):
     """One model at one endpoint. It keeps no conversation, never retries and never loops.
 
     A vendor is a subclass that sets `codec`. `api_key` and `base_url` default to the vendor's
@@ -76,6 +79,8 @@ class Provider:
             raise TypeError(
                 f"transport must be an httpx async transport, not {type(transport).__name__}"
             )
+        if name is not None and not (isinstance(name, str) and name.isprintable()):
+            raise InvalidRequestError(f"name must be text on one line, not {name!r}")
         self.model = model
         self.name = name or self.codec.wire_format
         self.config = parse_config(config)
@@ -91,18 +96,9 @@ class Provider:
         self._custom_transport = transport
         # Filled at the first call, and shared with every copy that replace() makes.
         self._pool: list[httpx.AsyncBaseTransport] = []
-        self._arguments: dict[str, Any] = {
-            "model": model,
-            "api_key": api_key,
-            "base_url": base_url,
-            "transport": transport,
-            "name": name,
-            "config": self.config,
-            "headers": dict(own_headers),
-            "timeout": timeout,
-            "capabilities": capabilities,
-            "limits": self.limits,
-        }
+        if self._endpoint.is_from_environment and self._endpoint.url("") == self.base_url:
+            # In a process without the variable, a gateway's key would go to the vendor's host.
+            self._keywords["base_url"] = self.base_url
 
     async def __call__(self, request: Request) -> Response:
         request = request.route(self)
@@ -130,6 +126,7 @@ class Provider:
 
         Whether the reply is streamed makes no difference to it.
         """
+        request = request.route(self)
         wire = request.wire or self.encode(request)
         body = wire.json()
         for key in ("stream", "stream_options"):
@@ -184,8 +181,13 @@ class Provider:
 
     def replace(self, **changes: Any) -> Self:
         """A provider with some arguments changed. It is cheap, and shares the connections."""
-        copy = type(self)(**self._arguments | changes)
+        positional = self._positional
+        if positional and "model" in changes:
+            positional = (changes.pop("model"), *positional[1:])
+        copy = type(self)(*positional, **self._keywords | changes)
         copy._pool = self._pool
+        if changes.keys() <= _SAME_ACCOUNT:  # whatever the environment says by now
+            copy._endpoint = self._endpoint
         return copy
 
     async def aclose(self) -> None:
@@ -221,10 +223,6 @@ class Provider:
         name = f", name={self.name!r}" if self.name != self.wire_format else ""
         url = f", base_url={self.base_url!r}" if not self._is_hosted() else ""
         return f"{type(self).__name__}({self.model!r}{name}{url})"
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # The arguments alone: a key that came from the environment is read anew on arrival.
-        return _rebuild, (type(self), self._arguments)
 
     async def _exchange(
         self, wire: Wire, call_headers: Mapping[str, str], read: Callable[[Reply], Awaitable[_T]]
@@ -289,10 +287,6 @@ class Provider:
             )
 
 
-def _rebuild(cls: type[Provider], arguments: dict[str, Any]) -> Provider:
-    return cls(**arguments)
-
-
 def _public(headers: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in headers.items() if not is_secret_header(name)}
 
@@ -300,10 +294,12 @@ def _public(headers: Mapping[str, str]) -> dict[str, str]:
 def _timeouts(timeout: float | httpx.Timeout | None) -> dict[str, float | None]:
     if timeout is None:
         return {"connect": _CONNECT_SECONDS, "read": None, "write": None}
-    if not isinstance(timeout, int | float):
+    if hasattr(timeout, "as_dict"):  # an httpx.Timeout, told apart without importing httpx
         return timeout.as_dict()
-    if not timeout > 0:
-        raise InvalidRequestError(f"timeout must be a positive number of seconds, not {timeout}")
+    if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
+        raise InvalidRequestError(
+            f"timeout must be a positive number of seconds, or None for no limit, not {timeout!r}"
+        )
     return {"connect": min(timeout, _CONNECT_SECONDS), "read": timeout, "write": timeout}
 
 

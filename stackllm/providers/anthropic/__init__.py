@@ -92,4 +92,3 @@ class Anthropic(Provider):
     ) -> None:
         self.codec = AnthropicCodec(version)
         super().__init__(model, **options)
-        self._arguments["version"] = version

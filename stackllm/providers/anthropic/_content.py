@@ -20,7 +20,7 @@ def encode_system(messages: Sequence[Message]) -> str | list[Json]:
     return "\n\n".join([message.content for message in system])
 
 
-def encode_turns(messages: Sequence[Message]) -> list[Json]:
+def encode_turns(messages: Sequence[Message], *, hosted: bool) -> list[Json]:
     turns: list[Json] = []
     results: list[Json] | None = None
     for message in messages:
@@ -30,7 +30,9 @@ def encode_turns(messages: Sequence[Message]) -> list[Json]:
             results.append(_result(message))
         elif message.role != "system":
             results = None
-            if content := _content(message):  # the service refuses the empty turns that it sends
+            if content := _content(
+                message, hosted
+            ):  # the service sends empty turns, but takes none
                 turns.append({"role": message.role, "content": content})
     return turns
 
@@ -43,11 +45,12 @@ def with_cache(wire: Json, hint: CacheHint) -> Json:
     return {**wire, "cache_control": cache_control(hint)} if hint else wire
 
 
-def _content(message: Message) -> str | list[Json]:
+def _content(message: Message, hosted: bool) -> str | list[Json]:
     if isinstance(message.content, str) and not message.cache:
         return "" if message.content.isspace() else message.content
-    own_turn = message.role == "assistant" and message.origin is not None
-    blocks = _blocks(message.blocks, own_turn)
+    # Anthropic refuses unsigned thinking, such as a cut-off turn's. Compatible servers sign none.
+    unsigned = not hosted and message.role == "assistant" and message.origin is not None
+    blocks = _blocks(message.blocks, unsigned)
     if message.cache:
         cacheable = [i for i, block in enumerate(blocks) if block.get("type") not in _UNCACHEABLE]
         for index in cacheable[-1:]:
@@ -66,7 +69,7 @@ def _result(message: ToolMessage) -> Json:
     return with_cache(wire, message.cache)
 
 
-def _blocks(blocks: Sequence[UserBlock | AssistantBlock], own_turn: bool = False) -> list[Json]:
+def _blocks(blocks: Sequence[UserBlock | AssistantBlock], unsigned: bool = False) -> list[Json]:
     encoded = []
     for block in blocks:
         if block.type == "opaque":
@@ -75,8 +78,8 @@ def _blocks(blocks: Sequence[UserBlock | AssistantBlock], own_turn: bool = False
             continue
         if block.type == "text" and not block.text.strip():
             continue
-        if block.type == "thinking" and block.signature is None and not own_turn:
-            continue  # Anthropic signs all of its thinking, so this is some other vendor's
+        if block.type == "thinking" and not (block.signature or unsigned):
+            continue
         wire = _ENCODERS[block.type](block)
         if block.extras:
             merge_extras(wire, block.extras, f"a {block.type} block's extras")

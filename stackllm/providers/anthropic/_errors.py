@@ -5,7 +5,7 @@ from .._failure import Kind
 
 KINDS: dict[str, Kind] = {
     r"billing_error|\w+_spend_limit_reached": BillingError,
-    r"credit balance is too low|reached your specified .*usage limits": BillingError,
+    r"reached your specified .*usage limits": BillingError,
     r"media_(download|processing)_failed|image_dimensions_too_large": UnsupportedContentBlockError,
 }
 

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from pydantic import BaseModel
+
 from ..._blocks import OpaqueBlock, TextBlock
 from ..._errors import InvalidRequestError
 from ..._json import Json
@@ -21,10 +23,11 @@ from .._reading import unknown_fields
 from ._response import decode_block, decode_call
 
 _Content = str | Sequence[Mapping[str, Any]]
+_DOCUMENT_TYPES = {"url": None, "inline": PDF, "text": "text/plain"}
 
 
 def messages_from_anthropic(
-    messages: Iterable[Mapping[str, Any]],
+    messages: Iterable[Mapping[str, Any] | BaseModel],
     system: _Content | None = None,
     *,
     origin: str | None = "anthropic",
@@ -34,11 +37,16 @@ def messages_from_anthropic(
     Each `tool_result` becomes a tool message, and the rest of its turn a user message after them.
     `origin` marks the assistant turns, so that their thinking goes to no other provider.
     """
-    turns = [("system", {"role": "system", "content": system})] if system else []
+    if isinstance(messages, str | bytes | Mapping) or not isinstance(messages, Iterable):
+        raise InvalidRequestError(f"messages must be a list, not {type(messages).__name__}")
+    turns: list[tuple[str, Any]] = (
+        [("system", {"role": "system", "content": system})] if system else []
+    )
     result: list[Message] = []
     for where, turn in [*turns, *((f"messages[{i}]", m) for i, m in enumerate(messages))]:
         try:
-            result += _messages(turn["role"], turn["content"], origin)
+            wire = _plain(turn)
+            result += _messages(wire["role"], wire["content"], origin)
         except KeyError as error:
             raise InvalidRequestError(f"{where} lacks the field {error}") from None
         except (TypeError, ValueError, AttributeError, InvalidRequestError) as error:
@@ -46,8 +54,16 @@ def messages_from_anthropic(
     return result
 
 
+def _plain(value: Any) -> Any:
+    """A history that was built with the vendor's SDK holds that SDK's models among its dicts."""
+    if isinstance(value, BaseModel):
+        return value.model_dump(mode="json", by_alias=True, exclude_unset=True)
+    return value
+
+
 def _messages(role: Any, content: Any, origin: str | None) -> Iterator[Message]:
     plain = isinstance(content, str)
+    content = content if plain else [_plain(block) for block in content]
     if role == "assistant":
         blocks = content if plain else [_assistant_block(block) for block in content]
         yield AssistantMessage(content=blocks, origin=origin)
@@ -56,7 +72,7 @@ def _messages(role: Any, content: Any, origin: str | None) -> Iterator[Message]:
             yield SystemMessage(content=block["text"], cache=_split_hint(block)[1])
     elif role != "user":
         raise ValueError(f"its role is {role!r}")
-    elif plain:
+    elif plain or not content:
         yield UserMessage(content=content)
     else:
         yield from (_result(block) for block in content if block["type"] == "tool_result")
@@ -105,7 +121,7 @@ def _user_block(block: Mapping[str, Any]) -> UserBlock:
             cache=hint,
             extras=unknown_fields(wire, ("type", "source")),
         )
-    if source and wire["source"].get("media_type", PDF) in (PDF, "text/plain"):
+    if source and wire["source"].get("media_type") == _DOCUMENT_TYPES[source["type"]]:
         return DocumentBlock(
             source=source,
             title=wire.get("title"),

@@ -6,35 +6,30 @@ from collections.abc import Mapping
 from ..._request import Request
 from ..._response import Strategy
 from .._capabilities import Capabilities
-from .._dialect import Dialect
+from .._dialect import Dialect, is_plain_pattern
 
 OUTPUT_TOOL = "structured_output"
 """The synthetic tool whose input is the answer, under the `tool` strategy."""
 
 _BEFORE_NATIVE_OUTPUT = re.compile(r"claude-(instant|v?2|3|(opus|sonnet)-4(-[01]\b|-2025|@|$))")
-_REFUSES_FORCED_TOOLS = re.compile(r"claude-(fable|mythos|(opus|sonnet|haiku)-(5-[5-9]\b|[6-9]\b))")
+_REFUSES_FORCED_TOOLS = re.compile(
+    r"claude-(fable|mythos|(opus|sonnet|haiku)-(5[-.][5-9]\b|[6-9]\b))"
+)
 _FORMATS = {
-    "date-time",
-    "time",
-    "date",
-    "duration",
-    "email",
-    "hostname",
-    "uri",
-    "ipv4",
-    "ipv6",
-    "uuid",
+    *("date-time", "time", "date", "duration"),
+    *("email", "hostname", "uri", "ipv4", "ipv6", "uuid"),
 }
 
 DIALECT = Dialect(
     keywords=frozenset(
-        {"type", "properties", "required", "additionalProperties", "items", "enum", "const"}
+        {"type", "properties", "required", "additionalProperties", "items", "const"}
         | {"anyOf", "allOf", "$ref", "$defs", "definitions", "title", "description", "default"}
     ),
     conditions={
         "minItems": lambda count: count in (0, 1),
         "format": lambda name: name in _FORMATS,
-        "pattern": lambda pattern: not re.search(r"\(\?<?[=!]|\\[1-9bB]", pattern),
+        "pattern": is_plain_pattern,
+        "enum": lambda values: not any(isinstance(value, dict | list) for value in values),
     },
     recursion=False,
 )

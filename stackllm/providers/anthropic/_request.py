@@ -8,7 +8,7 @@ from ..._json import Json
 from ..._request import Request
 from ..._tools import NamedTool, ServerTool, Tool
 from .._extras import merge_config_extras, merge_extras
-from .._history import history
+from .._history import history, is_hosted
 from .._rules import refuse
 from ._content import cache_control, encode_system, encode_turns, with_cache
 from ._output import OUTPUT_TOOL
@@ -44,7 +44,7 @@ def encode(request: Request) -> Json:
     body: Json = {"model": request.provider.model}
     if system := encode_system(messages):
         body["system"] = system
-    body["messages"] = encode_turns(messages)
+    body["messages"] = encode_turns(messages, hosted=is_hosted(request))
     if request.tools:
         body["tools"] = [_tool(tool) for tool in request.tools]
     if isinstance(choice := request.tool_choice, NamedTool):

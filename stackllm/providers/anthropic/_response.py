@@ -6,7 +6,7 @@ from ..._messages import AssistantBlock, AssistantMessage
 from ..._request import Request
 from ..._response import FinishReason, Response, Usage
 from ..._tokens import Tokens
-from .._reading import counter, label, mint_id, read_arguments, unknown_fields
+from .._reading import CallIds, counter, label, read_arguments, unknown_fields
 from ._output import OUTPUT_TOOL, is_coerced
 
 _FINISH_REASONS: dict[str | None, FinishReason] = {
@@ -18,6 +18,7 @@ _FINISH_REASONS: dict[str | None, FinishReason] = {
     "tool_use": "tool_calls",
     "refusal": "content_filter",
 }
+NATURAL_ENDS = ("tool_use", "end_turn", "pause_turn")
 
 
 def decode(request: Request, body: Json) -> Response:
@@ -25,18 +26,15 @@ def decode(request: Request, body: Json) -> Response:
     if not isinstance(content, list):
         raise TypeError("its content isn't a list")
     finish = _FINISH_REASONS.get(stop, "error")
-    interrupted = stop is None or finish in ("length", "content_filter")
+    ids = CallIds(request)
     blocks: list[AssistantBlock] = []
-    for position, wire in enumerate(content):
-        if wire["type"] != "tool_use":
+    for wire in content:
+        if wire["type"] == "tool_use":
+            cut_off = _is_cut_off(wire, stop, is_last=wire is content[-1])
+            fields = read_arguments(request, wire.get("input"), cut_off=cut_off)
+            blocks.append(decode_call(wire, id=ids.take(wire.get("id"), body.get("id")), **fields))
+        else:
             blocks.append(decode_block(wire))
-            continue
-        # The assembler leaves the text of an input that didn't end, or didn't parse, in its place.
-        is_last = position == len(content) - 1
-        cut_off = interrupted and (is_last or isinstance(wire.get("input"), str))
-        call_id = wire.get("id") or mint_id(request, body.get("id"), position)
-        fields = read_arguments(request, wire.get("input"), cut_off=cut_off)
-        blocks.append(decode_call(wire, id=call_id, **fields))
     if is_coerced(request) and (answer := _coerced_answer(content, blocks)) is not None:
         thinking = [b for b in blocks if b.type not in ("text", "tool_use")]
         blocks = [*thinking, TextBlock(text=answer)]
@@ -71,6 +69,15 @@ def decode_block(wire: Json) -> AssistantBlock:
 def decode_call(wire: Json, **fields: object) -> ToolCall:
     extras = unknown_fields(wire, ("type", "id", "name", "input"))
     return ToolCall.parse({"name": wire["name"], "extras": extras, **fields}, "tool_use")
+
+
+def _is_cut_off(call: Json, stop: str | None, *, is_last: bool) -> bool:
+    # The assembler leaves the text of an input that didn't end, or didn't parse, in its place.
+    given = call.get("input")
+    if given == "" or stop == "schema_enforcement_failed":
+        return True
+    # A server closes the input of the call that it cuts, so a last one that parses proves nothing.
+    return stop not in NATURAL_ENDS and (is_last or isinstance(given, str))
 
 
 def _coerced_answer(content: list[Json], blocks: list[AssistantBlock]) -> str | None:

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ..._events import Event, TextDelta, ThinkingDelta, ToolCallDelta, ToolCallStart
-from ..._json import Json, loads
+from ..._json import Json
 from ..._request import Request
 from .._codec import Assembler
-from .._reading import mint_id, string
+from .._reading import CallIds, string, whole_object
 from ._output import OUTPUT_TOOL, is_coerced
+from ._response import NATURAL_ENDS
 
 
 @dataclass
@@ -23,15 +24,20 @@ class MessageAssembler(Assembler):
     def __init__(self, request: Request) -> None:
         self._request = request
         self._coerced = is_coerced(request)
+        self._ids = CallIds(request)
         self._message: Json = {}
         self._blocks: dict[int, _Block] = {}  # by index, since some servers overlap their blocks
 
     def feed(self, payload: Json) -> Sequence[Event]:
-        match payload["type"]:
+        match payload.get("type"):
             case "content_block_delta":
                 return self._delta(payload["index"], payload["delta"])
             case "content_block_start":
                 return self._start(payload["index"], payload["content_block"])
+            case "content_block_stop" if payload.get("incomplete"):
+                # Withdrawn, as the buffered reply has it. Another block may take its index.
+                withdrawn = self._finish(self._blocks.pop(payload["index"]))
+                self._message["incomplete_content"] = [withdrawn]
             case "content_block_stop":
                 self._blocks[payload["index"]].closed = True
             case "message_start":
@@ -43,12 +49,20 @@ class MessageAssembler(Assembler):
             case "message_delta":
                 self._update(payload)
             case "message_stop":
-                self.complete = self.closed = True
+                self.closed = True
+                self.complete = bool(self._message) and not self._lost_a_call()
         return ()
 
     def body(self) -> Json:
         content = [self._finish(self._blocks[index]) for index in sorted(self._blocks)]
         return {**self._message, "content": content}
+
+    def _lost_a_call(self) -> bool:
+        """Whether the message claims a natural end in the middle of a call."""
+        unclosed = (self._finish(block) for block in self._blocks.values() if not block.closed)
+        return self._message.get("stop_reason") in NATURAL_ENDS and any(
+            wire["type"] == "tool_use" and isinstance(wire["input"], str) for wire in unclosed
+        )
 
     def _start(self, index: int, start: Json, closed: bool = False) -> Sequence[Event]:
         if type(index) is not int or index in self._blocks:
@@ -56,8 +70,8 @@ class MessageAssembler(Assembler):
         self._blocks[index] = _Block(start, closed=closed)
         kind = start["type"]
         if kind == "tool_use" and not self._is_answer(start):
-            start["id"] = start.get("id") or mint_id(self._request, self._message.get("id"), index)
-            return (ToolCallStart(string(start["id"]), string(start["name"])),)
+            start["id"] = self._ids.take(start.get("id"), self._message.get("id"))
+            return (ToolCallStart(start["id"], string(start["name"])),)
         if kind in ("text", "thinking") and start.setdefault(kind, ""):
             return self._show(index, kind, string(start[kind]))
         return ()
@@ -110,16 +124,15 @@ class MessageAssembler(Assembler):
         wire = dict(block.start)
         for name, pieces in block.pieces.items():
             if name != "input":
-                wire[name] = string(wire.get(name)) + "".join(pieces)
+                opening = string(wire.get(name)) if name in ("text", "thinking") else ""
+                wire[name] = opening + "".join(pieces)
         text = "".join(block.pieces.get("input", ()))
         if text.strip():
-            try:
-                wire["input"] = loads(text, self._request.provider.limits.max_json_depth)
-            except ValueError:
-                wire["input"] = text
+            whole = whole_object(self._request, text)
+            wire["input"] = text if whole is None else whole
         elif wire["type"] == "tool_use":
-            # No fragments mean no arguments, but only once the block or the message has ended.
-            wire["input"] = (wire.get("input") or {}) if block.closed or self.complete else ""
+            # No fragments mean no arguments, but only once the block has ended.
+            wire["input"] = wire.get("input") or ({} if block.closed else "")
         return wire
 
     def _is_answer(self, start: Json) -> bool:

@@ -11,6 +11,7 @@ from .._codec import Assembler, Codec
 from .._failure import Failure
 from .._listing import path_segment
 from .._provider import Provider
+from .._reading import token_count
 from . import _errors, _output, _request, _response, _stream
 
 __all__ = ["Gemini"]
@@ -63,7 +64,7 @@ class GeminiCodec(Codec):
         return f"/v1beta/{resource}:countTokens", {"generateContentRequest": counted}
 
     def decode_count(self, body: Json) -> int:
-        return int(body["totalTokens"])
+        return token_count(body, "totalTokens")
 
 
 class Gemini(Provider):

@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 from ..._blocks import ToolCall
 from ..._json import Json
 from ..._media import IMAGE_TYPES, PDF, DocumentBlock, ImageBlock
-from ..._messages import AssistantMessage, Message, ToolMessage, UserBlock
+from ..._messages import AssistantMessage, Message, ToolMessage, UserBlock, UserMessage
 from .._extras import merge_extras
 from .._history import titled_text
 from .._reading import MINTED
@@ -22,7 +22,7 @@ def encode_contents(messages: Sequence[Message]) -> list[Json]:
     contents: list[Json] = []
     for message in messages:
         if message.role == "user":
-            contents.append({"role": "user", "parts": [_part(block) for block in message.blocks]})
+            contents.append({"role": "user", "parts": _input_parts(message)})
         elif message.role == "assistant" and (parts := list(_model_parts(message))):
             contents.append({"role": "model", "parts": parts})
             # In the order of the calls: without ids, order is all that pairs them.
@@ -59,12 +59,18 @@ def _reference(call: ToolCall) -> Json:
 
 
 def _result(call: ToolCall, message: ToolMessage) -> Json:
-    parts = [_part(block) for block in message.blocks]
-    text = "\n\n".join(part["text"] for part in parts if "text" in part)
+    parts = _input_parts(message)
+    text = "\n\n".join([part["text"] for part in parts if "text" in part])
     response = {**_reference(call), "response": {"error" if message.is_error else "result": text}}
     if media := [part for part in parts if "text" not in part]:
         response["parts"] = media
     return {"functionResponse": merge_extras(response, message.extras, "a tool message's extras")}
+
+
+def _input_parts(message: UserMessage | ToolMessage) -> list[Json]:
+    if isinstance(message.content, str):
+        return [{"text": message.content}]
+    return [_part(block) for block in message.content]
 
 
 def _part(block: UserBlock) -> Json:

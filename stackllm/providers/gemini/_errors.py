@@ -4,8 +4,8 @@ from ..._errors import AuthenticationError, BillingError, ProviderError, RateLim
 from .._failure import Failure, Kind, seconds_in
 
 _KINDS: dict[str, Kind] = {
-    r"API_KEY_\w+|API key (not valid|expired)": AuthenticationError,
-    r"BILLING_DISABLED|credits are depleted|exceeded its (monthly )?spending cap": BillingError,
+    r"API_KEY_\w+": AuthenticationError,
+    r"BILLING_DISABLED|exceeded its (monthly )?spending cap": BillingError,
 }
 
 _STATUSES = {

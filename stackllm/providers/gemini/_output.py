@@ -10,11 +10,13 @@ _NO_JSON_BESIDE_TOOLS = re.compile(r"gemini-[12]\b")
 
 DIALECT = Dialect(
     keywords=frozenset(
-        {"type", "properties", "required", "additionalProperties", "items", "prefixItems", "enum"}
+        {"type", "properties", "required", "additionalProperties", "items", "prefixItems"}
         | {"anyOf", "oneOf", "$ref", "$defs", "$id", "$anchor", "title", "description", "format"}
         | {"minimum", "maximum", "minItems", "maxItems", "propertyOrdering"}
     ),
+    conditions={"enum": lambda values: all(type(value) in (str, int, float) for value in values)},
     closed=False,
+    recursion=False,  # a cycle is refused in a required property, and cut short in any other
 )
 
 

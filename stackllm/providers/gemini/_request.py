@@ -26,7 +26,8 @@ _MODES = {"auto": "AUTO", "required": "ANY", "none": "NONE"}
 # Extras go in generationConfig, but for these, which the service refuses there.
 _ROOT_FIELDS = {
     *("contents", "systemInstruction", "tools", "toolConfig", "generationConfig"),
-    *("safetySettings", "cachedContent", "continuationToken", "serviceTier", "labels", "store"),
+    *("safetySettings", "cachedContent", "cacheControl", "continuationToken"),
+    *("serviceTier", "labels", "store"),
 }
 _NESTED = ("generationConfig", "thinkingConfig", "toolConfig")
 

@@ -6,12 +6,13 @@ from ..._messages import AssistantBlock, AssistantMessage
 from ..._request import Request
 from ..._response import FinishReason, Response, Usage
 from ..._tokens import Tokens
-from .._reading import counter, label, mint_id, read_arguments, unknown_fields
+from .._reading import CallIds, counter, label, read_arguments, unknown_fields
 
 _FILTERED = (
     *("SAFETY", "RECITATION", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII", "MODEL_ARMOR"),
-    *("IMAGE_SAFETY", "IMAGE_PROHIBITED_CONTENT", "IMAGE_RECITATION"),
+    *("IMAGE_SAFETY", "IMAGE_PROHIBITED_CONTENT", "IMAGE_RECITATION", "ESCALATION"),
 )
+_PLAIN_TEXT = frozenset({"text", "thought"})
 _FINISH_REASONS: dict[str | None, FinishReason] = {
     "STOP": "stop",
     "MAX_TOKENS": "length",
@@ -26,15 +27,14 @@ def decode(request: Request, body: Json) -> Response:
     if body.get("candidates") or not is_blocked(body):
         candidate = body["candidates"][0]
         finish = _FINISH_REASONS.get(candidate.get("finishReason"), "error")
-        ids: set[str] = set()
-        for position, part in enumerate(parts_of(candidate)):
+        ids = CallIds(request)
+        for part in parts_of(candidate):
             if "functionCall" in part:
-                call_id = id_of(part, ids) or mint_id(request, body.get("responseId"), position)
-                ids.add(call_id)
-                blocks.append(_call(request, part, call_id))
-                finish = "tool_calls"
+                call_id = ids.take(part["functionCall"].get("id"), body.get("responseId"))
+                blocks.append(_call(request, part, call_id, interrupted=finish != "stop"))
             else:
                 blocks.append(_block(part))
+        finish = _finish_after_calls(finish, blocks)
     usage, tokens = _usage(body.get("usageMetadata"))
     return Response(
         message=AssistantMessage(content=blocks, origin=request.provider.name),
@@ -47,23 +47,34 @@ def decode(request: Request, body: Json) -> Response:
 
 
 def is_blocked(body: Json) -> bool:
-    return bool((body.get("promptFeedback") or {}).get("blockReason"))
+    return is_reason((body.get("promptFeedback") or {}).get("blockReason"))
+
+
+def is_reason(value: object) -> bool:
+    """Some gateways spell out the protocol's default in place of leaving the field out."""
+    return bool(value) and not str(value).endswith("_UNSPECIFIED")
 
 
 def parts_of(candidate: Json) -> list[Json]:
     """Its parts, less the empty text that pads a stream. A signed empty part must be kept."""
-    parts = (candidate.get("content") or {}).get("parts") or ()
-    return [part for part in parts if not is_plain_text(part) or part.get("text")]
+    parts = []
+    for part in (candidate.get("content") or {}).get("parts") or ():
+        if None in part.values():  # as gateways write the kinds that a part isn't
+            part = unknown_fields(part, ())
+        if part.get("text") or not is_plain_text(part):
+            parts.append(part)
+    return parts
 
 
 def is_plain_text(part: Json) -> bool:
-    return part.keys() <= {"text", "thought"}
+    return part.keys() <= _PLAIN_TEXT
 
 
-def id_of(part: Json, taken: set[str]) -> str | None:
-    """A call's own id, if it has one that no other call of the turn has."""
-    call_id = label(part["functionCall"].get("id"))
-    return None if call_id in taken else call_id
+def _finish_after_calls(finish: FinishReason, blocks: list[AssistantBlock]) -> FinishReason:
+    calls = [block for block in blocks if block.type == "tool_use"]
+    if any(call.arguments is None and call.problem is None for call in calls):
+        return "error" if finish == "stop" else finish
+    return "tool_calls" if calls else finish
 
 
 def _block(part: Json) -> AssistantBlock:
@@ -74,8 +85,11 @@ def _block(part: Json) -> AssistantBlock:
     return kind(text=part["text"], signature=part.get("thoughtSignature"), extras=extras)
 
 
-def _call(request: Request, part: Json, call_id: str) -> ToolCall:
+def _call(request: Request, part: Json, call_id: str, *, interrupted: bool) -> ToolCall:
     call = part["functionCall"]
+    # Arguments arrive whole or not at all, unless the call says that they come in pieces.
+    in_pieces = call.get("willContinue") or call.get("partialArgs")
+    cut_off = bool(in_pieces or (interrupted and not call.get("args")))
     extras = unknown_fields(part, ("functionCall", "thoughtSignature"))
     if inner := unknown_fields(call, ("id", "name", "args")):
         extras["functionCall"] = inner
@@ -84,7 +98,7 @@ def _call(request: Request, part: Json, call_id: str) -> ToolCall:
         name=call["name"],
         signature=part.get("thoughtSignature"),
         extras=extras,
-        **read_arguments(request, call.get("args"), cut_off=False),
+        **read_arguments(request, call.get("args"), cut_off=cut_off),
     )
 
 

@@ -6,8 +6,11 @@ from ..._events import Event, TextDelta, ThinkingDelta, ToolCallDelta, ToolCallS
 from ..._json import Json, dumps
 from ..._request import Request
 from .._codec import Assembler
-from .._reading import mint_id, string
-from ._response import id_of, is_blocked, is_plain_text, parts_of
+from .._reading import CallIds, string
+from ._response import is_blocked, is_plain_text, is_reason, parts_of
+
+_SOURCES = ("groundingChunks", "groundingSupports", "citationSources")
+"""Lists of which a chunk may hold only the entries that are new."""
 
 
 class CandidateAssembler(Assembler):
@@ -19,21 +22,29 @@ class CandidateAssembler(Assembler):
         self._candidate: Json = {}
         self._parts: list[Json] = []
         self._texts: dict[int, list[str]] = {}
-        self._ids: set[str] = set()
+        self._ids = CallIds(request)
 
     def feed(self, payload: Json) -> Sequence[Event]:
         candidates = payload.pop("candidates", None) or ()
+        if self._top.get("responseId"):  # ids are minted from it, so the first one stands
+            payload.pop("responseId", None)
         _overwrite(self._top, payload)
         events: list[Event] = []
         for candidate in candidates:
             if not candidate.get("index"):  # with several, the response is the first
-                events += [event for part in parts_of(candidate) for event in self._add(part)]
+                for part in parts_of(candidate):
+                    events += self._add(part)
+                candidate.pop("content", None)
+                if self.complete and candidate.get("finishReason") == "STOP":
+                    del candidate["finishReason"]  # a gateway's mustn't hide the real reason
                 _overwrite(self._candidate, candidate)
-        self.complete = bool(self._candidate.get("finishReason")) or is_blocked(self._top)
+                self.complete = is_reason(self._candidate.get("finishReason"))
+        if "promptFeedback" in self._top and is_blocked(self._top):
+            self.complete = True
         return events
 
     def body(self) -> Json:
-        if is_blocked(self._top) and not self._candidate:
+        if is_blocked(self._top) and not (self._candidate or self._parts):
             return self._top
         parts = [
             part | {"text": "".join(self._texts[index])} if index in self._texts else part
@@ -42,21 +53,21 @@ class CandidateAssembler(Assembler):
         content = {"content": {"role": "model", "parts": parts}} if parts else {}
         return {"candidates": [self._candidate | content], **self._top}
 
-    def _add(self, part: Json) -> Iterator[Event]:
+    def _add(self, part: Json) -> Sequence[Event]:
         if not (self._parts and _continues(self._parts[-1], part)):
             self._parts.append(part)
-        index = len(self._parts) - 1
         if "functionCall" in part:
-            yield from self._call(part, index)
-        elif text := string(part.get("text")):
-            self._texts.setdefault(index, []).append(text)
-            yield ThinkingDelta(text, index) if part.get("thought") else TextDelta(text, index)
+            return list(self._call(part["functionCall"]))
+        if not (text := string(part.get("text"))):
+            return ()
+        index = len(self._parts) - 1
+        self._texts.setdefault(index, []).append(text)
+        return (ThinkingDelta(text, index) if part.get("thought") else TextDelta(text, index),)
 
-    def _call(self, part: Json, index: int) -> Iterator[Event]:
-        call, reply_id = part["functionCall"], self._top.get("responseId")
-        call_id = id_of(part, self._ids) or mint_id(self._request, reply_id, index)
-        self._ids.add(call_id)
-        if not reply_id:  # the id is random then, and the decoder must arrive at the same one
+    def _call(self, call: Json) -> Iterator[Event]:
+        reply_id = self._top.get("responseId")
+        call_id = self._ids.take(call.get("id"), reply_id)
+        if not reply_id:  # a minted id is random then, and the decoder must arrive at the same one
             call["id"] = call_id
         yield ToolCallStart(call_id, string(call["name"]))
         if call.get("args"):
@@ -73,7 +84,11 @@ def _overwrite(target: Json, update: Json) -> None:
     """Each field, and each counter within one, keeps the last value that was sent."""
     for name, value in update.items():
         known = target.get(name)
+        if value is None or value == known:
+            continue
         if isinstance(value, dict) and isinstance(known, dict):
-            target[name] = known | value
-        elif value is not None:
+            _overwrite(known, value)
+        elif name in _SOURCES and known and value[: len(known)] != known:
+            known += value
+        else:
             target[name] = value

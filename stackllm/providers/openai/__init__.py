@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Unpack
 
-from ..._errors import ProviderError
+from ..._errors import InvalidRequestError, ProviderError
 from ..._json import Json
 from ..._request import Request
 from ..._response import Response, Strategy
@@ -42,8 +42,11 @@ class OpenAICodec(Codec):
     def assembler(self, request: Request) -> Assembler:
         return _stream.ChunkAssembler(request)
 
+    def reports_error(self, payload: Json) -> bool:
+        return _errors.holder(payload) is not None
+
     def error(self, failure: Failure) -> ProviderError:
-        return failure.error(_errors.KINDS, _errors.STATUSES)
+        return _errors.error(failure)
 
     def output_strategies(self, request: Request) -> Sequence[Strategy]:
         native = request.provider.capabilities.native_structured_output
@@ -70,7 +73,12 @@ class OpenAI(Provider):
         send_reasoning: bool | Literal["reasoning", "reasoning_content"] = False,
         **options: Unpack[ProviderOptions],
     ) -> None:
+        for name, value, choices in (
+            ("max_tokens_field", max_tokens_field, (None, "max_tokens", "max_completion_tokens")),
+            ("send_reasoning", send_reasoning, (False, True, "reasoning", "reasoning_content")),
+        ):
+            if value not in choices:
+                raise InvalidRequestError(f"{name} is {value!r}; use one of {choices}")
         reasoning_field = "reasoning_content" if send_reasoning is True else send_reasoning or None
         self.codec = OpenAICodec(max_tokens_field, reasoning_field)
         super().__init__(model, **options)
-        self._arguments.update(max_tokens_field=max_tokens_field, send_reasoning=send_reasoning)

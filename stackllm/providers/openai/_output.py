@@ -3,7 +3,7 @@
 import re
 
 from ..._json import Json
-from .._dialect import Dialect, is_object, subschemas
+from .._dialect import Dialect, is_object, is_plain_pattern, subschemas
 
 _FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid"}
 _MAX_PROPERTIES = 5000
@@ -12,11 +12,11 @@ _MAX_LEVELS = 10
 DIALECT = Dialect(
     keywords=frozenset(
         {"type", "properties", "required", "additionalProperties", "items", "enum", "const"}
-        | {"anyOf", "$ref", "$defs", "definitions", "title", "description", "pattern"}
+        | {"anyOf", "$ref", "$defs", "definitions", "title", "description"}
         | {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
         | {"minItems", "maxItems"}
     ),
-    conditions={"format": lambda name: name in _FORMATS},
+    conditions={"format": lambda name: name in _FORMATS, "pattern": is_plain_pattern},
     all_required=True,
 )
 _ALSO_STRICT = {"$schema", "minLength", "maxLength"}
@@ -39,8 +39,7 @@ def _allows_strict(schema: Json) -> bool:
 
 
 def _is_strict(node: Json) -> bool:
-    unknown = node.keys() - DIALECT.keywords - _ALSO_STRICT
-    if unknown - ({"format"} if node.get("format") in _FORMATS else set()):
+    if not all(key in _ALSO_STRICT or DIALECT.takes(key, value) for key, value in node.items()):
         return False
     if "$ref" in node:
         return len(node) == 1

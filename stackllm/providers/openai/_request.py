@@ -16,6 +16,8 @@ from .._rules import inputs_of, refuse_block, refuse_citations
 from ._output import response_format
 
 _CALL_ID = re.compile(r"[\x21-\x7e]{1,40}")
+_MISTRAL_CALL_ID = re.compile(r"[A-Za-z0-9]{9}")
+_MISTRAL = re.compile(r"[sx]tral", re.IGNORECASE)  # Mistral, Mixtral, Codestral, Pixtral...
 _SAME_NAME = ("temperature", "top_p", "seed", "frequency_penalty", "presence_penalty")
 _OWN_HOSTS = (".api.openai.com", ".openai.azure.com")
 
@@ -40,7 +42,8 @@ def check(request: Request) -> None:
 
 def encode(request: Request, max_tokens_field: str | None, reasoning_field: str | None) -> Json:
     config = request.config
-    turns = (_message(message, reasoning_field) for message in history(request, _CALL_ID))
+    valid_id = _MISTRAL_CALL_ID if _MISTRAL.search(request.provider.model) else _CALL_ID
+    turns = [_message(message, reasoning_field) for message in history(request, valid_id)]
     body: Json = {"model": request.provider.model, "messages": [turn for turn in turns if turn]}
     if request.tools:
         body["tools"] = [_tool(tool) for tool in request.tools]
@@ -101,21 +104,22 @@ def _assistant(message: AssistantMessage, reasoning_field: str | None) -> Json |
     if calls:
         wire["tool_calls"] = [_call(call) for call in calls]
     # Servers refuse most of what they add to a turn, such as annotations. Signatures must return.
-    returned = ("extra_content", "reasoning_details") if reasoning_field else ("extra_content",)
-    wire |= {name: message.extras[name] for name in returned if name in message.extras}
+    for name in message.extras:
+        if name == "extra_content" or (name == "reasoning_details" and reasoning_field):
+            wire[name] = message.extras[name]
     if reasoning_field and message.reasoning:
         wire[reasoning_field] = message.reasoning
     return wire
 
 
 def _call(call: ToolCall) -> Json:
-    arguments = dumps(call.arguments or {}, f"tool call {call.id!r}: arguments").decode()
+    arguments = dumps(call.arguments or {}, "arguments").decode()
     wire = {
         "id": call.id,
         "type": "function",
         "function": {"name": call.name, "arguments": arguments},
     }
-    return merge_extras(wire, call.extras, f"tool call {call.id!r}: extras")
+    return merge_extras(wire, call.extras, "a tool call's extras")
 
 
 def _result(message: ToolMessage) -> Json:

@@ -8,7 +8,7 @@ from ..._messages import AssistantBlock, AssistantMessage
 from ..._request import Request
 from ..._response import FinishReason, Response, Usage
 from ..._tokens import Tokens
-from .._reading import counter, label, mint_id, read_arguments, string, unknown_fields
+from .._reading import CallIds, counter, label, read_arguments, string, unknown_fields, whole_object
 
 _FINISH_REASONS: dict[str | None, FinishReason] = {
     "stop": "stop",
@@ -16,12 +16,14 @@ _FINISH_REASONS: dict[str | None, FinishReason] = {
     "tool_calls": "tool_calls",
     "function_call": "tool_calls",
     "content_filter": "content_filter",
-    # Some compatible servers never give a reason.
-    "": "stop",
-    None: "stop",
+    # Compatible servers' own words for the same. Some never give a reason.
+    **dict.fromkeys(("", None, "eos", "eos_token", "end_turn", "stop_sequence"), "stop"),
+    **dict.fromkeys(("model_length", "max_tokens"), "length"),
+    "tool_use": "tool_calls",
 }
 _MESSAGE_FIELDS = ("role", "content", "refusal", "tool_calls", "reasoning", "reasoning_content")
 _CALL_FIELDS = ("id", "type", "function", "index", "custom")
+_CACHE_READS = ("prompt_cache_hit_tokens", "cached_tokens", "num_cached_tokens")
 UNFINISHED = "unfinished"
 """The assembler's mark on the calls of a stream that broke off."""
 
@@ -29,22 +31,27 @@ UNFINISHED = "unfinished"
 def decode(request: Request, body: Json) -> Response:
     choice = body["choices"][0]
     wire = choice["message"]
-    finish = _FINISH_REASONS.get(choice.get("finish_reason"), "error")
+    usage, tokens = _usage(body.get("usage"))
+    if tokens.input is None:  # where Groq and Moonshot put it in a stream
+        tokens = _usage(choice.get("usage") or (body.get("x_groq") or {}).get("usage"))[1]
+    finish = finish_reason(choice)
     blocks = list(_content(wire.get("content")))
     if refusal := string(wire.get("refusal")):
         blocks.append(TextBlock(text=refusal))
         finish = "content_filter"
-    calls = list(_calls(request, body, wire, interrupted=finish in ("length", "content_filter")))
+    calls = _calls_in(wire)
     if finish in ("stop", "tool_calls"):
         finish = "tool_calls" if calls else "stop"
-    extras = {k: v for k, v in unknown_fields(wire, _MESSAGE_FIELDS).items() if v}
-    usage, tokens = _usage(body.get("usage"))
+        # Some servers say "tool_calls" of any reply that opens a call, even one that they cut.
+        spent = usage.completion_tokens is not None and tokens.output == request.config.max_tokens
+        if spent and calls and _is_open(request, calls[-1]):
+            finish = "length"
     return Response(
         message=AssistantMessage(
-            content=[*blocks, *calls],
+            content=[*blocks, *_calls(request, calls, body.get("id"), finish)],
             reasoning=reasoning_in(wire) or None,
             origin=request.provider.name,
-            extras=extras,
+            extras={k: v for k, v in unknown_fields(wire, _MESSAGE_FIELDS).items() if v},
         ),
         finish_reason=finish,
         usage=usage,
@@ -52,6 +59,10 @@ def decode(request: Request, body: Json) -> Response:
         model=label(body.get("model")),
         id=label(body.get("id")),
     )
+
+
+def finish_reason(choice: Json) -> FinishReason:
+    return _FINISH_REASONS.get(choice.get("finish_reason"), "error")
 
 
 def text_in(content: object) -> str:
@@ -79,24 +90,36 @@ def _content(content: object) -> Iterator[AssistantBlock]:
             yield OpaqueBlock(data=part, wire_format="openai")
 
 
-def _calls(request: Request, body: Json, wire: Json, interrupted: bool) -> Iterator[ToolCall]:
-    calls = wire.get("tool_calls") or []
-    if not calls and (legacy := wire.get("function_call")) and legacy.get("name"):
-        calls = [{"function": legacy}]
-    seen = {"", None}
-    for position, call in enumerate(calls):
-        call_id = call.get("id")
-        if call_id in seen:
-            call_id = mint_id(request, body.get("id"), position)
-        seen.add(call_id)
+def _calls_in(wire: Json) -> list[Json]:
+    legacy = wire.get("function_call")
+    return wire.get("tool_calls") or (
+        [{"function": legacy}] if legacy and legacy.get("name") else []
+    )
+
+
+def _calls(
+    request: Request, calls: list[Json], reply_id: object, finish: FinishReason
+) -> Iterator[ToolCall]:
+    ids = CallIds(request)
+    for call in calls:
         function = call["function"]
-        cut_off = call.get(UNFINISHED) or (interrupted and position == len(calls) - 1)
+        cut_off = bool(call.get(UNFINISHED))
+        if finish != "tool_calls":
+            # A server may close the arguments that it cuts, so a last call's prove nothing.
+            closed_for_us = finish != "error" and call is calls[-1]
+            cut_off = cut_off or closed_for_us or _is_open(request, call)
         yield ToolCall(
-            id=call_id,
+            id=ids.take(call.get("id"), reply_id),
             name=function["name"],
             extras=unknown_fields(call, (*_CALL_FIELDS, UNFINISHED)),
-            **read_arguments(request, function.get("arguments"), cut_off=bool(cut_off)),
+            **read_arguments(request, function.get("arguments"), cut_off=cut_off),
         )
+
+
+def _is_open(request: Request, call: Json) -> bool:
+    """Whether a call's arguments never began, or never reached their closing brace."""
+    arguments = call["function"].get("arguments")
+    return not isinstance(arguments, dict) and whole_object(request, string(arguments)) is None
 
 
 def _usage(usage: object) -> tuple[Usage, Tokens]:
@@ -105,6 +128,7 @@ def _usage(usage: object) -> tuple[Usage, Tokens]:
     read = counter(usage, "prompt_tokens_details", "cached_tokens")
     written = counter(usage, "prompt_tokens_details", "cache_write_tokens")
     reasoning = counter(usage, "completion_tokens_details", "reasoning_tokens") or 0
+    hits = read or next(filter(None, (counter(usage, name) for name in _CACHE_READS)), 0)
     output = completion
     if prompt is not None and completion is not None and total and total > prompt + completion:
         # Some servers count reasoning in the total alone.
@@ -118,5 +142,5 @@ def _usage(usage: object) -> tuple[Usage, Tokens]:
             cached_tokens=read,
             cache_creation_tokens=written,
         ),
-        Tokens(prompt, output, read or 0, written or 0, reasoning),
+        Tokens(prompt, output, hits, written or 0, reasoning),
     )

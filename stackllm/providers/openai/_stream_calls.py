@@ -1,0 +1,94 @@
+"""Telling a stream's tool calls apart, though servers number and name their fragments freely."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from ..._events import Event, ToolCallDelta, ToolCallStart
+from ..._json import Json, dumps
+from ..._request import Request
+from .._reading import CallIds, label, string, whole_object
+from ._merging import accumulate
+from ._response import UNFINISHED
+
+
+@dataclass
+class _Call:
+    id: str
+    """As announced, which for a call without a usable id is one that we minted."""
+    given_id: str | None
+    name: str = ""
+    arguments: list[str] = field(default_factory=list)
+    fields: Json = field(default_factory=dict)
+
+
+class StreamedCalls:
+    """A fragment that is wrongly taken for a new call would leave the real one without arguments,
+    and runnable. So only a name opens a call in the place of another.
+    """
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._ids = CallIds(request)
+        self._calls: list[_Call] = []
+        self._by_index: dict[object, _Call] = {}
+
+    def add(self, fragment: Json, reply_id: object) -> Iterator[Event]:
+        function = fragment.pop("function", None) or {}
+        index, given_id = fragment.pop("index", None), label(fragment.pop("id", None))
+        name, given = string(function.get("name")), function.get("arguments")
+        piece = dumps(given, "arguments").decode() if isinstance(given, dict) else string(given)
+        call = self._find(index, given_id, name)
+        if call is None and not (given_id or name or piece):
+            return  # padding
+        if call is None or self._opens_another(call, index, given_id, name, piece):
+            call = _Call(self._ids.take(given_id, reply_id), given_id)
+            self._calls.append(call)
+        self._by_index[index] = call
+        accumulate(call.fields, fragment)
+        if name and name != call.name:
+            if not call.name:
+                yield ToolCallStart(call.id, name)
+            call.name += name
+        if piece:
+            call.arguments.append(piece)
+            yield ToolCallDelta(call.id, piece)
+
+    def are_whole(self) -> bool:
+        return all(map(self._is_whole, self._calls))
+
+    def wire(self, complete: bool) -> list[Json]:
+        if complete and not all(call.name for call in self._calls):
+            raise ValueError("some arguments belong to no named tool call")
+        return [
+            {
+                "id": call.id,
+                **call.fields,
+                "function": {"name": call.name, "arguments": "".join(call.arguments)},
+                **({} if complete else {UNFINISHED: True}),
+            }
+            for call in self._calls
+        ]
+
+    def _find(self, index: object, given_id: str | None, name: str) -> _Call | None:
+        call = self._by_index.get(index)
+        if index is None and self._calls:
+            call = call or self._calls[-1]
+        if given_id and not name and not (call and call.given_id == given_id):
+            return next((c for c in reversed(self._calls) if c.given_id == given_id), call)
+        return call
+
+    def _opens_another(
+        self, call: _Call, index: object, given_id: str | None, name: str, piece: str
+    ) -> bool:
+        """Some servers give parallel calls the same index, or none, and some the same id."""
+        if not (name and call.name):
+            return False
+        if given_id and call.given_id and given_id != call.given_id:
+            return True
+        if name != call.name:  # unless it is the rest of a name
+            return bool(given_id or index is None or call.arguments or not call.given_id)
+        return not given_id and piece.startswith("{") and self._is_whole(call)
+
+    def _is_whole(self, call: _Call) -> bool:
+        text = "".join(call.arguments).rstrip()
+        return text.endswith("}") and whole_object(self._request, text) is not None
