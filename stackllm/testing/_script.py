@@ -1,5 +1,6 @@
 """A simulator's steps, and its place among them."""
 
+import inspect
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
@@ -61,6 +62,9 @@ class Script:
 def as_step(given: object) -> Step:
     if isinstance(given, str):
         return say(given)
+    if inspect.iscoroutine(given):
+        given.close()
+        raise ScriptError("an async function in a script can't answer a sync httpx client")
     if not isinstance(given, Step):
         raise ScriptError(
             f"a function in the script returned {type(given).__name__}; "

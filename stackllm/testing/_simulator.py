@@ -3,7 +3,7 @@
 import inspect
 import json
 import threading
-from collections.abc import Awaitable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -18,9 +18,12 @@ from ._openai import OpenAIService
 from ._performance import Performance
 from ._playback import Beat, answered, play, rejected
 from ._received import ReceivedCall, input_tokens, prompted_schema
-from ._script import Forever, Script, ScriptError, StepLike, as_step
+from ._script import Forever, Script, StepLike, as_step
 from ._steps import Rejection
 from ._vendor import RefusedError, Route, Vendor, reject
+
+SERVED = "stackllm.served"
+"""The extension that marks a request as having come over a socket."""
 
 _VENDORS = (AnthropicService(), GeminiService(), OpenAIService())
 _KEPT = 1000
@@ -29,12 +32,12 @@ _ANY_MODEL = "simulated"
 
 @dataclass
 class _Cue:
-    """A call that has taken its step, which may still have to be awaited."""
+    """A call that the script has to answer."""
 
+    request: httpx.Request
     vendor: Vendor
     call: ReceivedCall
-    number: int
-    step: object
+    number: int = 0
 
 
 class Simulator(httpx.AsyncBaseTransport, httpx.BaseTransport):
@@ -56,8 +59,8 @@ class Simulator(httpx.AsyncBaseTransport, httpx.BaseTransport):
         """Everything received, the refused and the probes included."""
         self.calls: list[ReceivedCall] = []
         """The calls that took a step."""
-        self.script_error: ScriptError | None = None
-        """The first one raised, in case the code under test swallowed it."""
+        self.script_error: Exception | None = None
+        """The first `ScriptError`, or error of a function, in case the caller swallowed it."""
         self._script = Script()
         self._script.add(steps)
         self._models = (
@@ -85,22 +88,30 @@ class Simulator(httpx.AsyncBaseTransport, httpx.BaseTransport):
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         await request.aread()
-        cue = self._receive(request)
-        if isinstance(cue, _Cue) and isinstance(cue.step, Awaitable):
-            cue.step = await cue.step
-        return await self._perform(request, cue).astart()
+        beats = self._receive(request)
+        if isinstance(cue := beats, _Cue):
+            try:
+                step = self._take(cue)
+                beats = _play(cue, await step if inspect.isawaitable(step) else step)
+            except Exception as error:
+                beats = self._report(cue, error)
+        assert isinstance(beats, list)
+        return await Performance(request, beats, self._clock).astart()
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
         request.read()
-        cue = self._receive(request)
-        if isinstance(cue, _Cue) and inspect.iscoroutine(cue.step):
-            cue.step.close()
-            cue.step = ScriptError("an async function in a script can't answer a sync httpx client")
-        return self._perform(request, cue).start()
+        beats = self._receive(request)
+        if isinstance(cue := beats, _Cue):
+            try:
+                beats = _play(cue, self._take(cue))
+            except Exception as error:
+                beats = self._report(cue, error)
+        assert isinstance(beats, list)
+        return Performance(request, beats, self._clock).start()
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy goes on from the same step. The requests stay behind: they hold keys.
-        return {**self.__dict__, "requests": [], "calls": [], "_lock": None}
+        return {**self.__dict__, "requests": [], "calls": [], "script_error": None, "_lock": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state, _lock=threading.Lock(), _script=replace(state["_script"]))
@@ -123,14 +134,23 @@ class Simulator(httpx.AsyncBaseTransport, httpx.BaseTransport):
             return rejected(vendor, refusal.rejection)
         if route.action == "count":
             return answered(vendor.count(input_tokens(call)))
+        return _Cue(request, vendor, call)
+
+    def _take(self, cue: _Cue) -> object:
         with self._lock:
-            try:
-                step = self._script.take(call)
-            except ScriptError as error:
-                return _Cue(vendor, call, 0, error)
-            number = self._script.taken
-            self._keep(self.calls, call)
-        return _Cue(vendor, call, number, step(call) if callable(step) else step)
+            step = self._script.take(cue.call)
+            cue.number = self._script.taken
+            self._keep(self.calls, cue.call)
+        return step(cue.call) if callable(step) else step
+
+    def _report(self, cue: _Cue, error: Exception) -> list[Beat]:
+        """Raise the error of a script, or of a function in it, if the caller can take that."""
+        if isinstance(error, httpx.TransportError):  # a function's way to pick its network fault
+            raise error
+        self.script_error = self.script_error or error
+        if not _is_remote(cue.request):
+            raise error
+        return rejected(cue.vendor, Rejection(400, f"{type(error).__name__}: {error}"))
 
     def _read(self, vendor: Vendor, route: Route, request: httpx.Request) -> ReceivedCall:
         try:
@@ -143,6 +163,8 @@ class Simulator(httpx.AsyncBaseTransport, httpx.BaseTransport):
         except Exception as error:  # the readers index the body freely
             why = f"{error}: Field required" if isinstance(error, KeyError) else error
             reject(f"The request body is not valid: {why}")
+        if not call.messages:
+            reject("The request has no messages.")
         self._require_model(vendor, call.model)
         if call.schema is None and (schema := prompted_schema(call)):
             return replace(call, schema=schema, output_strategy="prompt")
@@ -162,27 +184,21 @@ class Simulator(httpx.AsyncBaseTransport, httpx.BaseTransport):
         if self._models is not None and model not in self._models:
             raise RefusedError(vendor.unknown_model(model))
 
-    def _perform(self, request: httpx.Request, cue: _Cue | list[Beat]) -> Performance:
-        beats = self._play(request, cue) if isinstance(cue, _Cue) else cue
-        return Performance(request, beats, self._clock)
-
-    def _play(self, request: httpx.Request, cue: _Cue) -> list[Beat]:
-        try:
-            if isinstance(cue.step, ScriptError):
-                raise cue.step
-            step = as_step(cue.step)
-            if step.fault is not None and step.retry_after is not None:
-                request.extensions[RETRY_AFTER] = step.retry_after
-                if step.retry_after == 0 and is_from_sdk(request):  # they take 0 for "not given"
-                    step = replace(step, headers={"retry-after-ms": "1", **step.headers})
-            return play(cue.vendor, cue.call, step, cue.number)
-        except ScriptError as error:
-            self.script_error = self.script_error or error
-            if not is_from_sdk(request):
-                raise
-            # An SDK would take any exception for a network fault, and try again.
-            return rejected(cue.vendor, Rejection(400, str(error)))
-
     def _keep(self, history: list[Any], entry: object) -> None:
         history.append(entry)
         del history[: -(_KEPT + len(self._script.once))]
+
+
+def _play(cue: _Cue, given: object) -> list[Beat]:
+    step = as_step(given)
+    if step.fault is not None and step.retry_after is not None:
+        cue.request.extensions[RETRY_AFTER] = step.retry_after
+        if step.retry_after == 0 and _is_remote(cue.request):
+            soon = "1" if is_from_sdk(cue.request) else "0"  # to an SDK, 0 means "not given"
+            step = replace(step, headers={"retry-after-ms": soon, **step.headers})
+    return play(cue.vendor, cue.call, step, cue.number)
+
+
+def _is_remote(request: httpx.Request) -> bool:
+    """Whether only HTTP reaches the caller. An SDK takes any exception for a fault to retry."""
+    return SERVED in request.extensions or is_from_sdk(request)

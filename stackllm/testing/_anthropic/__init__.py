@@ -68,8 +68,8 @@ class AnthropicService(Vendor):
         return Rejection(404, f"model: {model}")
 
     def model(self, name: str) -> Json:
-        created = "2026-01-01T00:00:00Z"
-        return {"type": "model", "id": name, "display_name": name, "created_at": created}
+        life = {"created_at": "2026-01-01T00:00:00Z", "lifecycle": "active"}
+        return {"type": "model", "id": name, "display_name": name, **life}
 
     def listing(self, models: list[Json]) -> Json:
         return {"data": models, "has_more": False, "first_id": None, "last_id": None}

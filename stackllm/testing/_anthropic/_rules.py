@@ -156,7 +156,7 @@ def _check_signatures(body: Json, turn: _Turn) -> None:
             continue
         if "signature" not in wire:
             reject(f"{block.where}.thinking.signature: Field required")
-        if not _signing.is_genuine(wire["thinking"], wire["signature"]):
+        if not _signing.is_genuine(wire["thinking"], wire["signature"] or ""):
             reject(f"{block.where}: Invalid `signature` in `thinking` block")
         if binds and not _signing.is_bound_to(wire["signature"], body, block.position):
             reject(f"{block.where}: this `thinking` block is bound to a different conversation")

@@ -50,6 +50,17 @@ def normalised(body: Json) -> Json:
     return request
 
 
+def turns_in(contents: list[Json]) -> list[Json]:
+    """A run of the model's contents is one turn. Google's SDK keeps a stream's chunks apart."""
+    turns: list[Json] = []
+    for content in contents:
+        if turns and content.get("role") == turns[-1].get("role") == "model":
+            turns[-1] = {"role": "model", "parts": turns[-1]["parts"] + content["parts"]}
+        else:
+            turns.append(content)
+    return turns
+
+
 def _camel_case(value: Any) -> Any:
     if isinstance(value, list):
         return [_camel_case(item) for item in value]
@@ -62,7 +73,7 @@ def _camel_case(value: Any) -> Any:
 def _messages(contents: list[Json]) -> Iterator[Message]:
     """Calls may have no ids, so they get some, and results pair with them by order."""
     ids: list[str] = []
-    for position, content in enumerate(contents):
+    for position, content in enumerate(turns_in(contents)):
         parts = content["parts"]
         if content.get("role") == "model":
             blocks = [_model_block(part, f"call_{position}_{i}") for i, part in enumerate(parts)]

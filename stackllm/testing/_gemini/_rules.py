@@ -7,6 +7,7 @@ from collections.abc import Collection
 
 from ..._json import Json
 from .._vendor import Route, reject, schema_nodes
+from ._reading import turns_in
 from ._reply import signature
 
 _ROOT_FIELDS = {
@@ -41,8 +42,9 @@ def check(route: Route, body: Json) -> None:
     for group in body.get("tools", ()):
         for declaration in group.get("functionDeclarations", ()):
             _check_declaration(declaration)
-    _check_pairing(contents)
-    _check_signatures(contents, required=not _BEFORE_SIGNATURES.search(str(route.model)))
+    turns = turns_in(contents)
+    _check_pairing(turns)
+    _check_signatures(turns, required=not _BEFORE_SIGNATURES.search(str(route.model)))
 
 
 def _check_names(fields: Json, known: Collection[str], where: str) -> None:

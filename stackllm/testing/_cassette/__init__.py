@@ -1,0 +1,153 @@
+"""Recording HTTP exchanges once, and replaying them with no network."""
+
+import os
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
+from typing import Literal, get_args
+
+import httpx
+
+from ..._transports import pooled_transport
+from ...providers._http import RETRY_AFTER
+from ._file import FAULTS, Body, CassetteError, Exchange, Reply, load, save
+from ._matching import explain_mismatch, is_same
+from ._scrubbing import Scrubber, as_sent
+
+__all__ = ["Cassette", "CassetteError"]
+
+CassetteMode = Literal["replay", "once", "record"]
+# The body is stored, and handed on, decompressed.
+_FRAMING = ("content-encoding", "content-length", "transfer-encoding", "connection", "keep-alive")
+
+
+class Cassette(httpx.AsyncBaseTransport):
+    """A transport that answers from the JSON file at `path`, and never uses the network to do so.
+
+    With `mode="record"` it sends requests through `transport`, by default the usual one, and
+    replaces the file. `"once"` records only if there is no file yet. Each recorded exchange is
+    replayed once, to a request with the same method, path, query, version headers and body.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        mode: CassetteMode = "replay",
+        transport: httpx.AsyncBaseTransport | None = None,
+    ) -> None:
+        if mode not in get_args(CassetteMode):
+            raise ValueError(f"mode is one of {get_args(CassetteMode)}, not {mode!r}")
+        self.path = Path(path).expanduser().absolute()
+        self.recording = mode == "record" or (mode == "once" and not self.path.exists())
+        self.mismatch: CassetteError | None = None
+        """The first one raised, in case the code under test swallowed it."""
+        self._transport = transport
+        self._scrubber = Scrubber()
+        self._unplayed = [] if self.recording else load(self.path)
+        self._played: list[Exchange] = []
+        # A place is taken when a request is sent, so that equal requests keep their order.
+        self._recorded: list[Exchange | None] = []
+
+    @property
+    def remaining(self) -> int:
+        """How many recorded exchanges haven't been replayed."""
+        return len(self._unplayed)
+
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        await request.aread()
+        self._scrubber.learn(request)
+        return await self._record(request) if self.recording else self._replay(request)
+
+    async def aclose(self) -> None:
+        if self._transport is not None:
+            await self._transport.aclose()
+
+    def __repr__(self) -> str:
+        return f"<Cassette {'recording' if self.recording else 'replaying'} {self.path}>"
+
+    def _replay(self, request: httpx.Request) -> httpx.Response:
+        sent = self._scrubber.request(request)
+        # A stand-in key, such as "placeholder", may also be an ordinary word of the prompt.
+        forms = (sent, as_sent(request))
+        for exchange in self._unplayed:
+            if any(is_same(form, exchange.request) for form in forms):
+                break
+        else:
+            error = CassetteError(explain_mismatch(self.path, sent, self._unplayed, self._played))
+            self.mismatch = self.mismatch or error
+            raise error
+        self._unplayed.remove(exchange)
+        self._played.append(exchange)
+        request.extensions[RETRY_AFTER] = 0
+        if (reply := exchange.response) is None:
+            raise _recorded_fault(exchange)
+        return httpx.Response(reply.status, headers=reply.headers, stream=_Playback(exchange))
+
+    async def _record(self, request: httpx.Request) -> httpx.Response:
+        self._transport = self._transport or pooled_transport()
+        place = len(self._recorded)
+        self._recorded.append(None)
+
+        def keep(reply: Reply | None, fault: Exception | None) -> None:
+            name = next((name for name, kind in FAULTS.items() if isinstance(fault, kind)), None)
+            sent = self._scrubber.request(request)
+            self._recorded[place] = Exchange(request=sent, response=reply, fault=name)
+            save(self.path, [exchange for exchange in self._recorded if exchange])
+
+        try:
+            response = await self._transport.handle_async_request(request)
+        except httpx.TransportError as fault:
+            keep(None, fault)
+            raise
+        status = response.status_code
+        headers = httpx.Headers([(k, v) for k, v in response.headers.raw if not _is_framing(k)])
+        tee = _Tee(response, lambda data, f: keep(self._scrubber.reply(status, headers, data), f))
+        return httpx.Response(status, headers=headers, stream=tee)
+
+
+class _Tee(httpx.AsyncByteStream):
+    """Passes a body on as it arrives, and reports what was read once it is closed."""
+
+    def __init__(
+        self, response: httpx.Response, report: Callable[[bytes, Exception | None], None]
+    ) -> None:
+        self._response = response
+        self._report = report
+        self._chunks: list[bytes] = []
+        self._fault: Exception | None = None
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        try:
+            async for chunk in self._response.aiter_bytes():
+                self._chunks.append(chunk)
+                yield chunk
+        except httpx.RequestError as fault:
+            self._fault = fault
+            raise
+
+    async def aclose(self) -> None:
+        try:
+            await self._response.aclose()
+        finally:
+            self._report(b"".join(self._chunks), self._fault)
+
+
+class _Playback(httpx.AsyncByteStream):
+    def __init__(self, exchange: Exchange) -> None:
+        self._exchange = exchange
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        assert self._exchange.response is not None
+        body: Body = self._exchange.response.body
+        for chunk in body.chunks():
+            yield chunk
+        if self._exchange.fault:
+            raise _recorded_fault(self._exchange)
+
+
+def _recorded_fault(exchange: Exchange) -> Exception:
+    return FAULTS[str(exchange.fault)]("as recorded in the cassette")
+
+
+def _is_framing(name: bytes) -> bool:
+    return name.decode("latin-1").lower() in _FRAMING

@@ -1,0 +1,151 @@
+"""The cassette file. Every later release must go on reading each version of it."""
+
+import base64
+import json
+import os
+import re
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import httpx
+from pydantic import Field, field_validator, model_validator
+
+from ..._errors import InvalidRequestError
+from ..._json import dumps, loads
+from ..._record import Record
+
+FORMAT = "stackllm.cassette"
+VERSION = 1
+
+FAULTS: dict[str, type[httpx.RequestError]] = {
+    "connect_timeout": httpx.ConnectTimeout,
+    "timeout": httpx.ReadTimeout,
+    "connect_error": httpx.ConnectError,
+    "disconnect": httpx.RemoteProtocolError,
+    "undecodable": httpx.DecodingError,
+    "network_error": httpx.RequestError,
+}
+"""A fault is stored under the first name that fits it."""
+
+_LINE = re.compile(r"[^\n]*\n|[^\n]+")  # str.splitlines would also split at U+2028
+
+
+class CassetteError(AssertionError):
+    """A cassette can't be read, or doesn't hold a request. No layer retries or falls back."""
+
+
+class Body(Record):
+    """At most one field is set: the first that can hold the bytes."""
+
+    object: dict[str, Any] | None = None
+    lines: tuple[str, ...] | None = None
+    base64: str | None = None
+
+    @classmethod
+    def of(cls, data: bytes) -> Self:
+        try:
+            if isinstance(value := loads(data), dict):
+                return cls(object=value)
+        except ValueError:
+            pass
+        try:
+            return cls(lines=tuple(_LINE.findall(data.decode())) or None)
+        except UnicodeDecodeError:
+            return cls(base64=base64.b64encode(data).decode())
+
+    def chunks(self) -> list[bytes]:
+        if self.object is not None:
+            return [dumps(self.object, "body")]
+        if self.base64 is not None:
+            return [base64.b64decode(self.base64, validate=True)]
+        return [line.encode() for line in self.lines or ()]
+
+    @model_validator(mode="after")
+    def _is_playable(self) -> Self:
+        self.chunks()
+        return self
+
+
+class Sent(Record):
+    method: str
+    url: str
+    headers: dict[str, str] = Field(default_factory=dict)
+    body: Body = Field(default_factory=Body)
+
+
+class Reply(Record):
+    status: int
+    headers: dict[str, str] = Field(default_factory=dict)
+    body: Body = Field(default_factory=Body)
+
+
+class Exchange(Record):
+    request: Sent
+    response: Reply | None = None
+    fault: str | None = None
+    """What went wrong after the response's body, or in place of a response."""
+
+    @field_validator("fault")
+    @classmethod
+    def _is_known(cls, fault: str | None) -> str | None:
+        if fault is not None and fault not in FAULTS:
+            raise ValueError(f"a fault is one of {', '.join(FAULTS)}")
+        return fault
+
+    @model_validator(mode="after")
+    def _has_an_outcome(self) -> Self:
+        if self.response is None and self.fault is None:
+            raise ValueError("an exchange needs a response or a fault")
+        return self
+
+
+def load(path: Path) -> list[Exchange]:
+    try:
+        return _exchanges(json.loads(path.read_text(encoding="utf-8-sig")))
+    except FileNotFoundError:
+        raise CassetteError(
+            f"there is no cassette at {path}; record it with mode='once', "
+            "or for the fixture, with pytest --cassettes=once"
+        ) from None
+    except OSError as error:
+        problem = str(error.strerror)
+    except UnicodeDecodeError as error:
+        problem = f"it isn't UTF-8 text (see byte {error.start})"
+    except (json.JSONDecodeError, RecursionError) as error:
+        problem = f"it isn't valid JSON: {error}"
+    except (ValueError, InvalidRequestError) as error:
+        problem = str(error)
+    raise CassetteError(f"can't read the cassette {path}: {problem}")
+
+
+def save(path: Path, exchanges: Sequence[Exchange]) -> None:
+    stored = {"format": FORMAT, "version": VERSION, "exchanges": [e.to_dict() for e in exchanges]}
+    text = json.dumps(stored, indent=2, ensure_ascii=False) + "\n"
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            draft.write_bytes(text.encode())
+            os.replace(draft, path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:  # as it is, a provider would take it for a network fault, and retry
+        raise CassetteError(f"can't write the cassette {path}: {error.strerror}") from error
+
+
+def _exchanges(stored: object) -> list[Exchange]:
+    if not isinstance(stored, dict) or stored.get("format") != FORMAT:
+        raise ValueError(f'it isn\'t an object with "format": "{FORMAT}"')
+    version, exchanges = stored.get("version"), stored.get("exchanges")
+    if type(version) is not int or version < 1:
+        raise ValueError(f"its format version, {version!r}, isn't valid")
+    if version > VERSION:
+        raise ValueError(
+            f"it has format version {version}, which is newer than the version {VERSION} "
+            "that this stackllm reads; upgrade stackllm"
+        )
+    if not isinstance(exchanges, list):
+        raise ValueError('it has no "exchanges" list')
+    return [Exchange.parse(entry, f"exchanges[{i}]") for i, entry in enumerate(exchanges)]
