@@ -26,16 +26,20 @@ def dumps(value: Any, where: str) -> bytes:
     return data
 
 
-def loads(data: str | bytes, max_depth: int = PARSER_DEPTH) -> Any:
-    """Parse JSON, or raise a ValueError that says why not."""
-    value = from_json(data, allow_inf_nan=False, cache_strings="keys")
-    # Each level takes two brackets, so short texts, such as most stream events, need no walk.
-    if len(data) > 2 * max_depth and is_deeper(value, max_depth):
-        raise ValueError(f"it is nested more than {max_depth} levels deep (Limits.max_json_depth)")
-    return value
+def loads(data: str | bytes, max_depth: int = PARSER_DEPTH, limit: str = "max_json_depth") -> Any:
+    """Parse JSON, or raise a ValueError that says why not. `limit` names `max_depth`."""
+    try:
+        value = from_json(data, allow_inf_nan=False, cache_strings="keys")
+        # Each level takes two brackets, so short texts, such as most stream events, need no walk.
+        if len(data) <= 2 * max_depth or not _is_deeper(value, max_depth):
+            return value
+    except ValueError as error:
+        if not str(error).startswith("recursion limit"):
+            raise
+    raise ValueError(f"it is nested more than {max_depth} levels deep (Limits.{limit})")
 
 
-def is_deeper(value: Any, limit: int) -> bool:
+def _is_deeper(value: Any, limit: int) -> bool:
     """Whether parsed JSON nests more than `limit` objects and arrays."""
     level = [value] if type(value) in (dict, list) else []
     for _ in range(limit):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from ._errors import InvalidRequestError
-from ._json import Json, dumps, is_deeper, loads
+from ._json import Json, dumps, loads
 from ._limits import Limits
 from ._record import describe
 
@@ -80,8 +80,9 @@ def _from_class(cls: Any, max_depth: int) -> tuple[TypeAdapter[Any], bytes]:
     schema = adapter.json_schema()
     if "$ref" in schema:  # a recursive class; vendors want an object at the root
         schema = schema["$defs"][schema.pop("$ref").rpartition("/")[2]] | schema
-    _check_outline(schema, max_depth)
-    return adapter, dumps(schema, cls.__name__)
+    data = dumps(schema, cls.__name__)
+    _read(data, max_depth)
+    return adapter, data
 
 
 # Checking a schema takes a millisecond. The key is its bytes, because a dict can change.
@@ -92,8 +93,7 @@ def _from_json(data: bytes, max_depth: int) -> Validator:
     from referencing import Registry, Resource
     from referencing.jsonschema import DRAFT202012
 
-    schema = loads(data)
-    _check_outline(schema, max_depth)
+    schema = _read(data, max_depth)
     if not isinstance(schema.get("$schema", ""), str):
         raise ValueError("$schema must be a string")
     cls = validators.validator_for(schema, default=Draft202012Validator)
@@ -112,13 +112,11 @@ def _from_json(data: bytes, max_depth: int) -> Validator:
     return validator
 
 
-def _check_outline(schema: Json, max_depth: int) -> None:
+def _read(data: bytes, max_depth: int) -> Json:
+    schema: Json = loads(data, max_depth, "max_schema_depth")
     if schema.get("type") != "object":
         raise ValueError('its root must have "type": "object"; wrap other values in a property')
-    if is_deeper(schema, max_depth):
-        raise ValueError(
-            f"it is nested more than {max_depth} levels deep (Limits.max_schema_depth)"
-        )
+    return schema
 
 
 def _check_references(resource: Any, resolver: Any) -> None:

@@ -1,13 +1,17 @@
+from __future__ import annotations
+
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
-
-import tenacity
+from typing import TYPE_CHECKING
 
 from stackllm import Clock, Handler, Request, Response, StackLLMError, Tap
 
 from ._otel import note
 from ._settings import require_positive
+
+if TYPE_CHECKING:
+    import tenacity
 
 
 def full_jitter(attempt: int) -> float:
@@ -43,12 +47,22 @@ class Retry:
         tap = Tap(request.on_event) if request.on_event else None
         if tap:
             request = request.replace(on_event=tap)
+        try:
+            return await call_next(request)
+        except StackLLMError as error:
+            first_error = error
+        return await self._go_on(first_error, request, call_next, tap)
+
+    async def _go_on(
+        self, first_error: StackLLMError, request: Request, call_next: Handler, tap: Tap | None
+    ) -> Response:
+        # tenacity joins only now, because its controller would cost a tenth of every call.
+        import tenacity
 
         def worth_retrying(error: BaseException) -> bool:
             # Named errors only: a list of exclusions would retry cancellation too.
-            return (
-                isinstance(error, StackLLMError) and error.retryable and not (tap and tap.emitted)
-            )
+            retryable = isinstance(error, StackLLMError) and error.retryable
+            return retryable and not (tap and tap.emitted)
 
         # One controller per call: it holds the call's state, so concurrent calls can't share it.
         attempts = tenacity.AsyncRetrying(
@@ -61,8 +75,9 @@ class Retry:
         )
         async for attempt in attempts:
             with attempt:
-                number = attempt.retry_state.attempt_number - 1
-                return await call_next(request.replace(attempt=number) if number else request)
+                if number := attempt.retry_state.attempt_number - 1:
+                    return await call_next(request.replace(attempt=number))
+                raise first_error
         raise AssertionError("tenacity ends by raising")
 
     def _wait(self, state: tenacity.RetryCallState) -> float:

@@ -109,7 +109,7 @@ def test_a_resaved_file_reads_like_a_clean_one(resave):
         ('{"role": "user", "content": "Hi"}', "a JSON list of messages"),
         ('[{"role": "user",\n "content": "Hi"', "isn't valid JSON: EOF .* line 2"),
         ("", "isn't valid JSON"),
-        ("[" * 100_000, "isn't valid JSON: recursion limit"),
+        ("[" * 100_000, "nested more than 200 levels"),
         ("[]".encode("utf-16"), "isn't UTF-8"),
         ('[{"role": "user"}]', r"messages\[0\]\.content: Field required"),
         (Path("chat.json"), "text or bytes, not .*Path"),
