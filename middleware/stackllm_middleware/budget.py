@@ -130,7 +130,8 @@ class Budget:
         self, short: Shortfall, wanted: int, cap: int, ends: float
     ) -> BudgetExceededError:
         def show(amount: int) -> str:
-            return f"${amount / NANO:,.6g}" if _is_money(short.meter) else f"{amount:,} tokens"
+            dollars = f"${amount / NANO:,.9f}".rstrip("0").rstrip(".")
+            return dollars if _is_money(short.meter) else f"{amount:,} tokens"
 
         now = self.clock.time()
         renews = wanted <= cap and now < short.until and ends < math.inf
