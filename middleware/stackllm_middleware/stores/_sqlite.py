@@ -134,7 +134,9 @@ class _Worker:
         import sqlite3
 
         if self not in _connections:
-            db = sqlite3.connect(self._path, 0, isolation_level=None, check_same_thread=False)
+            db = sqlite3.connect(
+                self._path, timeout=0, isolation_level=None, check_same_thread=False
+            )
             try:
                 db.executescript(tables.SCHEMA)
             except sqlite3.Error:
