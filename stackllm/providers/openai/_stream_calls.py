@@ -43,7 +43,7 @@ class StreamedCalls:
         if call is None or self._opens_another(call, index, given_id, name, piece):
             call = _Call(self._ids.take(given_id, reply_id), given_id)
             self._calls.append(call)
-        self._by_index[index] = call
+        self._by_index[index] = self._by_index[None] = call  # no index means the latest
         accumulate(call.fields, fragment)
         if name and name != call.name:
             if not call.name:
@@ -71,8 +71,6 @@ class StreamedCalls:
 
     def _find(self, index: object, given_id: str | None, name: str) -> _Call | None:
         call = self._by_index.get(index)
-        if index is None and self._calls:
-            call = call or self._calls[-1]
         if given_id and not name and not (call and call.given_id == given_id):
             return next((c for c in reversed(self._calls) if c.given_id == given_id), call)
         return call
