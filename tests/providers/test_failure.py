@@ -206,7 +206,7 @@ async def test_a_network_fault_is_unavailable_with_its_cause(vendor, fault):
     [
         {"error": "Bad Request", "message": "The real cause"},
         {"error": {"message": "Provider returned error", "metadata": {"raw": "The real cause"}}},
-        {"error": {"message": "The real\r\n\x1b cause".replace(" ", "\n")}},
+        {"error": {"message": "The real\r\n\x1bcause"}},
     ],
 )
 async def test_the_message_gives_the_real_cause_on_one_printable_line(body):

@@ -8,9 +8,7 @@ from ..._errors import ProviderError
 from ..._headers import parse_headers
 from ..._json import Json
 from ..._request import Request
-from ..._response import Response, Strategy
-from .._capabilities import Capabilities
-from .._codec import Assembler, Codec
+from .._codec import Codec
 from .._failure import Failure
 from .._listing import path_segment
 from .._provider import Provider, ProviderOptions
@@ -37,6 +35,14 @@ class AnthropicCodec(Codec):
     list_headers = ("anthropic-beta",)
     tool_name = _request.IDENTIFIER
 
+    check = staticmethod(_request.check)
+    encode = staticmethod(_request.encode)
+    decode = staticmethod(_response.decode)
+    assembler = staticmethod(_stream.MessageAssembler)
+    capabilities = staticmethod(_output.capabilities)
+    output_strategies = staticmethod(_output.strategies)
+    adapt_schema = staticmethod(_output.DIALECT.adapt)
+
     def path(self, model: str, streaming: bool) -> str:
         return "/v1/messages"
 
@@ -48,29 +54,8 @@ class AnthropicCodec(Codec):
             return super().credentials(key, variable)
         return {"x-api-key": key}
 
-    def check(self, request: Request) -> None:
-        _request.check(request)
-
-    def encode(self, request: Request) -> Json:
-        return _request.encode(request)
-
-    def decode(self, request: Request, body: Json) -> Response:
-        return _response.decode(request, body)
-
-    def assembler(self, request: Request) -> Assembler:
-        return _stream.MessageAssembler(request)
-
     def error(self, failure: Failure) -> ProviderError:
         return failure.error(_errors.KINDS, _errors.STATUSES)
-
-    def capabilities(self, model: str) -> Capabilities:
-        return _output.capabilities(model)
-
-    def output_strategies(self, request: Request) -> Sequence[Strategy]:
-        return _output.strategies(request)
-
-    def adapt_schema(self, schema: Json) -> Json | None:
-        return _output.DIALECT.adapt(schema)
 
     def probe_paths(self, model: str) -> Sequence[str]:
         # Only the first resolves aliases, but compatible servers have only the second.

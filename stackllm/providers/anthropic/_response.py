@@ -55,6 +55,8 @@ def decode_block(wire: Json) -> AssistantBlock:
     """Any block of an assistant turn but a tool call."""
     match wire["type"]:
         case "text":
+            if not isinstance(wire.get("citations"), list | None):
+                raise TypeError("a text block's citations aren't a list")
             return TextBlock(text=wire["text"], extras=unknown_fields(wire, ("type", "text")))
         case "thinking":
             extras = unknown_fields(wire, ("type", "thinking", "signature"))

@@ -3,12 +3,9 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from ..._errors import ProviderError
 from ..._json import Json
 from ..._request import Request
-from ..._response import Response, Strategy
-from .._codec import Assembler, Codec
-from .._failure import Failure
+from .._codec import Codec
 from .._listing import path_segment
 from .._provider import Provider
 from .._reading import token_count
@@ -27,33 +24,20 @@ class GeminiCodec(Codec):
     url_endings = ("/v1beta/models", "/v1beta", "/v1")
     tool_name = re.compile(r"[A-Za-z_][A-Za-z0-9_.:-]{0,127}")
 
+    check = staticmethod(_request.check)
+    encode = staticmethod(_request.encode)
+    decode = staticmethod(_response.decode)
+    assembler = staticmethod(_stream.CandidateAssembler)
+    error = staticmethod(_errors.error)
+    output_strategies = staticmethod(_output.strategies)
+    adapt_schema = staticmethod(_output.DIALECT.adapt)
+
     def path(self, model: str, streaming: bool) -> str:
         method = "streamGenerateContent?alt=sse" if streaming else "generateContent"
         return f"/v1beta/{_resource(model)}:{method}"
 
     def credentials(self, key: str, variable: str | None) -> Mapping[str, str]:
         return {"x-goog-api-key": key}
-
-    def check(self, request: Request) -> None:
-        _request.check(request)
-
-    def encode(self, request: Request) -> Json:
-        return _request.encode(request)
-
-    def decode(self, request: Request, body: Json) -> Response:
-        return _response.decode(request, body)
-
-    def assembler(self, request: Request) -> Assembler:
-        return _stream.CandidateAssembler(request)
-
-    def error(self, failure: Failure) -> ProviderError:
-        return _errors.error(failure)
-
-    def output_strategies(self, request: Request) -> Sequence[Strategy]:
-        return _output.strategies(request)
-
-    def adapt_schema(self, schema: Json) -> Json | None:
-        return _output.DIALECT.adapt(schema)
 
     def probe_paths(self, model: str) -> Sequence[str]:
         return (f"/v1beta/{_resource(model)}",)

@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Unpack
 
-from ..._errors import InvalidRequestError, ProviderError
+from ..._errors import InvalidRequestError
 from ..._json import Json
 from ..._request import Request
-from ..._response import Response, Strategy
-from .._codec import Assembler, Codec
-from .._failure import Failure
+from ..._response import Strategy
+from .._codec import Codec
 from .._provider import Provider, ProviderOptions
 from . import _errors, _output, _request, _response, _stream
 
@@ -27,26 +26,19 @@ class OpenAICodec(Codec):
     key_variables = ("OPENAI_API_KEY",)
     url_endings = ("/chat/completions",)
 
+    check = staticmethod(_request.check)
+    decode = staticmethod(_response.decode)
+    assembler = staticmethod(_stream.ChunkAssembler)
+    error = staticmethod(_errors.error)
+
     def path(self, model: str, streaming: bool) -> str:
         return "/chat/completions"
-
-    def check(self, request: Request) -> None:
-        _request.check(request)
 
     def encode(self, request: Request) -> Json:
         return _request.encode(request, self.max_tokens_field, self.reasoning_field)
 
-    def decode(self, request: Request, body: Json) -> Response:
-        return _response.decode(request, body)
-
-    def assembler(self, request: Request) -> Assembler:
-        return _stream.ChunkAssembler(request)
-
     def reports_error(self, payload: Json) -> bool:
         return _errors.holder(payload) is not None
-
-    def error(self, failure: Failure) -> ProviderError:
-        return _errors.error(failure)
 
     def output_strategies(self, request: Request) -> Sequence[Strategy]:
         native = request.provider.capabilities.native_structured_output

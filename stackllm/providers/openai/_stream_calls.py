@@ -82,7 +82,8 @@ class StreamedCalls:
         if not (name and call.name):
             return False
         if given_id and call.given_id and given_id != call.given_id:
-            return True
+            renumbered = index is not None and name == call.name and piece  # a new id each time
+            return not renumbered or self._is_whole(call)
         if name != call.name:  # unless it is the rest of a name
             return bool(given_id or index is None or call.arguments or not call.given_id)
         return not given_id and piece.startswith("{") and self._is_whole(call)

@@ -86,7 +86,14 @@ async def test_headers_are_exposed():
 
 @pytest.mark.parametrize(
     "reply",
-    [{"hello": 1}, {"content": "text"}, w.message({"type": "text"}), w.message(w.text(5)), [1]],
+    [
+        {"hello": 1},
+        {"content": "text"},
+        w.message({"type": "text"}),
+        w.message(w.text(5)),
+        w.message(w.text("x", citations=5)),
+        [1],
+    ],
 )
 async def test_a_reply_of_another_shape_is_an_invalid_response(reply):
     error = await w.failure(Anthropic, reply)

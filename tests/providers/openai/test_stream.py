@@ -54,6 +54,10 @@ TWO_CALLS = {
         f(None, "b", "clean", Y),
     ],
     "a new id each time": [f(0, "a", "clean", ""), f(0, "z", "", X), f(1, "b", "clean", Y)],
+    "a new id and the name each time": [
+        *(f(0, "a", "clean", ""), f(0, "y", "clean", X[:5]), f(0, "z", "clean", X[5:])),
+        f(1, "b", "clean", Y),
+    ],
     "a new index each time": [f(0, "a", "clean"), f(1, "a", None, X), f(2, "b", "clean", Y)],
     "name in pieces": [
         f(0, "a", "cle"),
