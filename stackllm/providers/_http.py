@@ -46,13 +46,7 @@ class Exchange:
     ) -> None:
         """Send the request, a GET if it has no body, and wait for the reply's headers."""
         try:
-            request = httpx.Request(
-                "GET" if body is None else "POST",
-                _url(url),
-                headers={"accept-encoding": "gzip", **headers},
-                content=body,
-                extensions={"timeout": timeout},
-            )
+            request = _request(url, headers, body, timeout)
             self.extensions = request.extensions
             response = self._response = await transport.handle_async_request(request)
         except _FAULTS as error:
@@ -169,6 +163,25 @@ class Exchange:
         bare = type(error) if isinstance(error, httpx.RequestError) else httpx.TransportError
         fault.__cause__ = bare(said)
         return fault
+
+
+def _request(
+    url: str, headers: Mapping[str, str], body: bytes | None, timeout: Mapping[str, float | None]
+) -> httpx.Request:
+    # httpx would work out the framing from `content=`, but takes twice as long over it.
+    target = _url(url)
+    framing = {"host": target.netloc.decode(), "accept-encoding": "gzip"}
+    if body is not None:
+        framing["content-length"] = str(len(body))
+    request = httpx.Request(
+        "GET" if body is None else "POST",
+        target,
+        headers={**framing, **headers},
+        stream=httpx.ByteStream(body or b""),
+        extensions={"timeout": timeout},
+    )
+    request.read()  # so that a transport finds `content`
+    return request
 
 
 def _causes(error: BaseException | None) -> list[BaseException]:
