@@ -1,0 +1,1 @@
+"""Run `python -m benchmarks` and `python -m benchmarks.soak` from the repository root."""
