@@ -85,7 +85,8 @@ def _buffered(step: Step, body: Json) -> list[Beat]:
 
 def _streamed(vendor: Vendor, step: Step, chunks: list[bytes]) -> Iterator[Beat]:
     opening, *content, closing = chunks
-    yield opening
+    if opening:
+        yield opening
     for position, chunk in enumerate(content[: step.fault_after]):
         if position and step.pace:
             yield step.pace

@@ -15,7 +15,7 @@ from . import _reading, _reply, _rules
 _METHOD = re.compile(
     r"/(?:models/|(?=tunedModels/))(.+):(generateContent|streamGenerateContent|countTokens)\Z"
 )
-_MODELS = re.compile(r"/v1beta/(?:models(?:/|\Z)|(?=tunedModels/))(.+)?\Z")
+_MODELS = re.compile(r"/(v1|v1beta)/(?:models(?:/|\Z)|(?=tunedModels/))(.+)?\Z")
 _STATUSES = {
     401: "UNAUTHENTICATED",
     402: "RESOURCE_EXHAUSTED",
@@ -42,7 +42,10 @@ class GeminiService(Vendor):
             stream = action == "streamGenerateContent"
             return Route("count" if action == "countTokens" else "generate", found[1], stream)
         found = _MODELS.search(request.url.path) if request.method == "GET" else None
-        return Route("models", found[1]) if found else None
+        # Under /v1 the path is OpenAI's too, so only the header tells them apart.
+        if found and (found[1] == "v1beta" or "x-goog-api-key" in request.headers):
+            return Route("models", found[2])
+        return None
 
     def check(self, route: Route, headers: httpx.Headers, body: Json) -> None:
         _rules.check(route, _reading.normalised(body))

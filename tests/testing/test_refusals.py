@@ -1,0 +1,280 @@
+"""Raw requests, since our own client wouldn't send most of these."""
+
+import copy
+
+import httpx
+import pytest
+
+from stackllm import Anthropic, InvalidRequestError
+from stackllm.middleware import ToolLoop, default_layers
+from stackllm.testing import Simulator, call, forever, think
+from tests.testing.vendors import ask, both_modes, client_for, post, weather
+
+TURN = think("Hm.") + think(redacted=True) + call("weather", city="Oslo") + call("weather")
+SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}}
+CLOSED = SCHEMA | {"additionalProperties": False}
+
+
+class Service:
+    """A valid second request of a tool loop, for a test to spoil."""
+
+    headers = None
+
+    def __init__(self, **options):
+        self.simulator = Simulator(TURN, forever("Done."), **options)
+        self.body = copy.deepcopy(self.opening)
+        self.continue_from(self.send().json())
+
+    def send(self):
+        return post(self.simulator, self.path, self.body, self.headers)
+
+    def refusal(self):
+        reply = self.send()
+        assert (reply.status_code, self.simulator.call_count) == (400, 1)
+        error = reply.json()["error"]
+        assert self.shape.items() <= error.items()
+        return error["message"]
+
+
+class Messages(Service):
+    path = "/v1/messages"
+    headers = {"anthropic-version": "2023-06-01"}  # noqa: RUF012
+    shape = {"type": "invalid_request_error"}  # noqa: RUF012
+    opening = {  # noqa: RUF012
+        "model": "claude-opus-5-6",
+        "max_tokens": 2000,
+        "tools": [{"name": "weather", "input_schema": SCHEMA}],
+        "messages": [{"role": "user", "content": "Hi"}],
+    }
+
+    def continue_from(self, reply):
+        self.turn = reply["content"]
+        self.results = [{"type": "tool_result", "tool_use_id": b["id"]} for b in self.turn[2:]]
+        self.messages = self.body["messages"]
+        self.messages.append({"role": "assistant", "content": self.turn})
+        self.messages.append({"role": "user", "content": self.results})
+
+
+class Chat(Service):
+    path = "/v1/chat/completions"
+    shape = {"type": "invalid_request_error", "param": None}  # noqa: RUF012
+    opening = {"model": "gpt-5", "messages": [{"role": "user", "content": "Hi"}]}  # noqa: RUF012
+
+    def continue_from(self, reply):
+        self.turn = reply["choices"][0]["message"]
+        self.messages = self.body["messages"]
+        self.messages.append(self.turn)
+        for made in self.turn["tool_calls"]:
+            self.messages.append({"role": "tool", "tool_call_id": made["id"], "content": "18"})
+
+
+class Generate(Service):
+    path = "/v1beta/models/gemini-3-pro:generateContent"
+    shape = {"code": 400, "status": "INVALID_ARGUMENT"}  # noqa: RUF012
+    opening = {"contents": [{"role": "user", "parts": [{"text": "Hi"}]}]}  # noqa: RUF012
+
+    def continue_from(self, reply):
+        content = reply["candidates"][0]["content"]
+        self.turn = content["parts"]
+        self.results = [{"functionResponse": {"name": "weather", "response": {"t": 18}}}] * 2
+        self.messages = self.body["contents"]
+        self.messages += [content, {"role": "user", "parts": self.results}]
+
+
+def field(**fields):
+    return lambda s: s.body.update(fields)
+
+
+def native(schema):
+    return field(output_config={"format": {"type": "json_schema", "schema": schema}})
+
+
+def strict(schema, name="n"):
+    return field(response_format={"json_schema": {"name": name, "schema": schema, "strict": True}})
+
+
+def declare(**declaration):
+    return field(tools=[{"functionDeclarations": [declaration]}])
+
+
+def new_version(s):
+    s.headers = {"anthropic-version": "2026-10-21"}
+    s.body["top_k"] = 5
+
+
+TEXT = {"type": "text", "text": "x"}
+BUDGET = {"type": "enabled", "budget_tokens": 1024}
+REFUSED = [
+    (Messages, lambda s: s.body.pop("max_tokens"), "max_tokens: Field required"),
+    (Messages, field(max_tokens="9"), "valid integer"),
+    (Messages, field(messages=[]), "at least one message"),
+    (Messages, field(seed=1), "seed: Extra inputs"),
+    (Messages, field(temperature=1.5), "temperature: range"),
+    (Messages, new_version, "top_k: is not supported"),
+    (Messages, lambda s: setattr(s, "headers", {}), "header is required"),
+    (Messages, lambda s: setattr(s, "headers", {"anthropic-version": "1"}), "not a valid version"),
+    (Messages, lambda s: s.messages.pop(1), "unexpected `tool_use_id`"),
+    (Messages, lambda s: s.results.pop(), "without `tool_result`"),
+    (Messages, lambda s: s.messages.pop(), "without `tool_result`"),
+    (Messages, lambda s: s.results.insert(0, TEXT), "without `tool_result`"),
+    (Messages, lambda s: s.results.append(s.results[0]), "a single result"),
+    (Messages, lambda s: s.results[0].update(is_error=True), "cannot be empty"),
+    (Messages, lambda s: s.turn.append(s.turn[2]), "ids must be unique"),
+    (Messages, lambda s: s.turn[2].update(id="a.b"), "should match pattern"),
+    (Messages, lambda s: s.turn[2].update(input="{}"), "valid dictionary"),
+    (Messages, lambda s: s.turn[0].pop("signature"), "signature: Field required"),
+    (Messages, lambda s: s.turn[0].update(signature=None), "Invalid `signature`"),
+    (Messages, lambda s: s.turn[0].update(signature="x" + s.turn[0]["signature"][1:]), "Invalid"),
+    (Messages, lambda s: s.turn[0].update(thinking="Ha."), "Invalid `signature`"),
+    (Messages, lambda s: s.turn[1].update(data="x"), "Invalid `data`"),
+    (Messages, lambda s: s.turn.pop(0), "cannot be modified"),
+    (Messages, lambda s: s.turn.pop(1), "cannot be modified"),
+    (Messages, field(system="New."), "bound to a different conversation"),
+    (Messages, lambda s: s.messages[0].update(content="Ho"), "bound to a different conversation"),
+    (Messages, lambda s: s.turn.insert(2, {"type": "text", "text": " "}), "non-whitespace"),
+    (Messages, lambda s: s.messages[0].update(content=[]), "non-empty content"),
+    (Messages, lambda s: s.messages[0].update(role="system"), "messages.0.role"),
+    (Messages, lambda s: s.messages.append({"role": "assistant", "content": "{"}), "prefill"),
+    (Messages, lambda s: s.body["tools"].append(s.body["tools"][0]), "must be unique"),
+    (Messages, lambda s: s.body["tools"][0].update(name="a b"), "tools.0.name"),
+    (Messages, field(tool_choice={"type": "tool", "name": "x"}), "'x' not found"),
+    (Messages, field(thinking=BUDGET | {"budget_tokens": 5}), "1024"),
+    (Messages, field(thinking=BUDGET, tool_choice={"type": "any"}), "forces tool use"),
+    (Messages, native(SCHEMA), "must be set to false"),
+    (Messages, native(CLOSED | {"properties": {"n": {"minimum": 1}}}), "'minimum'"),
+    (Messages, native(CLOSED | {"properties": {"n": {"minItems": 2}}}), "'minItems'"),
+    (Chat, lambda s: s.body.pop("model"), "'model'"),
+    (Chat, lambda s: s.messages.pop(), "did not have response messages: call_000001_3"),
+    (Chat, lambda s: s.messages.insert(3, s.messages[0]), "did not have response messages"),
+    (Chat, lambda s: s.messages.pop(1), "must be a response to a preceding message"),
+    (Chat, lambda s: s.turn["tool_calls"][0].update(id="x" * 41), "over 40"),
+    (Chat, lambda s: s.messages[0].update(content=None), "got null"),
+    (Chat, lambda s: s.messages[0].update(role="robot"), "'robot' is not a role"),
+    (Chat, field(tools=[]), "empty array"),
+    (Chat, field(tool_choice="auto"), "only allowed when 'tools'"),
+    (Chat, field(tools=[{"type": "function", "function": {"name": "a.b"}}]), "function.name"),
+    (Chat, field(stream_options={"include_usage": True}), "stream_options"),
+    (Chat, strict(SCHEMA), "additionalProperties"),
+    (Chat, strict(CLOSED), "Missing ['n']"),
+    (Chat, strict({"allOf": []}), "'allOf'"),
+    (Chat, strict({}, name="A name"), "json_schema.name"),
+    (Generate, field(contents=[]), "contents is not specified"),
+    (Generate, field(stream=True), 'Unknown name "stream"'),
+    (Generate, field(generationConfig={"toolConfig": {}}), 'Unknown name "toolConfig" at'),
+    (Generate, lambda s: s.messages[1].update(role="assistant"), "valid role"),
+    (Generate, lambda s: s.messages[0].update(parts=[]), "must not be empty"),
+    (Generate, lambda s: s.results.pop(), "number of function response parts"),
+    (Generate, lambda s: s.messages.pop(1), "immediately after a function call"),
+    (Generate, lambda s: s.turn[1].pop("thoughtSignature"), "missing a thought_signature"),
+    (Generate, lambda s: s.turn[1].update(thoughtSignature="eA=="), "Corrupted"),
+    (Generate, declare(name="1st"), "Invalid function name"),
+    (Generate, declare(name="f", parameters=CLOSED), "additionalProperties"),
+]
+
+
+@pytest.mark.parametrize(("service", "spoil", "message"), REFUSED)
+def test_it_refuses_in_the_vendors_shape_and_takes_no_step(service, spoil, message):
+    spoiled = service()
+    spoil(spoiled)
+    assert message in spoiled.refusal()
+
+
+def split_results(s):
+    s.messages.append({"role": "user", "content": [s.results.pop()]})
+
+
+def another_model(s):
+    s.body["model"] = "claude-opus-4-6"
+    del s.turn[:2]
+
+
+def with_beta(s):
+    s.headers = s.headers | {"anthropic-beta": "new-2026-12-01"}
+    s.body["new_field"] = 1
+
+
+def unsigned_on_an_old_model(s):
+    s.path = s.path.replace("gemini-3", "gemini-2.5")
+    del s.turn[1]["thoughtSignature"]
+
+
+def unsigned_in_an_earlier_turn(s):
+    s.messages += [{"role": "model", "parts": [{"text": "18."}]}, s.messages[0]]
+    del s.turn[1]["thoughtSignature"]
+
+
+DROP_BLOCK = {"type": "adaptive", "block_binding": {"prefix_mismatch_behavior": "drop_block"}}
+ACCEPTED = [
+    *((service, field()) for service in (Messages, Chat, Generate)),
+    (Messages, split_results),
+    (Messages, another_model),
+    (Messages, with_beta),
+    (Messages, field(system="New.", thinking=DROP_BLOCK)),
+    (Messages, field(system="New.", model="claude-opus-4-6")),
+    (
+        Messages,
+        lambda s: s.messages[0].update(content=[TEXT | {"text": "Hi", "cache_control": {}}]),
+    ),
+    (Messages, native(CLOSED | {"properties": {"minimum": {"type": "integer"}}})),
+    (Chat, field(top_k=5)),
+    (Chat, strict(CLOSED | {"required": ["n"]})),
+    (Generate, field(generation_config={"max_output_tokens": 5})),
+    (Generate, declare(name="f", parametersJsonSchema=CLOSED)),
+    (Generate, lambda s: s.turn[1].update(thoughtSignature="skip_thought_signature_validator")),
+    (Generate, unsigned_on_an_old_model),
+    (Generate, unsigned_in_an_earlier_turn),
+]
+
+
+@pytest.mark.parametrize(("service", "change"), ACCEPTED)
+def test_it_takes_what_the_service_takes(service, change):
+    changed = service()
+    change(changed)
+    reply = changed.send()
+    assert reply.status_code == 200, reply.text
+
+
+def test_a_lenient_simulator_takes_signatures_that_it_did_not_make():
+    service = Messages(strict=False)
+    service.turn[0]["signature"] = "from-the-real-service"
+    assert service.send().status_code == 200
+
+
+@pytest.mark.parametrize("strict", [True, False])
+@pytest.mark.parametrize("service", [Messages, Chat, Generate])
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"",
+        b"\xff",
+        b"[]",
+        b'{"model": "m", "max_tokens": 1, "messages": [5], "contents": [5]}',
+        b'{"model": "m", "max_tokens": 1, "messages": [], "contents": []}',
+        pytest.param(b"[" * 100_000, id="deep"),
+    ],
+)
+def test_a_malformed_body_is_a_400(service, content, strict):
+    with httpx.Client(transport=Simulator(strict=strict), headers=service.headers) as client:
+        reply = client.post(f"http://127.0.0.1{service.path}", content=content)
+    assert reply.status_code == 400
+    assert service.shape.items() <= reply.json()["error"].items()
+
+
+def test_an_unknown_path_is_a_404():
+    assert post(Simulator(), "/v1/embeddings", {}).status_code == 404
+
+
+@both_modes
+async def test_a_layer_that_drops_thinking_fails_its_test(streamed):
+    async def slim(request, call_next):
+        messages = [
+            m.replace(content=m.tool_calls) if m.role == "assistant" else m
+            for m in request.messages
+        ]
+        return await call_next(request.replace(messages=messages))
+
+    simulator = Simulator(think("Hm.") + call("weather", city="Oslo"), "Done.")
+    layers = default_layers().add(ToolLoop([weather])).add(slim)
+    with pytest.raises(InvalidRequestError, match="cannot be modified") as raised:
+        await ask(client_for(Anthropic, simulator, layers), streamed)
+    assert raised.value.status == 400
