@@ -8,6 +8,12 @@ from stackllm import Clock, OpenAI, SyncClient
 from stackllm.testing import FakeClock, Simulator, say
 
 
+def in_a_new_loop(work):
+    # asyncio.run would unset the loop that older pytest-asyncio leaves, and so leak it.
+    with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+        runner.run(work)
+
+
 async def test_time_passes_by_sleeping_and_by_advancing():
     clock = FakeClock(epoch=1000)
     await clock.sleep(3600)
@@ -73,11 +79,11 @@ async def test_the_shortest_sleep_still_moves_time():
 
 def test_one_clock_serves_several_loops_and_pickles():
     clock = FakeClock()
-    asyncio.run(clock.sleep(1))
+    in_a_new_loop(clock.sleep(1))
     with SyncClient(OpenAI("m", transport=Simulator(say("a").delayed(2), clock=clock))) as client:
         client.complete("Hi")
     copy = pickle.loads(pickle.dumps(clock))
-    asyncio.run(copy.sleep(4))
+    in_a_new_loop(copy.sleep(4))
     assert (clock.monotonic(), copy.monotonic()) == (3, 7)
 
 
