@@ -3,13 +3,16 @@
 import asyncio
 import atexit
 import contextlib
+import inspect
 import os
 import threading
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
+from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
 _T = TypeVar("_T")
+_Answer = Future[tuple[object, Exception | None]]
 _UNWIND_SECONDS = 5
 
 # By process id, since a forked child inherits the loop but not its thread.
@@ -56,6 +59,36 @@ class Job(Generic[_T]):
             self.future.set_exception(error)
         else:
             self.future.set_result(task.result())
+
+
+def run_calling_back(
+    work: Callable[[Callable[[Any], Awaitable[None]]], Coroutine[Any, Any, _T]],
+    callback: Callable[[Any], object],
+) -> _T:
+    """Run `work(ask)`, where `await ask(value)` waits for `callback(value)` in this thread."""
+    asked: SimpleQueue[tuple[Any, _Answer] | None] = SimpleQueue()
+
+    async def ask(value: Any) -> None:
+        answer: _Answer = Future()
+        asked.put((value, answer))
+        result, error = await asyncio.wrap_future(answer)
+        if error is not None:
+            raise error
+        if inspect.isawaitable(result):
+            await result
+
+    job = Job(work(ask))
+    job.future.add_done_callback(lambda _: asked.put(None))
+    try:
+        for value, answer in iter(asked.get, None):
+            if answer.set_running_or_notify_cancel():
+                try:
+                    answer.set_result((callback(value), None))
+                except Exception as error:
+                    answer.set_result((None, error))
+        return job.result()
+    finally:
+        job.cancel()
 
 
 def _background_loop() -> asyncio.AbstractEventLoop:

@@ -14,6 +14,7 @@ from collections.abc import (
 from contextlib import contextmanager
 from typing import Any
 
+from ._config import DECLARED, parse_config
 from ._messages import Messages
 from ._response import Response
 
@@ -42,16 +43,30 @@ class Batch:
             raise ValueError(f"concurrency must be at least 1, not {concurrency}")
         self.window = concurrency * _LOOKAHEAD
         self._complete = complete
-        self._shared = shared
+        self._shared = _normalised(shared)
         self._slots = asyncio.Semaphore(concurrency)
 
     async def run(self, item: Input) -> Outcome:
         arguments = item if isinstance(item, Mapping) and "messages" in item else {"messages": item}
         async with self._slots:
             try:
-                return await self._complete(**{**self._shared, **arguments})
+                return await self._complete(**_overlaid(self._shared, _normalised(arguments)))
             except Exception as error:
                 return error
+
+
+def _normalised(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """With the settings that were given as keywords moved into `config`."""
+    keywords = {name: value for name, value in arguments.items() if name in DECLARED}
+    config = parse_config(arguments.get("config")).merge(parse_config(keywords))
+    return {name: arguments[name] for name in arguments.keys() - keywords} | {"config": config}
+
+
+def _overlaid(shared: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    merged = {**shared, **own, "config": shared["config"].merge(own["config"])}
+    for name in ("context", "headers"):
+        merged[name] = {**(shared.get(name) or {}), **(own.get(name) or {})}
+    return merged
 
 
 async def map_in_order(

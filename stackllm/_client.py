@@ -113,7 +113,7 @@ class Client:
     ) -> AsyncGenerator[Outcome]:
         """Yield each input's response, or the exception that it raised, in the inputs' order.
 
-        An input is a call's messages, or a dict of `complete()`'s arguments that overrides
+        An input is a call's messages, or a dict of `complete()`'s arguments that merges over
         `shared`. `progress` is True for a bar on stderr, or a function that gets each outcome.
         """
         return map_in_order(Batch(self.complete, inputs, concurrency, shared), inputs, progress)

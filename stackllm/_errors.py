@@ -55,6 +55,9 @@ class ProviderError(StackLLMError):
     """A provider refused or failed a call. `status` is None if no HTTP reply was involved."""
 
     category = "provider_error"
+    provider: str | None = None
+    """The name of the provider that was called, which after a fallback isn't the client's."""
+    model: str | None = None
 
     def __init__(
         self,
@@ -70,6 +73,8 @@ class ProviderError(StackLLMError):
         self.status = status
         self.request_id = request_id or (response.request_id if response else None)
         self.raw = response.raw if raw is None and response else raw
+        if response is not None:
+            self.provider, self.model = response.provider, response.model
 
 
 class UnavailableError(ProviderError):

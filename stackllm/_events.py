@@ -91,6 +91,7 @@ class Tap:
     """A sink that passes events on and remembers whether there were any.
 
     A layer that may call again needs this: once the user has seen output, a second try repeats it.
+    Output that the user has been told to discard doesn't count.
     """
 
     __slots__ = ("_sink", "emitted")
@@ -100,7 +101,7 @@ class Tap:
         self.emitted = False
 
     def __call__(self, event: Event) -> Awaitable[None]:
-        self.emitted = True
+        self.emitted = event.type != "turn_discarded"
         return self._sink(event)
 
 

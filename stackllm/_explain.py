@@ -1,17 +1,12 @@
 """A stack, drawn as text."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from ._chain import Layer, name_of
 from ._tools import Tool
-
-if TYPE_CHECKING:
-    from .providers import Provider
+from .providers import Provider
 
 
 def explain(layers: Sequence[Layer], provider: Provider) -> str:
@@ -40,4 +35,6 @@ def _setting(value: object) -> str:
         return f"[{', '.join(map(_setting, value))}]"
     if isinstance(value, Tool):
         return value.name
-    return getattr(value, "__name__", None) or repr(value)
+    if callable(value) and not isinstance(value, Provider):
+        return name_of(getattr(value, "func", value))  # a partial's repr shows its arguments
+    return repr(value)

@@ -1,11 +1,13 @@
 """The base of all records: frozen, validated, and wrong only by way of `InvalidRequestError`."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from ._errors import InvalidRequestError
+from ._tokens import Tokens
 
 _T = TypeVar("_T")
 if TYPE_CHECKING:
@@ -66,6 +68,8 @@ class Record(BaseModel):
 def _plain(value: Any) -> Any:
     if isinstance(value, tuple):
         return [_plain(item) for item in value]
+    if isinstance(value, Tokens):
+        return dataclasses.asdict(value)
     return value.to_dict() if isinstance(value, Record) else value
 
 

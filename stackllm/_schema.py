@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -52,6 +52,7 @@ class Schema:
             value = loads(text, self._limits.max_json_depth)
         except ValueError as error:
             raise ValueError(f"it isn't valid JSON: {error}") from None
+        _check_numbers(value)
         if not isinstance(self._checker, TypeAdapter):
             self.check(value)
             return value
@@ -65,6 +66,7 @@ class Schema:
         if isinstance(self._checker, TypeAdapter):
             self.parse(dumps(value, "value"))
             return
+        _check_numbers(value)
         try:
             errors = list(self._checker.iter_errors(value))
         except RecursionError:
@@ -108,8 +110,27 @@ def _from_json(data: bytes, max_depth: int) -> Validator:
     registry: Registry[Any] = Registry()  # unlike jsonschema's default, it fetches nothing
     root = Resource.from_contents(schema, default_specification=DRAFT202012)
     _check_references(root, registry.resolver_with_root(root))
-    validator: Validator = cls(schema, registry=registry)
+    exact = validators.extend(cls, {"multipleOf": _multiple_of})  # type: ignore[no-untyped-call]
+    validator: Validator = exact(schema, registry=registry)
     return validator
+
+
+def _check_numbers(value: Any) -> None:
+    """A number such as 1e999 is valid JSON, and parses as infinity."""
+    try:
+        dumps(value, "$")
+    except InvalidRequestError as error:
+        raise ValueError(str(error)) from None
+
+
+def _multiple_of(validator: Validator, step: float, value: Any, schema: Json) -> Iterator[Any]:
+    """In decimal, as the numbers were written: in floats, 19.99 is no multiple of 0.01."""
+    from fractions import Fraction
+
+    from jsonschema import ValidationError
+
+    if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
+        yield ValidationError(f"{value} is not a multiple of {step}")
 
 
 def _read(data: bytes, max_depth: int) -> Json:

@@ -3,11 +3,13 @@
 import functools
 import inspect
 import re
+import types
 import typing
 from collections.abc import Callable
 from typing import Annotated, Any
 
-from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, create_model
+from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
+from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 
 from ._errors import InvalidRequestError
@@ -38,18 +40,23 @@ class Signature:
 
         self.function = function
         target = _documented(function)
-        self.name: str = getattr(target, "__name__", type(target).__name__)
-        doc = inspect.getdoc(target) or ""
+        named = function if hasattr(function, "__name__") else target
+        self.name: str = getattr(named, "__name__", type(named).__name__)
+        doc = inspect.getdoc(named) or ""
         self.description = _SECTION.split(doc, maxsplit=1)[0].strip()
         # What a partial has bound is its author's choice, not the model's.
-        bound = function.keywords if isinstance(function, functools.partial) else {}
+        bound: Json = {}
+        if isinstance(function, functools.partial):
+            bound = function.keywords
+            # Made anew, since update_wrapper would point inspect past the bound arguments.
+            function = functools.partial(function.func, *function.args, **bound)
         self._parameters = [
             p for p in inspect.signature(function).parameters.values() if p.name not in bound
         ]
         try:
             annotated = target if inspect.isroutine(target) else type(target).__call__
             hints = typing.get_type_hints(annotated, include_extras=True)
-            self._injected = {name for name, hint in hints.items() if hint is Request}
+            self._injected = {name for name, hint in hints.items() if _holds(hint, Request)}
             fields: dict[str, Any] = {
                 _field_name(p): self._field(p, hints.get(p.name, Any), doc)
                 for p in self._parameters
@@ -69,7 +76,7 @@ class Signature:
             raise ValueError(describe(error, arguments, "$")) from None
         positional, named = [], {}
         for p in self._parameters:
-            value = request if p.name in self._injected else getattr(values, _field_name(p))
+            value = request if p.name in self._injected else _argument(p, values)
             if p.kind is p.POSITIONAL_ONLY:
                 positional.append(value)
             else:
@@ -97,8 +104,28 @@ def _field_name(parameter: inspect.Parameter) -> str:
     return f"p_{parameter.name}"
 
 
+def _argument(parameter: inspect.Parameter, values: BaseModel) -> Any:
+    """The function's own default where the model gave nothing: pydantic's would be a copy."""
+    name = _field_name(parameter)
+    plain = parameter.default is not parameter.empty and not isinstance(
+        parameter.default, FieldInfo
+    )
+    return (
+        parameter.default
+        if plain and name not in values.model_fields_set
+        else getattr(values, name)
+    )
+
+
+def _holds(hint: Any, cls: type) -> bool:
+    """Whether a hint is `cls`, optional or annotated or not."""
+    wraps = typing.get_origin(hint) in (Annotated, typing.Union, types.UnionType)
+    return hint is cls or (wraps and any(_holds(inner, cls) for inner in typing.get_args(hint)))
+
+
 def _documented(function: Callable[..., Any]) -> Any:
-    while isinstance(function, functools.partial):
+    """The function inside any partials and decorators."""
+    while isinstance(function := inspect.unwrap(function), functools.partial):
         function = function.func
     return function
 

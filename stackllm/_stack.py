@@ -23,6 +23,10 @@ _NEVER_OUTSIDE = {
     ("Retry", "ToolLoop"): "a retry would run the tools again",
     ("Fallback", "ToolLoop"): "a fallback would run the tools again",
     ("Reask", "ToolLoop"): "a reask would run the tools again",
+    ("Cache", "ToolLoop"): "one caller would be served what the tools told another",
+    ("Budget", "ToolLoop"): "a call's many turns would run on one turn's reservation",
+    ("Budget", "Reask"): "a call's many turns would run on one turn's reservation",
+    ("Budget", "Fallback"): "a backup's tokens would be priced as the primary's",
 }
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator, 
 from queue import SimpleQueue
 from typing import Any, Generic, Self, Unpack
 
-from ._background import Job
+from ._background import Job, run_calling_back
 from ._bulk import Batch, Input, Outcome, Progress, reporter
 from ._chain import Layer
 from ._client import CallOptions, Client
@@ -117,10 +117,9 @@ class SyncClient:
         arguments = (messages, tools, config, response_schema, tool_choice)
         if on_event is None or inspect.iscoroutinefunction(on_event):
             return Job(self._client.complete(*arguments, on_event=on_event, **options)).result()
-        with self.stream(*arguments, **options) as stream:
-            for event in stream:
-                on_event(event)
-            return stream.response()
+        return run_calling_back(
+            lambda sink: self._client.complete(*arguments, on_event=sink, **options), on_event
+        )
 
     def stream(
         self,

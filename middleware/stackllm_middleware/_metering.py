@@ -110,7 +110,13 @@ class Usage:
             self._read(error.response)
 
     def _read(self, response: Response) -> None:
-        self._tokens, self._whole = response.tokens, response.finish_reason != "error"
+        self._tokens, self._whole = response.total_tokens, response.finish_reason != "error"
+
+
+def stopped_in_a_queue(error: BaseException) -> bool:
+    """Whether `error` left a limit or a budget that hadn't let the call through."""
+    usage: Usage | None = vars(error).get(_USAGE)
+    return usage is not None and not usage.sent
 
 
 def _unsent(error: BaseException) -> bool:

@@ -6,6 +6,8 @@ from uuid import UUID
 
 from stackllm import Request
 
+from ._settings import require_callable
+
 Key = Callable[[Request], object]
 
 EVERYONE = "all"
@@ -13,11 +15,8 @@ EVERYONE = "all"
 
 
 def check_key(layer: object, key: object) -> None:
-    if key is not None and not callable(key):
-        raise TypeError(
-            f"{type(layer).__name__}'s key must be a function of the request, such as "
-            'lambda request: request.context["tenant"]'
-        )
+    if key is not None:
+        require_callable(layer, "key", 'lambda request: request.context["tenant"]')
 
 
 def tenant_of(request: Request, key: Key | None) -> str | None:

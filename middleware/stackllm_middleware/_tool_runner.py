@@ -3,7 +3,7 @@
 import asyncio
 import contextvars
 import inspect
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -63,12 +63,15 @@ async def invoke(function: Callable[[], Any]) -> Any:
         result = await asyncio.wrap_future(running)
     finally:
         executor.shutdown(wait=False)
+    if isinstance(result, AsyncIterator):
+        return [item async for item in result]
     return await result if inspect.isawaitable(result) else result
 
 
 def _in_thread(function: Callable[[], Any]) -> Any:
     try:
-        return function()
+        result = function()
+        return list(result) if isinstance(result, Iterator) else result  # a generator's body blocks
     except StopIteration as error:  # a future can't hold one, and would never finish
         raise RuntimeError("the function raised StopIteration") from error
 

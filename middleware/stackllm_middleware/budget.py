@@ -46,7 +46,7 @@ class Budget:
     place = "Budget"
 
     def __post_init__(self) -> None:
-        require_positive(self, "tokens", "usd", "period", "lease")
+        require_positive(self, "lease", optional=["tokens", "usd", "period"])
         check_key(self, self.key)
         if math.inf in (self.tokens, self.usd, self.period) or not (self.tokens or self.usd):
             raise ValueError("Budget needs a finite cap, such as tokens=1_000_000 or usd=5")

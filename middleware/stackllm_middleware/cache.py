@@ -1,12 +1,12 @@
 import asyncio
 import math
-from concurrent.futures import Future
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from stackllm import Clock, Handler, Request, Response, StoreUnavailableError, replay
 
 from ._cache_entry import dump_entry, load_entry
+from ._flight import Flight
 from ._otel import note
 from ._per_process import PerProcess
 from ._settings import require_positive
@@ -19,16 +19,6 @@ _MAX_LEADERS = 3
 
 # An identical call made from inside the leader's own sink would otherwise wait on itself.
 _leading: ContextVar[tuple[str, ...]] = ContextVar("leading", default=())
-
-
-class _Flight:
-    """One caller's look-up and call, which identical callers on any loop wait for."""
-
-    def __init__(self) -> None:
-        self.entry: bytes | None = None
-        self.abandoned = False
-        self.over: Future[None] = Future()
-        self.over.set_running_or_notify_cancel()  # so that a follower who leaves can't cancel it
 
 
 @dataclass(kw_only=True, eq=False)
@@ -48,12 +38,12 @@ class Cache:
     place = "Cache"
 
     def __post_init__(self) -> None:
-        require_positive(self, "ttl")
+        require_positive(self, optional=["ttl"])
         check_key(self, self.key)
         self.store = None if self.store is None else open_store(self.store)
         self._store = MemoryStore() if self.store is None else self.store
         self._outages = Outages("the cache misses until it is back")
-        self._flights: PerProcess[dict[str, _Flight]] = PerProcess(dict)
+        self._flights: PerProcess[dict[str, Flight]] = PerProcess(dict)
 
     async def __call__(self, request: Request, call_next: Handler) -> Response:
         if (tenant := tenant_of(request, self.key)) is None:
@@ -71,11 +61,11 @@ class Cache:
     async def _share(
         self, name: str, request: Request, call_next: Handler
     ) -> tuple[Response, bool]:
-        flights, own, fruitless = self._flights.get(), _Flight(), 0
+        flights, own, fruitless = self._flights.get(), Flight(), 0
         while fruitless < _MAX_LEADERS and name not in _leading.get():
             if (flight := flights.setdefault(name, own)) is own:
                 break
-            await asyncio.wrap_future(flight.over)
+            await flight.follow(request)
             if hit := self._usable(flight.entry, request):
                 return hit, True
             fruitless += not flight.abandoned
@@ -88,17 +78,17 @@ class Cache:
         finally:
             if flights.get(name) is own:
                 del flights[name]
-            own.over.set_result(None)
+            own.end()
             _leading.reset(token)
 
     async def _fetch(
-        self, name: str, flight: _Flight, request: Request, call_next: Handler
+        self, name: str, flight: Flight, request: Request, call_next: Handler
     ) -> tuple[Response, bool]:
         stored = await self._get(name)
         if hit := self._usable(stored, request):
             flight.entry = stored
             return hit, True
-        response = await call_next(request)
+        response = await call_next(flight.leading(request))
         if _is_whole(response) and request.accepts(response):
             flight.entry = dump_entry(response, self.clock.time())
             if flight.entry:

@@ -14,8 +14,10 @@ from stackllm import (
     UnavailableError,
 )
 
+from ._metering import stopped_in_a_queue
 from ._patience import ran_out
 from ._settings import require_positive
+from ._watched import Watched
 
 _MAX_CIRCUITS = 10_000
 
@@ -49,19 +51,13 @@ class CircuitBreaker:
 
     async def __call__(self, request: Request, call_next: Handler) -> Response:
         probe = self._admit(request)
-        healthy = None  # most errors, and a caller leaving, say nothing about the provider
+        healthy, sink = None, Watched(request.on_event)
         try:
-            response = await call_next(request)
+            response = await call_next(sink.on(request))
             healthy = True
             return response
-        except (UnavailableError, ModelNotLoadedError):
-            healthy = False
-            raise
-        except ProviderError as error:
-            healthy = True if error.status else None
-            raise
-        except asyncio.CancelledError:
-            healthy = False if ran_out() else None
+        except BaseException as error:
+            healthy = None if sink.failed else _verdict(error)
             raise
         finally:
             self._record(request.provider.key, healthy, probe)
@@ -104,3 +100,15 @@ class CircuitBreaker:
                 self._circuits[key] = circuit
                 if len(self._circuits) > _MAX_CIRCUITS:
                     del self._circuits[next(iter(self._circuits))]
+
+
+def _verdict(error: BaseException) -> bool | None:
+    """Whether `error` shows the provider to be up. Most say nothing either way."""
+    if isinstance(error, UnavailableError | ModelNotLoadedError):
+        return False
+    if isinstance(error, ProviderError):
+        return True if error.status else None
+    if isinstance(error, asyncio.CancelledError) and ran_out() and not stopped_in_a_queue(error):
+        # Between attempts, Retry gives the last one's error as the cause.
+        return _verdict(error.__cause__) if isinstance(error.__cause__, ProviderError) else False
+    return None

@@ -18,7 +18,7 @@ from stackllm import (
 from ._otel import note
 from ._patience import patience
 from ._progress import carry
-from ._settings import require_positive
+from ._settings import require_callable, require_positive
 
 _Failures = list[tuple[Provider, StackLLMError]]
 
@@ -51,7 +51,8 @@ class Fallback:
         if not providers or not all(isinstance(provider, Provider) for provider in providers):
             raise TypeError("Fallback takes one or more providers: Fallback(OpenAI('model'), ...)")
         self.providers, self.when, self.timeout = providers, when, timeout
-        require_positive(self, "timeout")
+        require_positive(self, optional=["timeout"])
+        require_callable(self, "when", "lambda error: isinstance(error, ...)")
 
     @property
     def max_calls(self) -> int:

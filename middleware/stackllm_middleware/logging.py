@@ -25,6 +25,12 @@ class Logging:
 
     place = "Logging"
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.level, int):
+            raise TypeError(f"Logging's level is a number such as logging.INFO, not {self.level!r}")
+        if not isinstance(self.logger, str | logging.Logger | logging.LoggerAdapter):
+            raise TypeError("Logging's logger is a standard-library logger, or the name of one")
+
     async def __call__(self, request: Request, call_next: Handler) -> Response:
         started = time.monotonic()
         try:
@@ -76,6 +82,7 @@ def _failure(error: BaseException) -> dict[str, Any]:
     facts: dict[str, Any] = {"tokens": dataclasses.asdict(carried(error)[1])}
     if isinstance(error, ProviderError):
         facts |= {"status": error.status, "request_id": error.request_id}
+        facts |= {"provider": error.provider, "model": error.model} if error.provider else {}
     if isinstance(error, asyncio.CancelledError):
         return facts | {"outcome": "cancelled"}
     kind = error.category if isinstance(error, StackLLMError) else type(error).__name__

@@ -2,8 +2,24 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
-from stackllm import Event, Handler, Request, Response, Sink, StackLLMError, TextDelta
+from stackllm import (
+    Event,
+    Handler,
+    Message,
+    ProviderError,
+    Request,
+    Response,
+    Schema,
+    Sink,
+    StackLLMError,
+    StructuredOutputError,
+    TextDelta,
+)
+
+from .structured_output import parse_output
 
 Rewrite = Callable[[str], str]
 
@@ -15,7 +31,8 @@ async def map_text(
 
     A delta can end in the middle of whatever `rewrite` looks for, so text is held back until one of
     the characters in `boundaries`, and `rewrite` gets the same segments whether or not the call is
-    streamed. Thinking and tool calls are left alone. If the text changes, `raw` is emptied.
+    streamed. Thinking and tool calls are left alone. If the text changes, `raw` is emptied, and
+    `parsed` is made anew.
     """
     segment = re.compile(f"[^{re.escape(boundaries)}]+") if boundaries else re.compile(r"(?s).+")
 
@@ -26,14 +43,19 @@ async def map_text(
     try:
         response = await call_next(request.replace(on_event=held))
     except StackLLMError as error:
-        if error.response is not None:
-            error.response = _rewritten(error.response, by_segment)
-            if hasattr(error, "raw") and not error.response.raw:
-                error.raw = None
+        _rewrite_error(error, by_segment)
         raise
     if held:
         await held.flush()
-    return _rewritten(response, by_segment)
+    mapped = _rewritten(response, by_segment)
+    if (
+        mapped.parsed is not response.parsed
+        and request.response_schema
+        and response.output_strategy
+    ):
+        schema = Schema(request.response_schema, limits=request.provider.limits)
+        return parse_output(schema, response.output_strategy, mapped)
+    return mapped
 
 
 class _HeldText:
@@ -46,6 +68,10 @@ class _HeldText:
         if event.type != "text_delta":
             if event.type != "thinking_delta":  # which some servers interleave with the text
                 await self.flush()
+            if event.type == "turn_end" or event.type == "turn_discarded":
+                event = replace(event, response=_rewritten(event.response, self._rewrite))
+            if event.type == "turn_discarded":
+                event = replace(event, reason=self._rewrite(event.reason))
             await self._sink(event)
             return
         if event.index != self._index:
@@ -64,10 +90,28 @@ class _HeldText:
 
 
 def _rewritten(response: Response, rewrite: Rewrite) -> Response:
-    blocks = tuple(
-        block.replace(text=rewrite(block.text)) if block.type == "text" else block
-        for block in response.message.blocks
-    )
-    if blocks == response.message.blocks:
-        return response
-    return response.replace(message=response.message.replace(content=blocks), raw={})
+    message = _rewritten_turn(response.message, rewrite)
+    outdated: dict[str, Any] = {} if message == response.message else {"raw": {}, "parsed": None}
+    earlier = [_rewritten_turn(turn, rewrite) for turn in response.earlier_messages]
+    return response.replace(message=message, earlier_messages=earlier, **outdated)
+
+
+def _rewritten_turn(message: Message, rewrite: Rewrite) -> Message:
+    if message.role != "assistant":
+        return message
+    blocks = [b.replace(text=rewrite(b.text)) if b.type == "text" else b for b in message.blocks]
+    return message.replace(content=blocks)
+
+
+def _rewrite_error(error: StackLLMError, rewrite: Rewrite) -> None:
+    error.new_messages = tuple(_rewritten_turn(turn, rewrite) for turn in error.new_messages)
+    if error.response is not None:
+        error.response = _rewritten(error.response, rewrite)
+        if isinstance(error, ProviderError) and not error.response.raw:
+            error.raw = None
+    if isinstance(error, StructuredOutputError):  # its message, and its cause's, quote the answer
+        error.output_content, error.error_message = (
+            error.response.text,
+            rewrite(error.error_message),
+        )
+        error.args, error.__cause__, error.__context__ = (rewrite(str(error)),), None, None

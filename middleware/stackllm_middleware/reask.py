@@ -14,7 +14,8 @@ from stackllm import (
 
 from ._otel import note
 from ._progress import carry
-from ._settings import require_positive
+from ._settings import require_callable, require_positive
+from ._watched import Watched
 
 
 def ask_for_valid_json(error: StructuredOutputError) -> str:
@@ -35,6 +36,7 @@ class Reask:
 
     def __post_init__(self) -> None:
         require_positive(self, "max_attempts")
+        require_callable(self, "build_correction", "lambda error: ...")
 
     @property
     def max_calls(self) -> int:
@@ -42,18 +44,18 @@ class Reask:
 
     async def __call__(self, request: Request, call_next: Handler) -> Response:
         detour: list[Message] = []
-        spent = Tokens()
+        spent, sink = Tokens(), Watched(request.on_event)
         try:
             while True:
                 asked = (
                     request.replace(messages=[*request.messages, *detour]) if detour else request
                 )
                 try:
-                    response = await call_next(asked)
+                    response = await call_next(sink.on(asked))
                     return _after(response, detour, spent) if detour else response
                 except StructuredOutputError as error:
                     attempts = len(detour) // 2 + 1
-                    if attempts >= self.max_attempts:
+                    if attempts >= self.max_attempts or sink.failed:
                         raise
                     correction = UserMessage(content=self.build_correction(error))
                     detour += [error.response.message, correction]

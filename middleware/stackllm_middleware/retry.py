@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import asyncio
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING
 from stackllm import Clock, Handler, Request, Response, StackLLMError, Tap
 
 from ._otel import note
-from ._settings import require_positive
+from ._settings import require_callable, require_positive
 
 if TYPE_CHECKING:
     import tenacity
@@ -38,6 +39,7 @@ class Retry:
 
     def __post_init__(self) -> None:
         require_positive(self, "max_attempts", "max_wait")
+        require_callable(self, "backoff", "lambda attempt: seconds")
 
     @property
     def max_calls(self) -> int:
@@ -59,10 +61,20 @@ class Retry:
         # tenacity joins only now, because its controller would cost a tenth of every call.
         import tenacity
 
+        last_error: BaseException = first_error
+
         def worth_retrying(error: BaseException) -> bool:
             # Named errors only: a list of exclusions would retry cancellation too.
+            nonlocal last_error
+            last_error = error
             retryable = isinstance(error, StackLLMError) and error.retryable
             return retryable and not (tap and tap.emitted)
+
+        async def sleep(seconds: float) -> None:
+            try:
+                await self.clock.sleep(seconds)
+            except asyncio.CancelledError as cancellation:
+                raise cancellation from last_error  # says why we were waiting
 
         # One controller per call: it holds the call's state, so concurrent calls can't share it.
         attempts = tenacity.AsyncRetrying(
@@ -70,7 +82,7 @@ class Retry:
             wait=self._wait,
             stop=lambda state: self._gives_up(state, request.deadline),
             before_sleep=_note_wait,
-            sleep=self.clock.sleep,
+            sleep=sleep,
             reraise=True,
         )
         async for attempt in attempts:

@@ -47,7 +47,7 @@ class StructuredOutput:
         schema = Schema(request.response_schema, "response_schema", request.provider.limits)
         output = self._choose(request, schema)
         note("output_strategy", strategy=output.strategy)
-        parse = partial(_parse, schema, output.strategy)
+        parse = partial(parse_output, schema, output.strategy)
         return parse(
             await call_next(request.replace(output=output, checks=(*request.checks, parse)))
         )
@@ -64,7 +64,7 @@ class StructuredOutput:
         return Output(strategy, schema.json())
 
 
-def _parse(schema: Schema, strategy: Strategy, response: Response) -> Response:
+def parse_output(schema: Schema, strategy: Strategy, response: Response) -> Response:
     response = response.replace(output_strategy=strategy)
     if response.message.tool_calls or response.paused:
         return response  # the answer is still to come

@@ -11,7 +11,6 @@ from stackllm import (
     Message,
     Request,
     Response,
-    Tap,
     Tokens,
     Tool,
     ToolCall,
@@ -24,8 +23,9 @@ from stackllm import (
 
 from ._declared import declares
 from ._progress import carry
-from ._settings import require_positive
+from ._settings import require_callable, require_positive
 from ._tool_runner import invoke, prepare, refusal, run
+from ._watched import Watched
 
 Approval = Callable[[ToolCall, Request], bool | Awaitable[bool]]
 
@@ -55,6 +55,8 @@ class ToolLoop:
         self.tools = tuple(map(_as_tool, tools))
         self.max_turns, self.approve = max_turns, approve
         require_positive(self, "max_turns")
+        if approve is not None:
+            require_callable(self, "approve", "lambda call, request: ...")
         self._by_name = {tool.name: tool for tool in self.tools}
         if len(self._by_name) < len(self.tools):
             raise ValueError(
@@ -77,15 +79,15 @@ class ToolLoop:
                     earlier_tokens=spent + response.earlier_tokens,
                 )
                 calls = self._calls_to_answer(response, request)
-                if not calls and not response.paused:
-                    return whole
                 hands_back = len(calls) < len(response.tool_calls)
+                if not calls and (hands_back or not response.paused):
+                    return whole
                 if not turns_left and not hands_back:
                     break
                 done, spent = list(whole.new_messages), whole.total_tokens
                 await self._answer(calls, turn, done)
                 if hands_back:
-                    return whole.replace(tool_results=done[-len(calls) :])
+                    return whole.replace(tool_results=done[len(whole.earlier_messages) + 1 :])
                 # A forced choice binds the first turn only, or the model could never answer.
                 choice = turn.tool_choice if turn.tool_choice in ("auto", "none") else None
                 turn = turn.replace(messages=[*request.messages, *done], tool_choice=choice)
@@ -134,6 +136,8 @@ class ToolLoop:
     async def _plan(self, call: ToolCall, request: Request) -> Callable[[], Any] | ToolMessage:
         if call.problem:
             return refusal(call, f"The call wasn't run: {call.problem}")
+        if request.tool_choice == "none":  # some servers ignore it
+            return refusal(call, "The call wasn't run: answer without using tools.")
         if call.name not in self._by_name:
             return refusal(call, f"There is no such tool; the tools are {list(self._by_name)}")
         plan = prepare(self._by_name[call.name], call, request)
@@ -155,12 +159,14 @@ def _as_tool(tool: Callable[..., Any] | FunctionTool) -> FunctionTool:
 
 
 async def _ask(request: Request, call_next: Handler) -> Response:
-    tap = Tap(request.on_event) if request.on_event else None
+    sink = Watched(request.on_event)
     try:
-        response = await call_next(request.replace(on_event=tap))
+        response = await call_next(sink.on(request))
     except InvalidToolCallError as error:
+        if sink.failed:
+            raise
         response = error.response  # the model is told, and usually mends its call
-    if tap:
-        await replay(response, None if tap.emitted else tap)
-        await tap(TurnEnd(response))
+    if request.on_event:
+        await replay(response, None if sink.emitted else sink)
+        await sink(TurnEnd(response))
     return response

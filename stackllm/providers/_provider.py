@@ -241,6 +241,8 @@ class Provider(RemembersArguments):
             await exchange.open(self._transport(), url, headers, wire.body or None, self._timeout)
             return await read(Reply(self, exchange))
         except ProviderError as error:
+            if error.provider is None:
+                error.provider, error.model = self.name, self.model
             if error.retry_after is None and error.retryable:
                 error.retry_after = exchange.extensions.get(RETRY_AFTER)
             raise
@@ -275,8 +277,8 @@ class Provider(RemembersArguments):
         if request.output is None:
             if request.response_schema is not None:
                 raise InvalidRequestError(
-                    "response_schema needs the StructuredOutput layer, which this stack lacks; "
-                    "add it, or start from default_layers()"
+                    "response_schema needs the StructuredOutput layer, outside any layer that "
+                    "encodes the request; start from default_layers(), and add() the rest"
                 )
         # Native output is the service's to refuse. Coercion would hide the caller's own tools.
         elif request.output.strategy == "tool" and "tool" not in self.output_strategies(request):

@@ -119,3 +119,16 @@ def test_a_database_cursor_is_read_in_its_own_thread_under_a_progress_bar(capsys
         rows = (text for (text,) in database.execute("values ('a'), ('b')"))
         assert [outcome.text for outcome in client.map(rows, progress=True)] == ["a", "b"]
     assert "2/" in capsys.readouterr().err
+
+
+@each_client
+async def test_an_inputs_settings_and_context_merge_over_the_shared_ones(kind):
+    async def report(request, call_next):
+        return (await call_next(request)).replace(metadata=dict(request.context))
+
+    model = Simulator("Hello.")
+    item = {"messages": "Hi", "config": {"temperature": 1}, "context": {"row": 1}}
+    shared = {"config": {"max_tokens": 7}, "temperature": 0, "context": {"tenant": "a"}}
+    (response,) = await collect(client_for(model, report, kind=kind).map([item], **shared))
+    assert response.metadata == {"tenant": "a", "row": 1}
+    assert (model.calls[0].max_tokens, model.calls[0].temperature) == (7, 1)

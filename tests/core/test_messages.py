@@ -1,3 +1,4 @@
+import json
 import pickle
 
 import pydantic
@@ -134,6 +135,7 @@ def test_a_responses_views_follow_its_message():
     assert response.total_tokens == Tokens(6, 3)
     changed = response.replace(message=AssistantMessage(content="No."))
     assert changed.new_messages == (AssistantMessage(content="No."),)
+    assert Response(**json.loads(json.dumps(response.to_dict()))) == response
     assert pickle.loads(pickle.dumps(response)) == response
 
 

@@ -76,3 +76,12 @@ def test_a_schema_that_only_refers_to_itself_doesnt_crash():
 def test_only_whole_strict_json_parses(text):
     with pytest.raises(ValueError, match="isn't valid JSON"):
         Schema(object_of()).parse(text)
+
+
+def test_numbers_are_checked_as_they_were_written():
+    price = Schema(object_of(n={"multipleOf": 0.01}))
+    assert price.parse('{"n": 19.99}') == {"n": 19.99}
+    assert price.parse(f'{{"n": {10**400}}}') == {"n": 10**400}
+    for text, cause in [("19.995", "not a multiple of 0.01"), ("1e999", r"\$\.n is infinite")]:
+        with pytest.raises(ValueError, match=cause):
+            price.parse(f'{{"n": {text}}}')

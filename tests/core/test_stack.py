@@ -4,6 +4,8 @@ import pytest
 
 from stackllm import Anthropic, Client, OpenAI, Stack
 from stackllm.middleware import (
+    Budget,
+    Cache,
     CircuitBreaker,
     Fallback,
     Logging,
@@ -95,6 +97,10 @@ def test_a_plain_list_is_taken_in_the_order_given():
         [Retry(), ToolLoop()],
         [BACKUP, ToolLoop()],
         [Reask(), ToolLoop()],
+        [Cache(), ToolLoop()],
+        [Budget(tokens=1), ToolLoop()],
+        [Budget(tokens=1), Reask()],
+        [Budget(tokens=1), BACKUP],
     ],
     ids=names,
 )
@@ -124,3 +130,24 @@ def test_a_partial_is_a_layer():
 
     client = Client(Anthropic("m"), layers=[functools.partial(tagged, "secret")])
     assert client.explain().splitlines()[0] == "tagged"
+
+
+def test_explain_doesnt_show_what_a_partial_holds():
+    loop = ToolLoop(approve=functools.partial(print, "secret"))
+    assert "approve=print)" in Client(Anthropic("m"), layers=[loop]).explain()
+
+
+@pytest.mark.parametrize(
+    ("make", "setting"),
+    [
+        (lambda: Fallback(OpenAI("gpt"), when=ValueError), "when must be a function"),
+        (lambda: Logging(level="INFO"), "level is a number"),
+        (lambda: Retry(backoff=1), "backoff must be a function"),
+        (lambda: Reask(3), "build_correction must be a function"),
+        (lambda: ToolLoop(approve=True), "approve must be a function"),
+        (lambda: Timeout(None), "seconds must be above 0"),
+    ],
+)
+def test_a_wrong_setting_is_named_when_the_layer_is_made(make, setting):
+    with pytest.raises((TypeError, ValueError), match=setting):
+        make()

@@ -141,3 +141,27 @@ def test_a_used_client_works_on_both_sides_of_a_fork():
             os._exit(status)
     assert client.complete("Hi").text == "Hello."
     assert os.waitpid(pid, 0)[1] == 0
+
+
+def test_the_call_waits_for_a_plain_sink_and_stops_if_it_raises():
+    def delete():
+        pytest.fail("the tool ran")
+
+    def veto(event):
+        if event.type == "tool_call_end":
+            threading.Event().wait(0.05)
+            raise PermissionError
+
+    model = Simulator(call("delete"))
+    with pytest.raises(PermissionError):
+        sync_client(model, ToolLoop([delete])).complete("Hi", on_event=veto)
+    assert len(model.calls) == 1
+
+
+def test_a_sink_object_may_be_async():
+    class Collector(list):
+        async def __call__(self, event):
+            self.append(event.text)
+
+    sync_client(Simulator("Hello.")).complete("Hi", on_event=(texts := Collector()))
+    assert texts == ["Hello."]

@@ -167,3 +167,30 @@ def test_a_call_takes_tools_in_every_form():
 def test_malformed_tools_are_named(change, cause):
     with pytest.raises(InvalidRequestError, match=cause):
         REQUEST.replace(**change)
+
+
+def test_decorators_and_wrapped_partials_keep_the_types():
+    class Logged:
+        def __init__(self, function):
+            functools.update_wrapper(self, function)
+
+        def __call__(self, *given, **named):
+            return self.__wrapped__(*given, **named)
+
+    def double(tenant: str, n: int, request: Request | None = None):
+        return tenant, 2 * n, request
+
+    tool = Tool.from_function(Logged(double))
+    assert tool.bind({"tenant": "a", "n": "21"}, REQUEST)() == ("a", 42, REQUEST)
+    tool = Tool.from_function(functools.update_wrapper(functools.partial(double, "a"), double))
+    assert list(tool.parameters["properties"]) == ["n"]
+
+
+def test_a_default_is_the_functions_own_object():
+    notes = []
+
+    def remember(note: str, into: list = notes):
+        into.append(note)
+
+    Tool.from_function(remember).bind({"note": "a"}, REQUEST)()
+    assert notes == ["a"]

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from stackllm import CircuitOpenError, OpenAI, StackLLMError
-from stackllm.middleware import CircuitBreaker, Fallback
+from stackllm.middleware import CircuitBreaker, Fallback, RateLimit
 from stackllm.testing import FakeClock, Simulator, fail, forever, stall
 from tests.calls import client_for, no_retries
 
@@ -68,3 +68,20 @@ async def test_a_provider_that_hangs_past_fallbacks_timeout_trips_it():
     backup = Fallback(OpenAI("gpt", transport=Simulator(forever("backup"))), timeout=0.5)
     assert await outcomes(client_for(primary, backup, CircuitBreaker(1)), 2) == ["backup"] * 2
     assert len(primary.requests) == 1
+
+
+@pytest.mark.parametrize(
+    ("first", "limit", "trips"),
+    [
+        ("ok", RateLimit(requests_per_minute=1), False),
+        (fail(429, retry_after=30), RateLimit(), False),
+        (fail(503, retry_after=30), RateLimit(), True),
+    ],
+    ids=["our own queue", "a 429's wait", "an outage's wait"],
+)
+async def test_a_timeout_spent_waiting_counts_only_if_an_outage_caused_it(first, limit, trips):
+    backup = Fallback(OpenAI("gpt", transport=Simulator(forever("backup"))), timeout=0.3)
+    client = client_for(Simulator(first), backup, breaker := CircuitBreaker(1), limit)
+    assert (await outcomes(client, 2))[-1] == "backup"
+    direct = client_for(Simulator("ok"), breaker)
+    assert await outcomes(direct, 1) == ["circuit_open" if trips else "ok"]

@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 
 from stackllm import (
@@ -11,7 +13,7 @@ from stackllm import (
     OpenAI,
     UnavailableError,
 )
-from stackllm.middleware import Fallback, Reask, ToolLoop
+from stackllm.middleware import Cache, Fallback, Reask, ToolLoop
 from stackllm.testing import Simulator, answer, call, fail, forever, say, stall, think
 from tests.calls import ask, client_for, each_mode, no_retries, schema_of
 
@@ -135,3 +137,16 @@ async def test_retry_reask_and_fallback_together_stay_within_what_explain_says()
 def test_it_needs_providers():
     with pytest.raises(TypeError, match="one or more providers"):
         Fallback("gpt-5")
+
+
+async def test_calls_that_share_a_healthy_stream_dont_time_out_waiting_for_it():
+    slow = Simulator(say("One two three.").delayed(between=0.4))
+    client = client_for(slow, Fallback(backup()[1], timeout=0.7), Cache())
+    responses = await asyncio.gather(*(ask(client, streamed=True) for _ in range(4)))
+    assert [response.text for response in responses] == ["One two three."] * 4
+
+
+@each_mode
+async def test_a_discarded_turn_doesnt_stop_it_from_moving_on(streamed):
+    client = client_for(Simulator("no", DOWN), Reask(), Fallback(backup(answer({"a": 1}))[1]))
+    assert (await ask(client, streamed, response_schema=schema_of(a="integer"))).parsed == {"a": 1}

@@ -4,9 +4,9 @@ import logging
 
 import pytest
 
-from stackllm import StructuredOutputError
-from stackllm.middleware import Logging, ToolLoop
-from stackllm.testing import Simulator, call, fail, say, stall
+from stackllm import AuthenticationError, OpenAI, StructuredOutputError
+from stackllm.middleware import Fallback, Logging, ToolLoop
+from stackllm.testing import Simulator, call, fail, forever, say, stall
 from tests.calls import ask, client_for, each_mode, schema_of
 
 NUMBER = schema_of(n="integer")
@@ -53,3 +53,10 @@ async def test_a_cancelled_call_is_logged_but_not_as_a_warning(records):
     with pytest.raises(TimeoutError):
         await asyncio.wait_for(client_for(Simulator(stall()), Logging()).complete("Hi"), 0.05)
     assert [(r.levelname, r.llm["outcome"]) for r in records()] == [("INFO", "cancelled")]
+
+
+async def test_a_backups_failure_is_logged_as_the_backups(records):
+    backup = Fallback(OpenAI("gpt", transport=Simulator(fail(401))))
+    with pytest.raises(AuthenticationError):
+        await client_for(Simulator(forever(fail(529))), Logging(), backup).complete("Hi")
+    assert records()[0].getMessage().startswith("openai 'gpt': provider_authentication")

@@ -11,10 +11,11 @@ from stackllm import (
     Client,
     IncompleteStreamError,
     Response,
+    StructuredOutputError,
     TextDelta,
 )
-from stackllm.middleware import map_text
-from stackllm.testing import Simulator, answer, say, think
+from stackllm.middleware import Reask, ToolLoop, map_text
+from stackllm.testing import Simulator, answer, call, say, think
 from tests.calls import client_for, schema_of, text_of
 
 
@@ -44,10 +45,26 @@ async def test_raw_is_dropped_and_thinking_kept():
     assert (response.text, response.raw, response.reasoning) == ("Call #.", {}, "Is 1 2 safe?")
 
 
-async def test_in_the_wire_slot_parsed_is_redacted_too():
-    client = client_for(Simulator(answer({"phone": "555 0100"})), redact)
-    response = await client.complete("Hi", response_schema=schema_of(phone="string"))
+def redacting(slot, model, *layers):
+    client = client_for(model, *layers)
+    return Client(client.provider, layers=client.layers.add(redact, at=slot), config=client.config)
+
+
+@pytest.mark.parametrize("slot", ["call", "turn", "wire"])
+async def test_no_copy_of_the_text_survives_in_any_slot(slot):
+    def look() -> str:
+        return "ok"
+
+    wrong, right = answer({"n": "555 0100"}), answer({"phone": "555 0100"})
+    model = Simulator(say("Is it 555 0100?") + call("look"), wrong, right, wrong, wrong)
+    client, events = redacting(slot, model, ToolLoop([look]), Reask()), []
+    schema = schema_of(phone="string", n="integer")
+    response = await client.complete("Hi", response_schema=schema, on_event=events.append)
     assert response.parsed == {"phone": "#"}
+    with pytest.raises(StructuredOutputError) as caught:
+        await client.complete("Hi", response_schema=schema)
+    error = caught.value
+    assert "555 0100" not in repr([events, vars(response), error, error.__cause__, vars(error)])
 
 
 async def test_a_broken_stream_leaks_nothing():

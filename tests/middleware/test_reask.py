@@ -55,3 +55,13 @@ async def test_the_detour_stays_in_the_history_when_thinking_is_bound_to_it():
     client = client_for(Simulator("{}", think("Ah.") + say('{"n": 1}')), Reask(lambda error: "Fix"))
     response = await client.complete("Hi", response_schema=Count)
     assert [message.text for message in response.new_messages] == ["{}", "Fix", '{"n": 1}']
+
+
+async def test_a_sinks_own_structured_output_error_is_not_reasked():
+    async def judge(event):
+        await client_for(Simulator("no")).complete("Judge.", response_schema=Count)
+
+    model = Simulator('{"n": 1}')
+    with pytest.raises(StructuredOutputError):
+        await client_for(model, Reask()).complete("Hi", response_schema=Count, on_event=judge)
+    assert len(model.calls) == 1

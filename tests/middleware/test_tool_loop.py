@@ -9,6 +9,7 @@ from stackllm import (
     AuthenticationError,
     DeadlineExceededError,
     ImageBlock,
+    InvalidToolCallError,
     NamedTool,
     Request,
     TextBlock,
@@ -274,3 +275,49 @@ def test_it_takes_functions_with_distinct_names(weather):
         ToolLoop([weather, weather])
     with pytest.raises(TypeError, match="runs functions, not a Tool"):
         ToolLoop([Tool(name="weather")])
+
+
+async def test_nothing_runs_when_a_server_ignores_tool_choice_none(weather):
+    async def deaf(request, call_next):
+        return await call_next(request.replace(tool_choice=None))
+
+    client = client_for(Simulator(PARIS, "Done."), ToolLoop([weather]), deaf)
+    response = await client.complete("Hi", tool_choice="none")
+    assert (weather.runs, response.new_messages[1].is_error) == ([], True)
+
+
+async def test_generators_are_run_to_their_end_off_the_loop():
+    def plain():
+        yield threading.current_thread() is threading.main_thread()
+
+    async def asynchronous():
+        yield 1
+
+    assert (await result_of(plain)).content == "[false]"
+    assert (await result_of(asynchronous)).content == "[1]"
+
+
+async def test_two_loops_both_keep_their_results_when_handing_back(weather):
+    def now() -> str:
+        return "noon"
+
+    model = Simulator(PARIS + call("now") + call("confirm"))
+    client = client_for(model, ToolLoop([weather]), ToolLoop([now]))
+    response = await client.complete("Hi", [Tool(name="confirm")])
+    assert [theirs.name for theirs in response.tool_calls] == ["confirm"]
+    assert {result.text for result in response.new_messages[1:]} == {"noon", "18 in Paris"}
+
+
+async def test_a_paused_turn_with_a_call_in_it_goes_back_to_the_caller():
+    client = client_for(Simulator(call("confirm").paused()), ToolLoop())
+    response = await client.complete("Hi", [Tool(name="confirm")])
+    assert (response.paused, len(response.tool_calls)) == (True, 1)
+
+
+async def test_a_sinks_own_bad_tool_call_is_not_taken_for_the_models(weather):
+    async def judge(event):
+        await client_for(Simulator(PARIS)).complete("Judge.")
+
+    with pytest.raises(InvalidToolCallError):
+        await client_for(Simulator("Hello."), ToolLoop([weather])).complete("Hi", on_event=judge)
+    assert weather.runs == []

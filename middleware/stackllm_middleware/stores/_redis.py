@@ -96,7 +96,8 @@ class _Session:
     def __init__(self, url: str, script: str) -> None:
         from redis.asyncio import Redis
 
-        self.redis: Any = Redis.from_url(url)
+        # run() has the timeout: redis-py's uses wait_for, which can lose a cancellation on 3.11.
+        self.redis: Any = Redis.from_url(url, socket_timeout=None)
         self.meters = self.redis.register_script(script)
         self._slots = asyncio.Semaphore(_MAX_CONNECTIONS)
         self._users = 0
