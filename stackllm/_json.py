@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from pydantic_core import from_json, to_json
+from pydantic_core import SchemaSerializer, from_json
 
 from ._errors import InvalidRequestError
 
@@ -13,11 +13,14 @@ Json = dict[str, Any]
 PARSER_DEPTH = 200
 """The nesting at which the parser itself gives up."""
 
+# pydantic_core.to_json does the same, but sets itself up anew for every call.
+_to_json = SchemaSerializer({"type": "any"}, {"ser_json_inf_nan": "constants"}).to_json
+
 
 def dumps(value: Any, where: str) -> bytes:
     """Compact UTF-8 JSON in the given key order. `where` names the value in an error."""
     try:
-        data = to_json(value)
+        data = _to_json(value)
         if b"NaN" in data or b"Infinity" in data:  # usually inside a string, so look closer
             from_json(data, allow_inf_nan=False)
     except ValueError as error:
@@ -80,6 +83,6 @@ def _problems(value: Any, path: str, depth: int = 0) -> Iterator[str]:
             yield f"{path} has a lone surrogate, {value[error.start]!a}, at character {error.start}"
     elif not isinstance(value, int | float | None):
         try:
-            to_json(value)
+            _to_json(value)
         except ValueError:
             yield f"{path} is of type {type(value).__name__}"

@@ -212,8 +212,10 @@ def parse_messages(messages: Messages) -> tuple[Message, ...]:
         raise InvalidRequestError(
             f"messages must be a string or a list of messages, not {type(messages).__name__}"
         )
-    given: Iterable[Any] = messages
-    return tuple([m if type(m) in _KINDS else _parse(m, i) for i, m in enumerate(given)])
+    given: tuple[Any, ...] = tuple(messages)
+    if _KINDS.issuperset(map(type, given)):
+        return given
+    return tuple([_parse(message, position) for position, message in enumerate(given)])
 
 
 def _parse(message: object, position: int) -> Message:

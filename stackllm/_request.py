@@ -14,7 +14,7 @@ from ._headers import parse_headers
 from ._json import Json
 from ._messages import Message, Messages, parse_messages
 from ._response import Response, Strategy
-from ._routing import for_provider, inherited_keys
+from ._routing import for_provider
 from ._tools import ServerTool, Tool, ToolChoice, Tools, parse_tool_choice, parse_tools
 from ._wire import Wire
 
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from .providers import Provider
 
 SchemaLike = Mapping[str, Any] | type[Any]
+_NO_CONTEXT: Mapping[str, Any] = MappingProxyType({})
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ class Request:
             headers=parse_headers(headers),
             context=_parse_context(context),
             on_event=on_event,
-            _inherited=inherited_keys(provider.config, own),
+            _own_config=own,
             _validated=False,
         )
 
@@ -110,7 +111,7 @@ class Request:
         """
         if provider is self.provider:
             return self
-        changes = for_provider(self, provider, self.__dict__["_inherited"])
+        changes = for_provider(self, provider, self.__dict__["_own_config"])
         return self._with(changes | {"provider": provider, "wire": None, "_validated": False})
 
     def validate(self) -> None:
@@ -130,7 +131,7 @@ class Request:
 
     def _with(self, changes: Json) -> Self:
         copy = object.__new__(type(self))
-        copy.__dict__.update(self.__dict__, **changes)
+        object.__setattr__(copy, "__dict__", self.__dict__ | changes)
         return copy
 
 
@@ -148,9 +149,11 @@ def _parse_schema(schema: object) -> SchemaLike | None:
 
 
 def _parse_context(context: Mapping[str, Any] | None) -> Mapping[str, Any]:
-    if not isinstance(context, Mapping | None):
+    if context is None:
+        return _NO_CONTEXT
+    if not isinstance(context, Mapping):
         raise InvalidRequestError(f"context must be a dict, not {type(context).__name__}")
-    return MappingProxyType(dict(context or {}))
+    return MappingProxyType(dict(context))
 
 
 _PARSERS: dict[str, Callable[[Any], object]] = {

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from ._config import RuntimeConfig
 from ._headers import is_secret_header, parse_headers
+from ._json import Json
 from ._messages import Message
 from ._tools import Tool
 
@@ -13,24 +14,16 @@ if TYPE_CHECKING:
     from ._request import Request
     from .providers import Provider
 
-Keys = tuple[set[str], set[str]]
-"""Names of declared fields, and names of extras."""
 
+def for_provider(request: Request, new: Provider, given: RuntimeConfig) -> dict[str, Any]:
+    """The fields of `request` that change when `new` takes it over.
 
-def inherited_keys(defaults: RuntimeConfig, own: RuntimeConfig) -> Keys:
-    """The settings that a call has only because its provider has them."""
-    return (
-        defaults.declared().keys() - own.declared().keys(),
-        defaults.extras.keys() - own.extras.keys(),
-    )
-
-
-def for_provider(request: Request, new: Provider, inherited: Keys) -> dict[str, Any]:
-    """The fields of `request` that change when `new` takes it over."""
+    `given` is the call's config as it was before the provider's was put under it.
+    """
     old = request.provider
     same_format = new.wire_format == old.wire_format
-    declared = _own(request.config.declared(), old.config.declared(), inherited[0])
-    extras = _own(request.config.extras, old.config.extras, inherited[1]) if same_format else {}
+    declared = _own(request.config.declared(), old.config.declared(), given.declared())
+    extras = _own(request.config.extras, old.config.extras, given.extras) if same_format else {}
     own = RuntimeConfig(**declared, extras=extras)
     headers = {
         name: value
@@ -40,7 +33,7 @@ def for_provider(request: Request, new: Provider, inherited: Keys) -> dict[str, 
     changes = {
         "config": new.config.merge(own),
         "headers": parse_headers(headers),
-        "_inherited": inherited_keys(new.config, own),
+        "_own_config": own,
     }
     if not same_format:
         changes["messages"] = tuple(map(_without_extras, request.messages))
@@ -51,9 +44,11 @@ def for_provider(request: Request, new: Provider, inherited: Keys) -> dict[str, 
     return changes
 
 
-def _own(settings: dict[str, Any], defaults: dict[str, Any], inherited: set[str]) -> dict[str, Any]:
-    # An inherited setting that a layer has since changed belongs to the call.
-    return {k: v for k, v in settings.items() if k not in inherited or v != defaults[k]}
+def _own(settings: Json, defaults: Json, given: Json) -> Json:
+    # A provider's setting that a layer has since changed belongs to the call.
+    return {
+        k: v for k, v in settings.items() if k in given or k not in defaults or v != defaults[k]
+    }
 
 
 def _without_extras(message: Message) -> Message:

@@ -63,11 +63,8 @@ class Usage:
     call cancelled in the queue cost nothing, and what one cancelled while settling did cost.
     """
 
-    def __init__(self) -> None:
-        self.sent = False
-        self._generated = False
-        self._tokens = Tokens()
-        self._whole = False
+    sent = _generated = _whole = False
+    _tokens = Tokens()
 
     async def measure(self, request: Request, call_next: Handler) -> Response:
         tap = Tap(request.on_event) if request.on_event else None

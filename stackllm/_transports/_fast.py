@@ -96,7 +96,7 @@ class FastTransport(Transport):
         proxy, tls = pool.routes[origin]
         target = _url(origin, url.raw_path)
         options: dict[str, Any] = {
-            "headers": request.headers.multi_items(),
+            "headers": dict(request.headers.items()),
             "allow_redirects": False,
             "proxy": proxy,
             "ssl": tls,

@@ -28,14 +28,15 @@ def history(request: Request, valid_id: re.Pattern[str] | None = None) -> list[M
     renamed: dict[str, str] = {}
     for message in request.messages:
         if message.role == "assistant":
-            if message.origin not in (None, name) and not _is_portable(message):
+            origin = message.origin
+            if origin is not None and origin != name and not _is_portable(message):
                 message = _portable(message)
             # A compatible server may need its own odd ids back. The vendor itself issues none.
-            pattern = None if message.origin == name and not hosted else valid_id
+            pattern = None if origin == name and not hosted else valid_id
             if renamed := _new_ids(message, pattern, seen):
                 message = message.replace(content=[_renamed(b, renamed) for b in message.blocks])
         elif message.role == "tool":
-            if message.tool_call_id in renamed:
+            if renamed and message.tool_call_id in renamed:
                 message = message.replace(tool_call_id=renamed[message.tool_call_id])
             if messages[-1].role == "system":  # nothing may come between a call and its result
                 messages.insert(_end_of_turns(messages), message)
@@ -84,12 +85,14 @@ def _new_ids(
 ) -> dict[str, str]:
     """Replacements for those of the turn's ids that need one. Adds the turn's ids to `seen`."""
     renamed = {}
-    for call in turn.tool_calls:
-        if call.id in seen or (valid_id and not valid_id.fullmatch(call.id)):
-            new = _digest(call.id)
-            # Counting the ids before it keeps the result the same as the conversation grows.
-            renamed[call.id] = _digest(f"{new} {len(seen)}") if new in seen else new
-        seen.add(renamed.get(call.id, call.id))
+    for block in () if isinstance(content := turn.content, str) else content:
+        if block.type == "tool_use":
+            sent = given = block.id
+            if given in seen or (valid_id and not valid_id.fullmatch(given)):
+                new = _digest(given)
+                # Counting the ids before it keeps the result the same as the conversation grows.
+                sent = renamed[given] = _digest(f"{new} {len(seen)}") if new in seen else new
+            seen.add(sent)
     return renamed
 
 

@@ -2,7 +2,7 @@
 
 import ssl
 import zlib
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Mapping
 from functools import lru_cache
 from typing import Any, cast
 
@@ -10,6 +10,7 @@ import httpx
 
 from .._errors import InvalidRequestError, InvalidResponseError, ProviderError, UnavailableError
 from .._json import excerpt
+from ._endpoint import Endpoint
 from ._failure import request_id_in
 from ._gzip import Inflater
 
@@ -24,14 +25,17 @@ _url = lru_cache(maxsize=256)(httpx.URL)
 class Exchange:
     """Talks to the transport directly: an httpx client would add cookies, redirects and time."""
 
-    def __init__(self, source: str, max_bytes: int, secrets: Callable[[], Sequence[str]]) -> None:
+    def __init__(
+        self, source: str, max_bytes: int, endpoint: Endpoint, call_headers: Mapping[str, str]
+    ) -> None:
         self.status: int | None = None
         self.headers: dict[str, str] = {}
         self.extensions: dict[str, Any] = {}
         self._source = source
         self._limit = max_bytes
         self._received = self._inflated = 0
-        self._secrets = secrets
+        self._endpoint = endpoint
+        self._call_headers = call_headers
         self._response: httpx.Response | None = None
         self._chunks: AsyncIterator[bytes] | None = None
         self._inflater: Inflater | None = None
@@ -94,7 +98,7 @@ class Exchange:
 
     def scrub(self, data: bytes) -> bytes:
         """`data` without our credentials, which some servers quote back in their errors."""
-        for secret in self._secrets():
+        for secret in self._endpoint.secrets(self._call_headers):
             data = data.replace(secret.encode(), b"[redacted]")
         return data
 

@@ -233,9 +233,7 @@ class Provider(RemembersArguments):
         secrets = endpoint.secret_headers | secret_headers(call_headers)
         if not secrets and self._custom_transport is None and self._is_hosted():
             self._refuse_keyless_call()
-        exchange = Exchange(
-            self.name, self.limits.max_reply_bytes, lambda: endpoint.secrets(call_headers)
-        )
+        exchange = Exchange(self.name, self.limits.max_reply_bytes, endpoint, call_headers)
         try:
             url, headers = endpoint.url(wire.path), {**wire.headers, **secrets}
             await exchange.open(self._transport(), url, headers, wire.body or None, self._timeout)

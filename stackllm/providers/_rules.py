@@ -1,14 +1,18 @@
 """What every provider refuses before sending."""
 
+import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from functools import lru_cache
 from typing import NoReturn
 
 from .._errors import InvalidRequestError, UnsupportedContentBlockError
+from .._json import dumps
+from .._limits import Limits
 from .._messages import AssistantMessage, Message, ToolMessage, UserMessage
 from .._request import Request
 from .._schema import Schema
-from .._tools import NamedTool, ServerTool
+from .._tools import NamedTool, ServerTool, Tool
 
 
 def check_request(request: Request, tool_name: re.Pattern[str]) -> None:
@@ -48,6 +52,11 @@ def _check_ends(request: Request) -> None:
 def _check_turns(request: Request) -> None:
     unanswered: dict[str, int] = {}
     for position, message in enumerate(request.messages):
+        if message.role == "assistant":
+            if unanswered:
+                break
+            _check_assistant(message, position, unanswered)
+            continue
         if message.role == "tool":
             if unanswered.pop(message.tool_call_id, None) is None:
                 refuse(
@@ -61,9 +70,7 @@ def _check_turns(request: Request) -> None:
             continue
         elif unanswered:
             break
-        if message.role == "assistant":
-            _check_assistant(message, position, unanswered)
-        elif type(message.content) is not str or not message.content:
+        if type(content := message.content) is not str or not content:
             _check_input(request, message, position)
     for call_id, position in unanswered.items():
         refuse(
@@ -74,10 +81,10 @@ def _check_turns(request: Request) -> None:
 
 
 def _check_assistant(message: AssistantMessage, position: int, calls: dict[str, int]) -> None:
-    hand_written = message.origin is None
-    if hand_written and not message.content:
+    hand_written, content = message.origin is None, message.content
+    if hand_written and not content:
         refuse(position, "is an assistant turn with no content and no tool calls; leave it out")
-    for index, block in enumerate(() if isinstance(message.content, str) else message.content):
+    for index, block in enumerate(() if isinstance(content, str) else content):
         if block.type == "tool_use":
             if block.arguments is None and block.problem is None:
                 refuse(
@@ -113,30 +120,41 @@ def _refuse_empty_text(position: int, index: int) -> NoReturn:
 
 def _check_tools(request: Request, tool_name: re.Pattern[str]) -> None:
     provider = request.provider
-    names: list[str] = []
+    names: dict[str, None] = {}
     for index, tool in enumerate(request.tools):
-        where = f"tools[{index}]"
         if isinstance(tool, ServerTool):
             if tool.wire_format != provider.wire_format:
                 raise InvalidRequestError(
-                    f"{where} is {tool.wire_format}'s server tool {tool.name!r}, "
+                    f"tools[{index}] is {tool.wire_format}'s server tool {tool.name!r}, "
                     f"which {provider.name} doesn't have"
                 )
             if "name" not in tool.definition:  # toolsets have none, and may repeat
                 continue
         elif not tool_name.fullmatch(tool.name):
             raise InvalidRequestError(
-                f"{where}.name is {tool.name!r}, but {provider.name} needs {tool_name.pattern}"
+                f"tools[{index}].name is {tool.name!r}, "
+                f"but {provider.name} needs {tool_name.pattern}"
             )
-        else:
-            Schema(tool.parameters, f"{where}.parameters", provider.limits)
         if tool.name in names:
-            raise InvalidRequestError(f"{where} repeats the name {tool.name!r}; names must differ")
-        names.append(tool.name)
+            raise InvalidRequestError(f"tools[{index}] repeats the name {tool.name!r}; rename one")
+        names[tool.name] = None
+    if schemas := [
+        {"parameters": t.parameters} if isinstance(t, Tool) else {} for t in request.tools
+    ]:
+        _check_schemas(dumps(schemas, "tools"), provider.limits.max_schema_depth)
     _check_choice(request, names)
 
 
-def _check_choice(request: Request, names: Sequence[str]) -> None:
+# Every turn of a conversation has the same tools. The key is their bytes, since a dict can change.
+@lru_cache(maxsize=64)
+def _check_schemas(tools: bytes, max_depth: int) -> None:
+    limits = Limits(max_schema_depth=max_depth)
+    for index, tool in enumerate(json.loads(tools)):
+        if tool:
+            Schema(tool["parameters"], f"tools[{index}].parameters", limits)
+
+
+def _check_choice(request: Request, names: Collection[str]) -> None:
     choice = request.tool_choice
     if choice == "required" and not request.tools:
         raise InvalidRequestError("tool_choice is 'required', but there are no tools; pass some")

@@ -184,3 +184,16 @@ async def test_nothing_in_a_store_holds_a_credential(redis_server):
         stored = b"".join(key + raw.dump(key) for key in raw.scan_iter())
     assert b"one two" in stored
     assert secret.encode() not in stored
+
+
+async def test_a_read_from_redis_never_swallows_a_cancellation(redis_server):
+    store = RedisStore(redis_server.url)
+    for steps in range(12):
+        await store.get("a", 0)
+        task = asyncio.create_task(store.get("a", 0))
+        for _ in range(steps):
+            await asyncio.sleep(0)
+        asked = task.cancel()
+        await asyncio.wait([task])
+        assert task.cancelled() == asked
+    await store.aclose()

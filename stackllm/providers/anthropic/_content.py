@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..._blocks import TextBlock, ThinkingBlock, ToolCall
+from ..._blocks import ThinkingBlock
 from ..._json import Json
 from ..._media import PDF, DocumentBlock, InlineSource, TextSource, UrlSource
 from ..._messages import AssistantBlock, Message, ToolMessage, UserBlock
@@ -24,16 +24,14 @@ def encode_turns(messages: Sequence[Message], *, hosted: bool) -> list[Json]:
     turns: list[Json] = []
     results: list[Json] | None = None
     for message in messages:
-        if message.role == "tool":  # a run of them is one user turn
-            if results is None:
+        if message.role == "tool":
+            if results is None:  # a run of them is one user turn
                 turns.append({"role": "user", "content": (results := [])})
             results.append(_result(message))
-        elif message.role != "system":
+        elif (role := message.role) != "system":
             results = None
-            if content := _content(
-                message, hosted
-            ):  # the service sends empty turns, but takes none
-                turns.append({"role": message.role, "content": content})
+            if content := _content(message, hosted):  # it sends empty turns, but takes none
+                turns.append({"role": role, "content": content})
     return turns
 
 
@@ -46,55 +44,60 @@ def with_cache(wire: Json, hint: CacheHint) -> Json:
 
 
 def _content(message: Message, hosted: bool) -> str | list[Json]:
-    if isinstance(message.content, str) and not message.cache:
-        return "" if message.content.isspace() else message.content
-    # Anthropic refuses unsigned thinking, such as a cut-off turn's. Compatible servers sign none.
-    unsigned = not hosted and message.role == "assistant" and message.origin is not None
-    blocks = _blocks(message.blocks, unsigned)
-    if message.cache:
+    content, hint = message.content, message.cache
+    if isinstance(content, str):
+        if not hint:
+            return "" if content.isspace() else content
+        content = message.blocks
+    blocks = _blocks(content, message, hosted)
+    if hint:
         cacheable = [i for i, block in enumerate(blocks) if block.get("type") not in _UNCACHEABLE]
         for index in cacheable[-1:]:
-            blocks[index] = with_cache(blocks[index], message.cache)
+            blocks[index] = with_cache(blocks[index], hint)
     return blocks
 
 
 def _result(message: ToolMessage) -> Json:
-    content = message.content if isinstance(message.content, str) else _blocks(message.content)
+    given = message.content
+    content = given if isinstance(given, str) else _blocks(given, message, hosted=True)
     wire: Json = {"type": "tool_result", "tool_use_id": message.tool_call_id, "content": content}
     if message.is_error:
         wire["is_error"] = True
         wire["content"] = content or "Error"  # an error with no content is refused
     if message.extras:
         merge_extras(wire, message.extras, "a tool message's extras")
-    return with_cache(wire, message.cache)
+    return with_cache(wire, message.cache) if message.cache else wire
 
 
-def _blocks(blocks: Sequence[UserBlock | AssistantBlock], unsigned: bool = False) -> list[Json]:
+def _blocks(blocks: Sequence[UserBlock | AssistantBlock], of: Message, hosted: bool) -> list[Json]:
     encoded = []
+    wire: Json
     for block in blocks:
-        if block.type == "opaque":
+        # A long history is nearly all text and calls, so those come first, and cost no call.
+        if block.type == "text":
+            if not (text := block.text) or text.isspace():
+                continue
+            wire, hint = {"type": "text", "text": text}, block.cache
+        elif block.type == "tool_use":
+            arguments, hint = block.arguments or {}, block.cache
+            wire = {"type": "tool_use", "id": block.id, "name": block.name, "input": arguments}
+        elif block.type == "opaque":
             if block.wire_format in (None, "anthropic"):
                 encoded.append(block.data)
             continue
-        if block.type == "text" and not block.text.strip():
+        elif block.type == "thinking" and not (block.signature or _takes_unsigned(of, hosted)):
             continue
-        if block.type == "thinking" and not (block.signature or unsigned):
-            continue
-        wire = _ENCODERS[block.type](block)
+        else:
+            wire, hint = _ENCODERS[block.type](block), getattr(block, "cache", False)
         if block.extras:
             merge_extras(wire, block.extras, f"a {block.type} block's extras")
-        if block.type != "thinking" and block.type != "redacted_thinking" and block.cache:
-            wire = with_cache(wire, block.cache)
-        encoded.append(wire)
+        encoded.append(with_cache(wire, hint) if hint else wire)
     return encoded
 
 
-def _text(block: TextBlock) -> Json:
-    return {"type": "text", "text": block.text}
-
-
-def _call(call: ToolCall) -> Json:
-    return {"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments or {}}
+def _takes_unsigned(turn: Message, hosted: bool) -> bool:
+    """Anthropic refuses unsigned thinking, as of a cut-off turn. Compatible servers sign none."""
+    return not hosted and turn.role == "assistant" and turn.origin is not None
 
 
 def _thinking(block: ThinkingBlock) -> Json:
@@ -120,8 +123,6 @@ def _source(source: UrlSource | InlineSource | TextSource, media_type: str | Non
 
 
 _ENCODERS: dict[str, Callable[[Any], Json]] = {
-    "text": _text,
-    "tool_use": _call,
     "thinking": _thinking,
     "redacted_thinking": lambda block: {"type": "redacted_thinking", "data": block.data},
     "image": lambda block: {"type": "image", "source": _source(block.source, block.media_type)},

@@ -99,9 +99,11 @@ def _ask_for_output(request: Request, body: Json) -> None:
 
 
 def _check_cache_hints(body: Json) -> None:
-    contents = [body.get("system", ""), *(turn["content"] for turn in body["messages"])]
-    blocks = [block for content in contents if type(content) is list for block in content]
-    hints = sum(["cache_control" in part for part in (body, *body.get("tools", ()), *blocks)])
+    lists = [turn["content"] for turn in body["messages"]]
+    lists += [[body], body.get("system"), body.get("tools")]
+    hints = len(
+        [p for parts in lists if type(parts) is list for p in parts if "cache_control" in p]
+    )
     if hints > _MAX_CACHE_HINTS:
         raise InvalidRequestError(
             f"there are {hints} cache hints, and Anthropic takes {_MAX_CACHE_HINTS}; "
