@@ -2,7 +2,7 @@
 
 import ssl
 import zlib
-from collections.abc import AsyncIterable, AsyncIterator, Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Mapping
 from functools import lru_cache
 from typing import Any, cast
 
@@ -68,18 +68,19 @@ class Exchange:
             return
         raise fault  # outside the handler, or the original would stay on as its context
 
-    async def next_chunk(self) -> bytes | None:
+    def next_chunk(self) -> Awaitable[bytes | None]:
         """More of the body, decompressed, or None at its end."""
-        if self._inflater is None:
-            return await self._receive()
-        while not (chunk := self._inflate(self._inflater)):
+        return self._receive() if self._inflater is None else self._next_inflated(self._inflater)
+
+    async def _next_inflated(self, inflater: Inflater) -> bytes | None:
+        while not (chunk := self._inflate(inflater)):
             if (received := await self._receive()) is None:
-                if self._inflater.finished:
+                if inflater.finished:
                     return None
                 raise UnavailableError(
                     f"{self._source}'s compressed reply ended early", status=self.status
                 )
-            self._inflater.feed(received)
+            inflater.feed(received)
         return chunk
 
     async def read(self) -> bytes:

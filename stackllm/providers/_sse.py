@@ -22,6 +22,10 @@ class EventSplitter:
     def feed(self, chunk: bytes) -> list[bytes]:
         """The data of the events that `chunk` completes. Raises ValueError past the size limit."""
         pending = self._pending
+        # While a model writes, nearly every read is exactly one event.
+        plain = not pending and not self._after_cr and b"\r" not in chunk
+        if plain and len(chunk) <= self._limit and (one := _USUAL_EVENT.fullmatch(chunk)):
+            return [one[1]]
         unsearched = max(len(pending) - 1, 0)
         pending += self._with_lf(chunk)
         events = []

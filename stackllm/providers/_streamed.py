@@ -39,12 +39,20 @@ class StreamedReply:
         self._request = request
         self._assembler = assembler
         self._sink = sink
+        self._depth = reply.provider.limits.max_json_depth
+        self._reports_error = reply.provider.codec.reports_error
         self._lost: UnavailableError | None = None
 
     async def read(self) -> Response:
         splitter = EventSplitter(self._reply.provider.limits.max_event_bytes)
         assembler, sink, started = self._assembler, self._sink, False
-        while not assembler.closed and (chunk := await self._next_chunk()) is not None:
+        while not assembler.closed:
+            try:
+                chunk = await self._exchange.next_chunk()
+            except UnavailableError as error:
+                chunk, self._lost = None, error  # it matters only if the reply isn't whole
+            if chunk is None:
+                break
             if batch := self._readable(splitter.feed, chunk):
                 started = True
                 # The sink is awaited outside every handler: its exceptions are the user's own.
@@ -69,16 +77,8 @@ class StreamedReply:
             await sink(ToolCallEnd(call))
         return response
 
-    async def _next_chunk(self) -> bytes | None:
-        try:
-            return await self._exchange.next_chunk()
-        except UnavailableError as error:
-            self._lost = error  # it matters only if the reply isn't whole
-            return None
-
     def _events(self, batch: list[bytes]) -> Iterator[Event]:
-        assembler, depth = self._assembler, self._reply.provider.limits.max_json_depth
-        reports_error = self._reply.provider.codec.reports_error
+        assembler, depth, reports_error = self._assembler, self._depth, self._reports_error
         for data in batch:
             if assembler.closed:
                 return
@@ -101,8 +101,7 @@ class StreamedReply:
     def _raise_for_stray(self, stray: bytes) -> None:
         """Some servers report an error outside any event, and may then end as if all were well."""
         words = stray.removeprefix(b"error:")
-        reports_error = self._reply.provider.codec.reports_error
-        if words != stray or self._readable(lambda: reports_error(_object_in(stray))):
+        if words != stray or self._readable(lambda: self._reports_error(_object_in(stray))):
             failure = self._reply.failure(words)
             failure.response = self._partial()
             raise failure

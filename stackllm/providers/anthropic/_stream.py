@@ -1,5 +1,6 @@
 """A Messages stream, assembled into the buffered body."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -15,7 +16,7 @@ from ._response import NATURAL_ENDS
 @dataclass
 class _Block:
     start: Json
-    pieces: dict[str, list[str]] = field(default_factory=dict)
+    pieces: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     """The fragments of each text field, joined once at the end."""
     closed: bool = False
 
@@ -79,8 +80,9 @@ class MessageAssembler(Assembler):
     def _delta(self, index: int, delta: Json) -> Sequence[Event]:
         block = self._blocks[index]
         match delta["type"]:
-            case "text_delta":
-                name, piece = "text", string(delta["text"])
+            case "text_delta":  # by far the most frequent, so it takes no detour
+                block.pieces["text"].append(piece := string(delta["text"]))
+                return (TextDelta(piece, index),) if piece else ()
             case "thinking_delta":
                 name, piece = "thinking", string(delta["thinking"])
             case "input_json_delta":
@@ -92,11 +94,11 @@ class MessageAssembler(Assembler):
             case _:  # signature_delta, and kinds to come: text extends its field, the rest sets it
                 for name, value in delta.items():
                     if name != "type" and isinstance(value, str):
-                        block.pieces.setdefault(name, []).append(value)
+                        block.pieces[name].append(value)
                     elif name != "type" and value is not None:
                         block.start[name] = value
                 return ()
-        block.pieces.setdefault(name, []).append(piece)
+        block.pieces[name].append(piece)
         return self._show(index, name, piece) if piece else ()
 
     def _show(self, index: int, name: str, piece: str) -> Sequence[Event]:
