@@ -69,20 +69,22 @@ async def compare(name: str, url: str, seconds: str) -> dict[str, float]:
 async def growth(name: str, url: str, seconds: str) -> dict[str, list[float]]:
     """By how many times the CPU time and the peak memory grow, for ten times the work."""
 
-    async def costs(work: Workload) -> tuple[float, int]:
-        wave = _wave(name, url, work)
-        cpu = await _cpu(wave, 0 if work.delay_ms else float(seconds))
+    async def peak(wave: _Wave) -> int:
         tracemalloc.start()
         await wave()
-        peak = tracemalloc.get_traced_memory()[1]
+        most = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        return cpu, peak
+        return most
 
     figures = {}
     for title, (work, field) in _GROWTHS.items():
-        small = await costs(work)
-        large = await costs(replace(work, **{field: 10 * getattr(work, field)}))
-        figures[title] = [after / before for before, after in zip(small, large, strict=True)]
+        small = _wave(name, url, work)
+        large = _wave(name, url, replace(work, **{field: 10 * getattr(work, field)}))
+        spell = 0 if work.delay_ms else float(seconds) / 2
+        # In turns, or a change in the machine's speed would pass for growth.
+        rounds = [(await _cpu(small, spell), await _cpu(large, spell)) for _ in range(4)]
+        least_small, least_large = map(min, zip(*rounds, strict=True))
+        figures[title] = [least_large / least_small, await peak(large) / await peak(small)]
     return figures
 
 
