@@ -80,7 +80,7 @@ class Client:
             tool_choice,
             headers=headers,
             context=context,
-            on_event=tap,
+            on_event=tap and tap.__call__,  # a bound method is quicker to call than its object
         )
         response = await self._handler(request)
         if tap and not tap.emitted:  # a layer answered by itself

@@ -10,12 +10,16 @@ from ._messages import ToolMessage
 from ._response import Response
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class TextDelta:
     text: str
     index: int = 0
     """The position of the block that this text belongs to."""
     type: Literal["text_delta"] = field(default="text_delta", init=False, repr=False)
+
+    def __init__(self, text: str, index: int = 0) -> None:
+        fields = self.__dict__  # the generated __init__ takes twice as long, once for each token
+        fields["text"], fields["index"] = text, index
 
 
 @dataclass(frozen=True)

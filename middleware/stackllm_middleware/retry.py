@@ -48,7 +48,7 @@ class Retry:
     async def __call__(self, request: Request, call_next: Handler) -> Response:
         tap = Tap(request.on_event) if request.on_event else None
         if tap:
-            request = request.replace(on_event=tap)
+            request = request.replace(on_event=tap.__call__)  # quicker to call than the object
         try:
             return await call_next(request)
         except StackLLMError as error:

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Iterator
 
 from .._blocks import TextBlock, ToolCall
 from .._json import dumps
@@ -22,26 +23,25 @@ def history(request: Request, valid_id: re.Pattern[str] | None = None) -> list[M
     or that repeats, is replaced in the call and its result alike, always by the same value, so that
     the prompt cache holds. Under the prompt strategy, the schema joins the system prompt.
     """
-    name, hosted = request.provider.name, is_hosted(request)
+    own = (None, request.provider.name)
     messages: list[Message] = []
-    seen: set[str] = set()
-    renamed: dict[str, str] = {}
+    ids: list[str] = []  # each call has one result, so these are the calls' ids too
+    after_system = False
     for message in request.messages:
-        if message.role == "assistant":
-            origin = message.origin
-            if origin is not None and origin != name and not _is_portable(message):
-                message = _portable(message)
-            # A compatible server may need its own odd ids back. The vendor itself issues none.
-            pattern = None if origin == name and not hosted else valid_id
-            if renamed := _new_ids(message, pattern, seen):
-                message = message.replace(content=[_renamed(b, renamed) for b in message.blocks])
-        elif message.role == "tool":
-            if renamed and message.tool_call_id in renamed:
-                message = message.replace(tool_call_id=renamed[message.tool_call_id])
-            if messages[-1].role == "system":  # nothing may come between a call and its result
+        if message.role == "tool":
+            ids.append(message.tool_call_id)
+            if after_system:  # nothing may come between a call and its result
                 messages.insert(_end_of_turns(messages), message)
                 continue
+        elif message.role == "assistant":
+            if message.origin not in own and not _is_portable(message):
+                message = _portable(message)
+            after_system = False
+        else:
+            after_system = message.role == "system"
         messages.append(message)
+    if len(set(ids)) < len(ids) or (valid_id and not all(map(valid_id.fullmatch, ids))):
+        messages = list(_with_new_ids(messages, request, valid_id))
     if request.output and request.output.strategy == "prompt":
         _add_to_system(messages, _DIRECTIVE + dumps(request.output.schema, "schema").decode())
     return messages
@@ -80,19 +80,35 @@ def _portable(turn: AssistantMessage) -> AssistantMessage:
     return AssistantMessage(content=blocks, origin=turn.origin, cache=turn.cache)
 
 
+def _with_new_ids(
+    messages: list[Message], request: Request, valid_id: re.Pattern[str] | None
+) -> Iterator[Message]:
+    name, hosted = request.provider.name, is_hosted(request)
+    seen: set[str] = set()
+    renamed: dict[str, str] = {}
+    for message in messages:
+        if message.role == "assistant":
+            # A compatible server may need its own odd ids back. The vendor itself issues none.
+            pattern = None if message.origin == name and not hosted else valid_id
+            if renamed := _new_ids(message, pattern, seen):
+                message = message.replace(content=[_renamed(b, renamed) for b in message.blocks])
+        elif message.role == "tool" and message.tool_call_id in renamed:
+            message = message.replace(tool_call_id=renamed[message.tool_call_id])
+        yield message
+
+
 def _new_ids(
     turn: AssistantMessage, valid_id: re.Pattern[str] | None, seen: set[str]
 ) -> dict[str, str]:
     """Replacements for those of the turn's ids that need one. Adds the turn's ids to `seen`."""
     renamed = {}
-    for block in () if isinstance(content := turn.content, str) else content:
-        if block.type == "tool_use":
-            sent = given = block.id
-            if given in seen or (valid_id and not valid_id.fullmatch(given)):
-                new = _digest(given)
-                # Counting the ids before it keeps the result the same as the conversation grows.
-                sent = renamed[given] = _digest(f"{new} {len(seen)}") if new in seen else new
-            seen.add(sent)
+    for call in turn.tool_calls:
+        sent = given = call.id
+        if given in seen or (valid_id and not valid_id.fullmatch(given)):
+            new = _digest(given)
+            # Counting the ids before it keeps the result the same as the conversation grows.
+            sent = renamed[given] = _digest(f"{new} {len(seen)}") if new in seen else new
+        seen.add(sent)
     return renamed
 
 
