@@ -16,6 +16,7 @@ from yarl import URL
 
 from .._loop_local import LoopLocal
 from ._base import KEEP_ALIVE_SECONDS, Transport
+from ._turnstile import GROUP, Turnstile
 
 _PIECE_BYTES = 256 * 1024
 _HEADER_BYTES = 64 * 1024
@@ -55,6 +56,7 @@ class _Pool:
             max_field_size=_HEADER_BYTES,
         )
         self.routes: dict[tuple[str, bytes], tuple[str | None, ssl.SSLContext]] = {}
+        self.turnstile = Turnstile()
         self.users = 1  # the transport itself, until it is closed
 
     async def leave(self) -> None:
@@ -73,6 +75,8 @@ class FastTransport(Transport):
         pool = await self._pools.get()
         pool.users += 1
         try:
+            if pool.users > GROUP:
+                await pool.turnstile.wait()
             response = await self._send(pool, request, content)
         except BaseException:
             await pool.leave()

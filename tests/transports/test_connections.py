@@ -184,6 +184,21 @@ async def test_a_call_cancelled_at_any_step_leaves_nothing(
     assert call.result().text == TEXT
 
 
+@pytest.mark.parametrize("steps", [1, 2, 5])
+async def test_cancelling_part_of_a_burst_leaves_the_rest_to_finish(serve, connect, steps):
+    client = connect((await serve(ANSWER)).url)
+    sockets = open_sockets()
+    calls = [asyncio.create_task(ask(client)) for _ in range(90)]
+    for _ in range(steps):
+        await asyncio.sleep(0)
+    for call in calls[::3]:
+        call.cancel()
+    await asyncio.wait(calls)
+    assert [call.cancelled() or call.result() for call in calls] == [True, TEXT, TEXT] * 30
+    await client.aclose()
+    await until(lambda: open_sockets() <= sockets, "sockets to close")
+
+
 async def test_leaving_a_stream_early_hangs_up(serve, connect, vendor):
     server = await serve([*streamed(vendor.events[: vendor.first_text + 1])[:-1], stall])
     async with connect(server.url, vendor).stream("Hi") as stream:
