@@ -24,7 +24,7 @@ class Effort(NamedTuple):
     """For the memory run."""
 
 
-_FULL, _QUICK = Effort(3, 0.6, 50_000), Effort(1, 0.05, 1000)
+_FULL, _QUICK = Effort(7, 0.6, 50_000), Effort(1, 0.05, 1000)
 
 
 def _compare(environments: Environments, url: str, effort: Effort) -> report.Figures:

@@ -30,9 +30,10 @@ class EventSplitter:
         pending += self._with_lf(chunk)
         events = []
         if (end := pending.rfind(b"\n\n", unsearched)) >= 0:
-            events = self._events(bytes(pending[: end + 2]))
-            del pending[: end + 2]
-        self._check(len(pending))
+            self._pending = pending[end + 2 :]  # the short part is the one to copy
+            del pending[end + 2 :]
+            events = self._events(pending)
+        self._check(len(self._pending))
         return events
 
     def finish(self) -> tuple[bytes, bytes]:
@@ -40,7 +41,7 @@ class EventSplitter:
 
         Those are a plain JSON reply, a proxy's page, or a bare error that breaks a stream off.
         """
-        last = b"".join(self._events(bytes(self._pending) + b"\n\n"))
+        last = b"".join(self._events(self._pending + b"\n\n"))
         return last, bytes(self._stray).strip()
 
     def _with_lf(self, chunk: bytes) -> bytes:
@@ -51,7 +52,7 @@ class EventSplitter:
             chunk = chunk.removeprefix(b"\n")
         return chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in chunk else chunk
 
-    def _events(self, text: bytes) -> list[bytes]:
+    def _events(self, text: bytearray) -> list[bytes]:
         if len(text) <= self._limit:
             parts = _USUAL_EVENT.split(text)
             if not any(parts[::2]):  # nothing lay between the matches
