@@ -18,7 +18,7 @@ class TextDelta:
     type: Literal["text_delta"] = field(default="text_delta", init=False, repr=False)
 
     def __init__(self, text: str, index: int = 0) -> None:
-        fields = self.__dict__  # the generated __init__ takes twice as long, once for each token
+        fields = self.__dict__  # quicker than the generated __init__, and it runs for each token
         fields["text"], fields["index"] = text, index
 
 

@@ -21,7 +21,7 @@ def dumps(value: Any, where: str) -> bytes:
     """Compact UTF-8 JSON in the given key order. `where` names the value in an error."""
     try:
         data = _to_json(value)
-        # rfind skips ahead faster than `in` on these words, and the scan is a third of the cost.
+        # rfind skips ahead faster than `in` on these words, and every request is scanned.
         if data.rfind(b"NaN") >= 0 or data.rfind(b"Infinity") >= 0:
             from_json(data, allow_inf_nan=False)  # they are usually inside a string
     except ValueError as error:

@@ -26,19 +26,14 @@ def history(request: Request, valid_id: re.Pattern[str] | None = None) -> list[M
     own = (None, request.provider.name)
     messages: list[Message] = []
     ids: list[str] = []  # each call has one result, so these are the calls' ids too
-    after_system = False
     for message in request.messages:
         if message.role == "tool":
             ids.append(message.tool_call_id)
-            if after_system:  # nothing may come between a call and its result
+            if messages[-1].role == "system":  # nothing may come between a call and its result
                 messages.insert(_end_of_turns(messages), message)
                 continue
-        elif message.role == "assistant":
-            if message.origin not in own and not _is_portable(message):
-                message = _portable(message)
-            after_system = False
-        else:
-            after_system = message.role == "system"
+        elif message.role == "assistant" and message.origin not in own:
+            message = message if _is_portable(message) else _portable(message)
         messages.append(message)
     if len(set(ids)) < len(ids) or (valid_id and not all(map(valid_id.fullmatch, ids))):
         messages = list(_with_new_ids(messages, request, valid_id))
