@@ -7,10 +7,13 @@ from hypothesis import HealthCheck, settings
 
 from tests.offline import loopback
 
+SERVICES = ("ANTHROPIC_", "OPENAI_", "GEMINI_", "GOOGLE_", "AWS_", "AZURE_", "CLOUD_ML_", "OTEL_")
+
 for name in list(os.environ):
-    vendors = name.startswith(("ANTHROPIC_", "OPENAI_", "GEMINI_", "GOOGLE_", "OTEL_"))
-    if vendors or name.lower().endswith("_proxy"):
+    if name.startswith(SERVICES) or name.lower().endswith(("_proxy", "_api_key")):
         del os.environ[name]
+# The clouds' default credential chains would otherwise look for a metadata server.
+os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true"}
 
 loopback.install()
 os.environ["PYTHONPATH"] = str(Path(loopback.__file__).parent)

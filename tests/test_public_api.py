@@ -4,8 +4,10 @@ To record an addition: python tests/test_public_api.py > tests/public_api.txt
 """
 
 import dataclasses
+import dis
 import importlib
 import inspect
+import itertools
 import typing
 from pathlib import Path
 
@@ -61,6 +63,30 @@ def describe_class(name, cls):
             yield describe_function(f"{name}.{key}", function)
         elif inspect.isdatadescriptor(value) or hasattr(value, "attrname"):
             yield f"{name}.{key}"
+    if found := attributes(cls, ours):
+        yield f"{name} has {' '.join(found)}"
+
+
+def attributes(cls, bases):
+    """Public class variables, and whatever a method assigns to `self`, that no other line shows."""
+    names = set()
+    for base in bases:
+        names |= {*vars(base), *inspect.get_annotations(base)}
+        for function in filter(inspect.isfunction, vars(base).values()):
+            steps = dis.get_instructions(function)
+            for load, store in itertools.pairwise(steps):
+                loaded = load.argval[-1] if load.opname.count("FAST") == 2 else load.argval
+                if store.opname == "STORE_ATTR" and loaded == "self":
+                    names.add(store.argval)
+    if typing.is_typeddict(cls):
+        return []
+    names -= {*getattr(cls, "model_fields", ()), *getattr(cls, "__dataclass_fields__", ())}
+    return sorted(
+        name
+        for name in names
+        if not name.startswith(("_", "model_"))
+        and not hasattr(inspect.getattr_static(cls, name, None), "__get__")
+    )
 
 
 def describe():

@@ -9,6 +9,7 @@ from pydantic import BaseModel, field_validator
 from stackllm import (
     Client,
     Gemini,
+    InvalidToolCallError,
     OpenAI,
     Request,
     StackLLMError,
@@ -128,6 +129,31 @@ async def test_what_isnt_a_whole_accepted_reply_is_never_served_again(step):
     client = client_with(Simulator(step, "Good."), Cache())
     await asyncio.gather(client.complete("Hi", [WEATHER], on_event=id), return_exceptions=True)
     assert (await client.complete("Hi", [WEATHER])).text == "Good."
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize(
+    ("step", "arguments"),
+    [
+        (call("weather", city=7), {"tools": [WEATHER]}),
+        (call("no_such_tool"), {"tools": [WEATHER]}),
+        (say("Not JSON."), {"response_schema": City}),
+        (answer({"town": "Paris"}), {"response_schema": City}),
+    ],
+)
+async def test_a_reply_that_an_outer_layer_refuses_is_never_written(step, arguments, streamed):
+    written = []
+
+    class Recording(MemoryStore):
+        async def put(self, key, value, expires, now):
+            written.append(key)
+
+    client = client_with(Simulator(step, "Good."), Cache(store=Recording()))
+    with pytest.raises((InvalidToolCallError, StructuredOutputError)):
+        await client.complete("Hi", on_event=id if streamed else None, **arguments)
+    assert written == []
+    await client.complete("Hi")
+    assert len(written) == 1
 
 
 async def test_a_reply_is_checked_before_it_is_kept_and_again_on_each_hit():
