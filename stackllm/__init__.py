@@ -1,11 +1,12 @@
 """An LLM client built as a middleware stack. The layers are in `stackllm.middleware`."""
 
-from ._blocks import OpaqueBlock, RedactedThinkingBlock, TextBlock, ThinkingBlock, ToolCall
 from ._chain import Handler, Layer
-from ._client import Client
-from ._clock import Clock
-from ._config import Reasoning, RuntimeConfig
-from ._errors import (
+from ._client.client import Client
+from ._client.stream import Stream
+from ._client.sync import SyncClient, SyncStream
+from ._records.blocks import OpaqueBlock, RedactedThinkingBlock, TextBlock, ThinkingBlock, ToolCall
+from ._records.config import Reasoning, RuntimeConfig
+from ._records.errors import (
     AllProvidersFailedError,
     AuthenticationError,
     BillingError,
@@ -30,7 +31,7 @@ from ._errors import (
     UnknownPriceError,
     UnsupportedContentBlockError,
 )
-from ._events import (
+from ._records.events import (
     Event,
     Sink,
     Tap,
@@ -44,23 +45,25 @@ from ._events import (
     TurnEnd,
     replay,
 )
-from ._headers import is_secret_header
-from ._limits import Limits
-from ._loop_local import LoopLocal
-from ._media import DocumentBlock, ImageBlock, InlineSource, TextSource, UrlSource
-from ._messages import AssistantMessage, Message, SystemMessage, ToolMessage, UserMessage
-from ._request import Output, Request
-from ._response import FinishReason, Response, Strategy, Usage
-from ._schema import Schema
+from ._records.limits import Limits
+from ._records.media import DocumentBlock, ImageBlock, InlineSource, TextSource, UrlSource
+from ._records.messages import AssistantMessage, Message, SystemMessage, ToolMessage, UserMessage
+from ._records.old_names import register_old_names as _register_old_names
+from ._records.request import Output, Request
+from ._records.response import FinishReason, Response, Strategy, Usage
+from ._records.schema import Schema
+from ._records.storage import dump_messages, load_messages
+from ._records.tokens import Tokens
+from ._records.tools import FunctionTool, NamedTool, ServerTool, Tool, ToolChoice
+from ._records.wire import Wire
 from ._stack import Stack
-from ._storage import dump_messages, load_messages
-from ._stream import Stream
-from ._sync import SyncClient, SyncStream
-from ._tokens import Tokens
-from ._tools import FunctionTool, NamedTool, ServerTool, Tool, ToolChoice
 from ._transports import fast_transport, pooled_transport
-from ._wire import Wire
+from ._util.clock import Clock
+from ._util.headers import is_secret_header
+from ._util.loop_local import LoopLocal
 from .providers import Anthropic, Capabilities, Gemini, OpenAI, Provider, messages_from_anthropic
+
+_register_old_names()
 
 __all__ = [
     "AllProvidersFailedError",

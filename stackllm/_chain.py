@@ -13,8 +13,8 @@ itself. A streamed call is the same call with `request.on_event` set, so a layer
 
 from collections.abc import Awaitable, Callable, Sequence
 
-from ._request import Request
-from ._response import Response
+from ._records.request import Request
+from ._records.response import Response
 
 Handler = Callable[[Request], Awaitable[Response]]
 Layer = Callable[[Request, Handler], Awaitable[Response]]

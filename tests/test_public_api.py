@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pydantic
 
-from stackllm._client import CallOptions
+from stackllm._client.client import CallOptions
 
 MODULES = ("", ".middleware", ".providers", ".testing", ".otlp")
 DUNDERS = ("__call__", "__aenter__", "__enter__", "__aiter__", "__iter__", "__add__")

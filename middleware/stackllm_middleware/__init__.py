@@ -1,6 +1,6 @@
 """stackllm's built-in layers. Import them from `stackllm.middleware`."""
 
-from ._prices import Price
+from ._accounting.prices import Price
 from .budget import Budget
 from .cache import Cache
 from .call_span import CallSpan

@@ -14,11 +14,11 @@ from stackllm import (
     Tokens,
 )
 
-from ._ledger import Ledger, OnStoreError, Reservation
-from ._metering import USUAL_OUTPUT, Estimate, Usage, estimated
-from ._prices import NANO, Price, cost, load_price_list, nanodollars
-from ._settings import require_positive
-from ._tenant import EVERYONE, Key, check_key, digest, tenant_of
+from ._accounting.ledger import Ledger, OnStoreError, Reservation
+from ._accounting.metering import USUAL_OUTPUT, Estimate, Usage, estimated
+from ._accounting.prices import NANO, Price, cost, load_price_list, nanodollars
+from ._shared.settings import require_positive
+from ._shared.tenant import EVERYONE, Key, check_key, digest, tenant_of
 from .stores import Entry, Shortfall, Store, open_store
 
 

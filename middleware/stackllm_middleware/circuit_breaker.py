@@ -14,10 +14,10 @@ from stackllm import (
     UnavailableError,
 )
 
-from ._metering import stopped_in_a_queue
-from ._patience import ran_out
-from ._settings import require_positive
-from ._watched import Watched
+from ._accounting.metering import stopped_in_a_queue
+from ._shared.provider_timeout import ran_out
+from ._shared.settings import require_positive
+from ._shared.watched import Watched
 
 _MAX_CIRCUITS = 10_000
 

@@ -16,9 +16,9 @@ from stackllm import (
 )
 
 from ._otel import note
-from ._patience import patience
-from ._progress import carry
-from ._settings import require_callable, require_positive
+from ._shared.partial_result import carry
+from ._shared.provider_timeout import patience
+from ._shared.settings import require_callable, require_positive
 
 _Failures = list[tuple[Provider, StackLLMError]]
 

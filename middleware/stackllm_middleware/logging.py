@@ -7,7 +7,7 @@ from typing import Any
 
 from stackllm import Handler, ProviderError, Request, Response, StackLLMError
 
-from ._progress import carried
+from ._shared.partial_result import carried
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,9 @@ from stackllm import (
 )
 
 from ._otel import note
-from ._progress import carry
-from ._settings import require_callable, require_positive
-from ._watched import Watched
+from ._shared.partial_result import carry
+from ._shared.settings import require_callable, require_positive
+from ._shared.watched import Watched
 
 
 def ask_for_valid_json(error: StructuredOutputError) -> str:

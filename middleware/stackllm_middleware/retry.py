@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from stackllm import Clock, Handler, Request, Response, StackLLMError, Tap
 
 from ._otel import note
-from ._settings import require_callable, require_positive
+from ._shared.settings import require_callable, require_positive
 
 if TYPE_CHECKING:
     import tenacity

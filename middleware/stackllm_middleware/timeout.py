@@ -3,8 +3,8 @@ from dataclasses import dataclass, field
 
 from stackllm import Clock, DeadlineExceededError, Handler, Request, Response
 
-from ._progress import carried, carry
-from ._settings import require_positive
+from ._shared.partial_result import carried, carry
+from ._shared.settings import require_positive
 
 
 @dataclass(frozen=True)

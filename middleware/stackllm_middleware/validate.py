@@ -4,7 +4,7 @@ from typing import Literal
 
 from stackllm import Handler, InvalidToolCallError, Request, Response, Schema, Tool, ToolCall
 
-from ._declared import declares
+from ._shared.declared_tools import declares
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from urllib.request import getproxies, proxy_bypass
 
 import httpx
 
-from .._errors import InvalidRequestError
+from .._records.errors import InvalidRequestError
 
 KEEP_ALIVE_SECONDS = 30.0
 

@@ -14,7 +14,7 @@ import httpx
 from aiohttp.http import HttpProcessingError
 from yarl import URL
 
-from .._loop_local import LoopLocal
+from .._util.loop_local import LoopLocal
 from ._base import KEEP_ALIVE_SECONDS, Transport
 from ._turnstile import GROUP, Turnstile
 

@@ -15,7 +15,7 @@ from typing import Any, cast
 
 import httpx
 
-from .._loop_local import LoopLocal
+from .._util.loop_local import LoopLocal
 from ._base import KEEP_ALIVE_SECONDS, Transport
 
 _ONE = httpx.Limits(max_connections=1, keepalive_expiry=KEEP_ALIVE_SECONDS)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import typer
 
-from .._errors import StackLLMError
+from .._records.errors import StackLLMError
 from ._ask import ask
 from ._demo import demo
 from ._ready import ready

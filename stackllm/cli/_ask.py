@@ -9,15 +9,15 @@ from typing import Annotated, Any
 import typer
 from rich.text import Text
 
-from .._blocks import TextBlock
 from .._chain import Handler
-from .._client import Client
-from .._events import Event
-from .._json import Json
-from .._media import ImageBlock
-from .._messages import Message, SystemMessage, UserMessage
-from .._request import Request
-from .._response import Response
+from .._client.client import Client
+from .._records.blocks import TextBlock
+from .._records.events import Event
+from .._records.media import ImageBlock
+from .._records.messages import Message, SystemMessage, UserMessage
+from .._records.request import Request
+from .._records.response import Response
+from .._util.json import Json
 from ..middleware import StructuredOutput, default_layers
 from ..providers import Anthropic
 from ._inputs import read_schema, read_stdin

@@ -5,7 +5,7 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
-from .._client import Client
+from .._client.client import Client
 from ..middleware import ToolLoop, default_layers
 from ..providers import Anthropic, Provider
 from ._models import FORMS, BaseUrl, provider_for

@@ -5,8 +5,8 @@ import select
 import sys
 from pathlib import Path
 
-from .._json import Json, loads
-from .._schema import Schema
+from .._records.schema import Schema
+from .._util.json import Json, loads
 from ._terminal import CommandError, tell
 
 _STDIN_SECONDS = 3

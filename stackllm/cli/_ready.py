@@ -1,7 +1,7 @@
 import asyncio
 import time
 
-from .._client import Client
+from .._client.client import Client
 from ..providers import Provider
 from ._models import BaseUrl, Model, provider_for
 from ._terminal import write

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterable
 
-from .._errors import StackLLMError
-from .._json import Json, excerpt, loads
+from .._records.errors import StackLLMError
+from .._util.json import Json, excerpt, loads
 from ..testing import Step, answer, call, disconnect, fail, refuse, say, think
 from ._terminal import CommandError
 

@@ -6,7 +6,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from .._events import Event
+from .._records.events import Event
 from ._terminal import visible
 
 _SPEAKERS = {

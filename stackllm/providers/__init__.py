@@ -2,12 +2,12 @@
 
 from ._capabilities import Capabilities
 from ._codec import Assembler, Codec
-from ._dialect import Dialect
-from ._extras import merge_extras
-from ._failure import Failure
-from ._history import history
+from ._http.failure import Failure
+from ._mapping.dialect import Dialect
+from ._mapping.extras import merge_extras
+from ._mapping.history import history
+from ._mapping.reading import counter, mint_id, read_arguments
 from ._provider import Provider, ProviderOptions
-from ._reading import counter, mint_id, read_arguments
 from .anthropic import Anthropic, messages_from_anthropic
 from .gemini import Gemini
 from .openai import OpenAI

@@ -5,15 +5,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
-from .._errors import InvalidRequestError, ProviderError
-from .._events import Event
-from .._json import Json
-from .._request import Request
-from .._response import Response, Strategy
+from .._records.errors import InvalidRequestError, ProviderError
+from .._records.events import Event
+from .._records.request import Request
+from .._records.response import Response, Strategy
+from .._util.json import Json
 from ._capabilities import Capabilities
-from ._failure import Failure
-from ._listing import check_listing
-from ._reading import token_count
+from ._http.failure import Failure
+from ._mapping.listing import check_listing
+from ._mapping.reading import token_count
 
 
 class Assembler(ABC):

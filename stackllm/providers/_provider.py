@@ -8,23 +8,23 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar
 
-from .._config import ConfigLike, parse_config
-from .._errors import AuthenticationError, InvalidRequestError, ProviderError
-from .._headers import is_secret_header, parse_headers
-from .._json import Json, dumps
-from .._limits import Limits
-from .._messages import Messages
-from .._request import Request
-from .._response import Response, Strategy
-from .._tools import ToolChoice, Tools
+from .._records.config import ConfigLike, parse_config
+from .._records.errors import AuthenticationError, InvalidRequestError, ProviderError
+from .._records.limits import Limits
+from .._records.messages import Messages
+from .._records.request import Request
+from .._records.response import Response, Strategy
+from .._records.tools import ToolChoice, Tools
+from .._records.wire import Wire, dumps, parse_headers
 from .._transports import pooled_transport
-from .._wire import Wire
+from .._util.headers import is_secret_header
+from .._util.json import Json
 from ._arguments import RemembersArguments
 from ._capabilities import Capabilities
 from ._codec import Codec
-from ._endpoint import Endpoint, secret_headers
-from ._reply import Reply
-from ._rules import check_request
+from ._http.reply import Reply
+from ._mapping.rules import check_request
+from .hosts._endpoint import Endpoint, secret_headers
 
 if TYPE_CHECKING:
     import httpx
@@ -227,7 +227,10 @@ class Provider(RemembersArguments):
     async def _exchange(
         self, wire: Wire, call_headers: Mapping[str, str], read: Callable[[Reply], Awaitable[_T]]
     ) -> _T:
-        from ._http import RETRY_AFTER, Exchange  # late, so that importing us doesn't load httpx
+        from ._http.exchange import (  # late, so that importing us doesn't load httpx
+            RETRY_AFTER,
+            Exchange,
+        )
 
         endpoint = self._endpoint
         secrets = endpoint.secret_headers | secret_headers(call_headers)

@@ -3,13 +3,13 @@
 from ._cassette import Cassette, CassetteError
 from ._clock import FakeClock
 from ._contract import LayerContractError, check_layer
-from ._improvise import improvise
-from ._received import ReceivedCall
-from ._script import ScriptError, forever
-from ._serve import serve
-from ._simulator import Simulator
+from ._simulator.improvise import improvise
+from ._simulator.received import ReceivedCall
+from ._simulator.script import ScriptError, forever
+from ._simulator.serve import serve
+from ._simulator.simulator import Simulator
+from ._simulator.steps import Step, answer, call, disconnect, fail, refuse, say, stall, think
 from ._spans import capture_spans
-from ._steps import Step, answer, call, disconnect, fail, refuse, say, stall, think
 
 __all__ = [
     "Cassette",

@@ -6,7 +6,7 @@ import math
 import threading
 from typing import Any
 
-from .._clock import Clock
+from .._util.clock import Clock
 
 _NEW_YEAR_2026 = 1_767_225_600.0
 # A task that polls with sleep(0) keeps its loop busy for ever, and must not stop the clock.

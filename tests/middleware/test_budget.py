@@ -18,9 +18,9 @@ from stackllm import (
 )
 from stackllm.middleware import Budget, Fallback, Price, RateLimit, Retry
 from stackllm.testing import FakeClock, Simulator, fail, forever, say
-from tests.stores.support import Gate, claude, client_with, flat_estimate, tenant
+from tests.middleware.stores.support import Gate, claude, client_with, flat_estimate, tenant
 
-pytest_plugins = ["tests.stores.fixtures"]
+pytest_plugins = ["tests.middleware.stores.fixtures"]
 
 FULL = say("Hi.").with_usage(300, 100)
 

@@ -20,9 +20,9 @@ from stackllm import (
 )
 from stackllm.middleware import Budget, Cache, MemoryStore, RateLimit, default_layers
 from stackllm.testing import FakeClock, Simulator, answer, call, fail, forever, refuse, say, think
-from tests.stores.support import Gate, claude, client_with, tenant
+from tests.middleware.stores.support import Gate, claude, client_with, tenant
 
-pytest_plugins = ["tests.stores.fixtures"]
+pytest_plugins = ["tests.middleware.stores.fixtures"]
 
 WEATHER = Tool(
     name="weather",

@@ -17,9 +17,9 @@ from stackllm import (
 )
 from stackllm.middleware import Fallback, MemoryStore, RateLimit, Retry, Timeout
 from stackllm.testing import FakeClock, Simulator, fail, forever, say
-from tests.stores.support import Gate, claude, client_with, flat_estimate, tenant, until
+from tests.middleware.stores.support import Gate, claude, client_with, flat_estimate, tenant, until
 
-pytest_plugins = ["tests.stores.fixtures"]
+pytest_plugins = ["tests.middleware.stores.fixtures"]
 
 
 def timed(clock, times, step=None):

@@ -5,8 +5,8 @@ from bisect import bisect_left, insort
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from .._per_process import PerProcess
-from .._settings import require_positive
+from .._shared.per_process import PerProcess
+from .._shared.settings import require_positive
 from ._protocol import Entry, Shortfall, Ticket, room_at
 
 _FIRST_SWEEP = 256

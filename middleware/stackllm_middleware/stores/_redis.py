@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 from stackllm import LoopLocal, StoreUnavailableError
 
-from .._settings import require_positive
+from .._shared.settings import require_positive
 from ._outage import PAUSE, unavailable
 from ._protocol import REPEAT_SECONDS, Entry, Shortfall, Ticket
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from stackllm import LoopLocal, StoreUnavailableError
 
-from .._settings import require_positive
+from .._shared.settings import require_positive
 from . import _sqlite_tables as tables
 from ._outage import unavailable
 from ._protocol import Entry, Shortfall, Ticket

@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Unpack
 
-from ..._errors import ProviderError
-from ..._headers import parse_headers
-from ..._json import Json
-from ..._request import Request
+from ..._records.errors import ProviderError
+from ..._records.request import Request
+from ..._records.wire import parse_headers
+from ..._util.json import Json
 from .._codec import Codec
-from .._failure import Failure
-from .._listing import path_segment
+from .._http.failure import Failure
+from .._mapping.listing import path_segment
 from .._provider import Provider, ProviderOptions
 from . import _errors, _output, _request, _response, _stream
 from ._import import messages_from_anthropic

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..._blocks import ThinkingBlock
-from ..._json import Json
-from ..._media import PDF, DocumentBlock, InlineSource, TextSource, UrlSource
-from ..._messages import AssistantBlock, Message, ToolMessage, UserBlock
-from ..._record import CacheHint
-from .._extras import merge_extras
+from ..._records.blocks import ThinkingBlock
+from ..._records.media import PDF, DocumentBlock, InlineSource, TextSource, UrlSource
+from ..._records.messages import AssistantBlock, Message, ToolMessage, UserBlock
+from ..._records.record import CacheHint
+from ..._util.json import Json
+from .._mapping.extras import merge_extras
 
 _UNCACHEABLE = ("thinking", "redacted_thinking")
 

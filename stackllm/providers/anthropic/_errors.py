@@ -1,7 +1,7 @@
 """Anthropic's errors, where they go beyond what the status says."""
 
-from ..._errors import BillingError, UnsupportedContentBlockError
-from .._failure import Kind
+from ..._records.errors import BillingError, UnsupportedContentBlockError
+from .._http.failure import Kind
 
 KINDS: dict[str, Kind] = {
     r"billing_error|\w+_spend_limit_reached": BillingError,

@@ -5,11 +5,10 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from ..._blocks import OpaqueBlock, TextBlock
-from ..._errors import InvalidRequestError
-from ..._json import Json
-from ..._media import PDF, DocumentBlock, ImageBlock
-from ..._messages import (
+from ..._records.blocks import OpaqueBlock, TextBlock
+from ..._records.errors import InvalidRequestError
+from ..._records.media import PDF, DocumentBlock, ImageBlock
+from ..._records.messages import (
     AssistantBlock,
     AssistantMessage,
     Message,
@@ -18,8 +17,9 @@ from ..._messages import (
     UserBlock,
     UserMessage,
 )
-from ..._record import CacheHint
-from .._reading import unknown_fields
+from ..._records.record import CacheHint
+from ..._util.json import Json
+from .._mapping.reading import unknown_fields
 from ._response import decode_block, decode_call
 
 _Content = str | Sequence[Mapping[str, Any]]

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Mapping
 
-from ..._request import Request
-from ..._response import Strategy
+from ..._records.request import Request
+from ..._records.response import Strategy
 from .._capabilities import Capabilities
-from .._dialect import Dialect, is_plain_pattern
+from .._mapping.dialect import Dialect, is_plain_pattern
 
 OUTPUT_TOOL = "structured_output"
 """The synthetic tool whose input is the answer, under the `tool` strategy."""

@@ -2,14 +2,14 @@
 
 import re
 
-from ..._config import Reasoning
-from ..._errors import InvalidRequestError
-from ..._json import Json
-from ..._request import Request
-from ..._tools import NamedTool, ServerTool, Tool
-from .._extras import merge_config_extras, merge_extras
-from .._history import history, is_hosted
-from .._rules import refuse
+from ..._records.config import Reasoning
+from ..._records.errors import InvalidRequestError
+from ..._records.request import Request
+from ..._records.tools import NamedTool, ServerTool, Tool
+from ..._util.json import Json
+from .._mapping.extras import merge_config_extras, merge_extras
+from .._mapping.history import history, is_hosted
+from .._mapping.rules import refuse
 from ._content import cache_control, encode_system, encode_turns, with_cache
 from ._output import OUTPUT_TOOL
 

@@ -1,12 +1,19 @@
 """A Messages body as our response."""
 
-from ..._blocks import OpaqueBlock, RedactedThinkingBlock, TextBlock, ThinkingBlock, ToolCall
-from ..._json import Json, dumps
-from ..._messages import AssistantBlock, AssistantMessage
-from ..._request import Request
-from ..._response import FinishReason, Response, Usage
-from ..._tokens import Tokens
-from .._reading import CallIds, counter, label, read_arguments, unknown_fields
+from ..._records.blocks import (
+    OpaqueBlock,
+    RedactedThinkingBlock,
+    TextBlock,
+    ThinkingBlock,
+    ToolCall,
+)
+from ..._records.messages import AssistantBlock, AssistantMessage
+from ..._records.request import Request
+from ..._records.response import FinishReason, Response, Usage
+from ..._records.tokens import Tokens
+from ..._records.wire import dumps
+from ..._util.json import Json
+from .._mapping.reading import CallIds, counter, label, read_arguments, unknown_fields
 from ._output import OUTPUT_TOOL, is_coerced
 
 _FINISH_REASONS: dict[str | None, FinishReason] = {

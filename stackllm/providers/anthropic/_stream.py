@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ..._events import Event, TextDelta, ThinkingDelta, ToolCallDelta, ToolCallStart
-from ..._json import Json
-from ..._request import Request
+from ..._records.events import Event, TextDelta, ThinkingDelta, ToolCallDelta, ToolCallStart
+from ..._records.request import Request
+from ..._util.json import Json
 from .._codec import Assembler
-from .._reading import CallIds, string, whole_object
+from .._mapping.reading import CallIds, string, whole_object
 from ._output import OUTPUT_TOOL, is_coerced
 from ._response import NATURAL_ENDS
 

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from ..._json import Json
-from ..._request import Request
+from ..._records.request import Request
+from ..._util.json import Json
 from .._codec import Codec
-from .._listing import path_segment
+from .._mapping.listing import path_segment
+from .._mapping.reading import token_count
 from .._provider import Provider
-from .._reading import token_count
 from . import _errors, _output, _request, _response, _stream
 
 __all__ = ["Gemini"]

@@ -4,13 +4,13 @@ import base64
 from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
 
-from ..._blocks import ToolCall
-from ..._json import Json
-from ..._media import IMAGE_TYPES, PDF, DocumentBlock, ImageBlock
-from ..._messages import AssistantMessage, Message, ToolMessage, UserBlock, UserMessage
-from .._extras import merge_extras
-from .._history import titled_text
-from .._reading import MINTED
+from ..._records.blocks import ToolCall
+from ..._records.media import IMAGE_TYPES, PDF, DocumentBlock, ImageBlock
+from ..._records.messages import AssistantMessage, Message, ToolMessage, UserBlock, UserMessage
+from ..._util.json import Json
+from .._mapping.extras import merge_extras
+from .._mapping.history import titled_text
+from .._mapping.reading import MINTED
 
 # Gemini 3 refuses a turn whose first call is unsigned. Google documents this value for calls that
 # it didn't make.

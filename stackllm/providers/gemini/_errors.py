@@ -1,7 +1,7 @@
 """Gemini's errors, where they go beyond what the status says."""
 
-from ..._errors import AuthenticationError, BillingError, ProviderError, RateLimitError
-from .._failure import Failure, Kind, seconds_in
+from ..._records.errors import AuthenticationError, BillingError, ProviderError, RateLimitError
+from .._http.failure import Failure, Kind, seconds_in
 
 _KINDS: dict[str, Kind] = {
     r"API_KEY_\w+": AuthenticationError,

@@ -2,9 +2,9 @@
 
 import re
 
-from ..._request import Request
-from ..._response import Strategy
-from .._dialect import Dialect
+from ..._records.request import Request
+from ..._records.response import Strategy
+from .._mapping.dialect import Dialect
 
 _NO_JSON_BESIDE_TOOLS = re.compile(r"gemini-[12]\b")
 

@@ -3,14 +3,14 @@
 import re
 from collections.abc import Sequence
 
-from ..._config import Reasoning
-from ..._errors import InvalidRequestError
-from ..._json import Json
-from ..._request import Request
-from ..._tools import NamedTool, ServerTool, Tool, ToolChoice
-from .._extras import merge_extras
-from .._history import history
-from .._rules import inputs_of, refuse_block, refuse_citations
+from ..._records.config import Reasoning
+from ..._records.errors import InvalidRequestError
+from ..._records.request import Request
+from ..._records.tools import NamedTool, ServerTool, Tool, ToolChoice
+from ..._util.json import Json
+from .._mapping.extras import merge_extras
+from .._mapping.history import history
+from .._mapping.rules import inputs_of, refuse_block, refuse_citations
 from ._content import encode_contents
 
 _GENERATION = {

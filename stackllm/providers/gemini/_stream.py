@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
-from ..._events import Event, TextDelta, ThinkingDelta, ToolCallDelta, ToolCallStart
-from ..._json import Json, dumps
-from ..._request import Request
+from ..._records.events import Event, TextDelta, ThinkingDelta, ToolCallDelta, ToolCallStart
+from ..._records.request import Request
+from ..._records.wire import dumps
+from ..._util.json import Json
 from .._codec import Assembler
-from .._reading import CallIds, string
+from .._mapping.reading import CallIds, string
 from ._response import is_blocked, is_plain_text, is_reason, parts_of
 
 _SOURCES = ("groundingChunks", "groundingSupports", "citationSources")

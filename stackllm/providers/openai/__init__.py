@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Unpack
 
-from ..._errors import InvalidRequestError
-from ..._json import Json
-from ..._request import Request
-from ..._response import Strategy
+from ..._records.errors import InvalidRequestError
+from ..._records.request import Request
+from ..._records.response import Strategy
+from ..._util.json import Json
 from .._codec import Codec
 from .._provider import Provider, ProviderOptions
 from . import _errors, _output, _request, _response, _stream

@@ -2,15 +2,15 @@
 
 from dataclasses import replace
 
-from ..._errors import (
+from ..._records.errors import (
     BillingError,
     InvalidModelError,
     ModelNotLoadedError,
     ProviderError,
     UnsupportedContentBlockError,
 )
-from ..._json import Json
-from .._failure import Failure, Kind
+from ..._util.json import Json
+from .._http.failure import Failure, Kind
 
 _KINDS: dict[str, Kind] = {
     r"insufficient_quota|credit_balance_exhausted|billing_not_active": BillingError,

@@ -1,7 +1,7 @@
 """Putting the pieces of a streamed object together."""
 
-from ..._json import Json
-from .._reading import string
+from ..._util.json import Json
+from .._mapping.reading import string
 
 
 def accumulate(target: Json, update: Json) -> None:

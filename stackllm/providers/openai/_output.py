@@ -2,8 +2,8 @@
 
 import re
 
-from ..._json import Json
-from .._dialect import Dialect, is_object, is_plain_pattern, subschemas
+from ..._util.json import Json
+from .._mapping.dialect import Dialect, is_object, is_plain_pattern, subschemas
 
 _FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid"}
 _MAX_PROPERTIES = 5000

@@ -3,16 +3,17 @@
 import re
 from urllib.parse import urlsplit
 
-from ..._blocks import ToolCall
-from ..._errors import InvalidRequestError
-from ..._json import Json, dumps
-from ..._media import PDF, DocumentBlock, ImageBlock
-from ..._messages import AssistantMessage, Message, ToolMessage, UserBlock
-from ..._request import Request
-from ..._tools import NamedTool, ServerTool, Tool
-from .._extras import merge_config_extras, merge_extras
-from .._history import history, titled_text
-from .._rules import inputs_of, refuse_block, refuse_citations
+from ..._records.blocks import ToolCall
+from ..._records.errors import InvalidRequestError
+from ..._records.media import PDF, DocumentBlock, ImageBlock
+from ..._records.messages import AssistantMessage, Message, ToolMessage, UserBlock
+from ..._records.request import Request
+from ..._records.tools import NamedTool, ServerTool, Tool
+from ..._records.wire import dumps
+from ..._util.json import Json
+from .._mapping.extras import merge_config_extras, merge_extras
+from .._mapping.history import history, titled_text
+from .._mapping.rules import inputs_of, refuse_block, refuse_citations
 from ._output import response_format
 
 _CALL_ID = re.compile(r"[\x21-\x7e]{1,40}")

@@ -2,13 +2,21 @@
 
 from collections.abc import Iterator
 
-from ..._blocks import OpaqueBlock, TextBlock, ToolCall
-from ..._json import Json
-from ..._messages import AssistantBlock, AssistantMessage
-from ..._request import Request
-from ..._response import FinishReason, Response, Usage
-from ..._tokens import Tokens
-from .._reading import CallIds, counter, label, read_arguments, string, unknown_fields, whole_object
+from ..._records.blocks import OpaqueBlock, TextBlock, ToolCall
+from ..._records.messages import AssistantBlock, AssistantMessage
+from ..._records.request import Request
+from ..._records.response import FinishReason, Response, Usage
+from ..._records.tokens import Tokens
+from ..._util.json import Json
+from .._mapping.reading import (
+    CallIds,
+    counter,
+    label,
+    read_arguments,
+    string,
+    unknown_fields,
+    whole_object,
+)
 
 _FINISH_REASONS: dict[str | None, FinishReason] = {
     "stop": "stop",

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from ..._events import Event, TextDelta, ThinkingDelta
-from ..._json import Json
-from ..._request import Request
+from ..._records.events import Event, TextDelta, ThinkingDelta
+from ..._records.request import Request
+from ..._util.json import Json
 from .._codec import Assembler
-from .._reading import label, string
+from .._mapping.reading import label, string
 from ._merging import accumulate, join_details
 from ._response import finish_reason, reasoning_in, text_in
 from ._stream_calls import StreamedCalls

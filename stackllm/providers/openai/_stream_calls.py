@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from ..._events import Event, ToolCallDelta, ToolCallStart
-from ..._json import Json, dumps
-from ..._request import Request
-from .._reading import CallIds, label, string, whole_object
+from ..._records.events import Event, ToolCallDelta, ToolCallStart
+from ..._records.request import Request
+from ..._records.wire import dumps
+from ..._util.json import Json
+from .._mapping.reading import CallIds, label, string, whole_object
 from ._merging import accumulate
 from ._response import UNFINISHED
 

@@ -8,7 +8,7 @@ from typing import Literal, get_args
 import httpx
 
 from ..._transports import pooled_transport
-from ...providers._http import RETRY_AFTER
+from ...providers._http.exchange import RETRY_AFTER
 from ._file import FAULTS, Body, CassetteError, Exchange, Reply, load, save
 from ._matching import explain_mismatch, is_same
 from ._scrubbing import Scrubber, as_sent

@@ -12,9 +12,10 @@ from typing import Any, Self
 import httpx
 from pydantic import Field, field_validator, model_validator
 
-from ..._errors import InvalidRequestError
-from ..._json import dumps, loads
-from ..._record import Record
+from ..._records.errors import InvalidRequestError
+from ..._records.record import Record
+from ..._records.wire import dumps
+from ..._util.json import loads
 
 FORMAT = "stackllm.cassette"
 VERSION = 1

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from ..._json import Json
+from ..._util.json import Json
 from ._file import Exchange, Sent
 
 _MAX_LINES = 60

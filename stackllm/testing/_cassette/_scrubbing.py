@@ -7,7 +7,7 @@ from urllib.parse import quote, unquote
 
 import httpx
 
-from ..._headers import is_secret_header
+from ..._util.headers import is_secret_header
 from ._file import Body, Reply, Sent
 
 _REDACTED = "[redacted]"

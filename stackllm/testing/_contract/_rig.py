@@ -8,16 +8,16 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from ..._chain import Layer
-from ..._events import Event, Sink
-from ..._request import Request
-from ..._response import Response
-from ..._tools import Tool
+from ..._records.events import Event, Sink
+from ..._records.request import Request
+from ..._records.response import Response
+from ..._records.tools import Tool
 from ...providers import Provider
 from .._clock import FakeClock
-from .._received import ReceivedCall
-from .._script import StepLike, forever
-from .._simulator import Simulator
-from .._steps import Step, say
+from .._simulator.received import ReceivedCall
+from .._simulator.script import StepLike, forever
+from .._simulator.simulator import Simulator
+from .._simulator.steps import Step, say
 
 _T = TypeVar("_T")
 TOOL = "look_up"

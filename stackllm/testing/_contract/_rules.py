@@ -6,12 +6,12 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from ..._chain import Layer
-from ..._errors import StackLLMError
-from ..._events import Event
-from ..._request import Request
-from ..._response import Response
-from .._received import ReceivedCall
-from .._steps import Step, call, fail, say, think
+from ..._records.errors import StackLLMError
+from ..._records.events import Event
+from ..._records.request import Request
+from ..._records.response import Response
+from .._simulator.received import ReceivedCall
+from .._simulator.steps import Step, call, fail, say, think
 from ._rig import ANSWER, TOOL, Audience, BrokenRuleError, Rig, contents
 
 Rule = Callable[[Rig], Coroutine[Any, Any, None]]

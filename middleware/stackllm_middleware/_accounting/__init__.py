@@ -1,0 +1,1 @@
+"""Token estimates, reservations and prices, shared by `RateLimit` and `Budget`."""

@@ -1,0 +1,1 @@
+"""Helpers that serve more than one layer."""

@@ -1,0 +1,1 @@
+"""The values that a call is made of. Nothing here does I/O."""

@@ -1,0 +1,58 @@
+"""The blocks that a conversation's text, reasoning and tool calls are made of."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from .record import CacheHint, Record
+
+
+class TextBlock(Record):
+    type: Literal["text"] = "text"
+    text: str
+    signature: str | None = None
+    cache: CacheHint = False
+    extras: dict[str, Any] = Field(default_factory=dict)
+    """The vendor's fields that we don't model, sent back as they came."""
+
+    @property
+    def citations(self) -> tuple[dict[str, Any], ...]:
+        """The sources that the vendor gave for this text, in the vendor's own shape."""
+        return tuple(self.extras.get("citations") or ())
+
+
+class ThinkingBlock(Record):
+    """The model's reasoning. The text may be empty: the signature is what the vendor needs back."""
+
+    type: Literal["thinking"] = "thinking"
+    text: str
+    signature: str | None = None
+    extras: dict[str, Any] = Field(default_factory=dict)
+
+
+class RedactedThinkingBlock(Record):
+    type: Literal["redacted_thinking"] = "redacted_thinking"
+    data: str
+    extras: dict[str, Any] = Field(default_factory=dict)
+
+
+class ToolCall(Record):
+    type: Literal["tool_use"] = "tool_use"
+    id: str = Field(min_length=1)
+    name: str
+    arguments: dict[str, Any] | None = Field(default_factory=dict)
+    """None if the call was cut off, or if its arguments weren't a JSON object."""
+    signature: str | None = None
+    problem: str | None = None
+    """Why the call can't be run, in words meant for the model."""
+    cache: CacheHint = False
+    extras: dict[str, Any] = Field(default_factory=dict)
+
+
+class OpaqueBlock(Record):
+    """A kind of block that we don't model, such as a server tool's result, as on the wire."""
+
+    type: Literal["opaque"] = "opaque"
+    data: dict[str, Any]
+    wire_format: str | None = None
+    """The only format that can take it. None leaves that to the caller."""

@@ -1,0 +1,131 @@
+"""What a streamed call tells its sink. Events are provisional; the `Response` is the truth."""
+
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from .blocks import ToolCall
+from .messages import ToolMessage
+from .response import Response
+from .wire import dumps
+
+
+@dataclass(frozen=True, init=False)
+class TextDelta:
+    text: str
+    index: int = 0
+    """The position of the block that this text belongs to."""
+    type: Literal["text_delta"] = field(default="text_delta", init=False, repr=False)
+
+    def __init__(self, text: str, index: int = 0) -> None:
+        fields = self.__dict__  # quicker than the generated __init__, and it runs for each token
+        fields["text"], fields["index"] = text, index
+
+
+@dataclass(frozen=True)
+class ThinkingDelta:
+    text: str
+    index: int = 0
+    type: Literal["thinking_delta"] = field(default="thinking_delta", init=False, repr=False)
+
+
+@dataclass(frozen=True)
+class ToolCallStart:
+    id: str
+    name: str
+    type: Literal["tool_call_start"] = field(default="tool_call_start", init=False, repr=False)
+
+
+@dataclass(frozen=True)
+class ToolCallDelta:
+    id: str
+    partial_json: str
+    """A fragment, for display. It doesn't parse."""
+    type: Literal["tool_call_delta"] = field(default="tool_call_delta", init=False, repr=False)
+
+
+@dataclass(frozen=True)
+class ToolCallEnd:
+    """Sent once the stop reason is known, since only that says whether the call is whole."""
+
+    call: ToolCall
+    type: Literal["tool_call_end"] = field(default="tool_call_end", init=False, repr=False)
+
+
+@dataclass(frozen=True)
+class TurnEnd:
+    """From `ToolLoop`: the model finished a turn."""
+
+    response: Response
+    type: Literal["turn_end"] = field(default="turn_end", init=False, repr=False)
+
+
+@dataclass(frozen=True)
+class ToolResult:
+    """From `ToolLoop`: a call was answered."""
+
+    call: ToolCall
+    result: ToolMessage
+    type: Literal["tool_result"] = field(default="tool_result", init=False, repr=False)
+
+
+@dataclass(frozen=True)
+class TurnDiscarded:
+    """From `Reask`: forget the turn that was just streamed; another follows."""
+
+    response: Response
+    reason: str
+    type: Literal["turn_discarded"] = field(default="turn_discarded", init=False, repr=False)
+
+
+Event = (
+    TextDelta
+    | ThinkingDelta
+    | ToolCallStart
+    | ToolCallDelta
+    | ToolCallEnd
+    | TurnEnd
+    | ToolResult
+    | TurnDiscarded
+)
+Sink = Callable[[Event], Awaitable[None]]
+
+
+class Tap:
+    """A sink that passes events on and remembers whether there were any.
+
+    A layer that may call again needs this: once the user has seen output, a second try repeats it.
+    Output that the user has been told to discard doesn't count.
+    """
+
+    __slots__ = ("_sink", "emitted")
+
+    def __init__(self, sink: Sink) -> None:
+        self._sink = sink
+        self.emitted = False
+
+    def __call__(self, event: Event) -> Awaitable[None]:
+        self.emitted = event.type != "turn_discarded"
+        return self._sink(event)
+
+
+async def replay(response: Response, sink: Sink | None) -> None:
+    """Send a finished response to `sink`, if there is one, as a stream of it would have."""
+    if sink is not None:
+        for event in _events_of(response):
+            await sink(event)
+
+
+def _events_of(response: Response) -> Iterator[Event]:
+    if response.message.reasoning:
+        yield ThinkingDelta(response.message.reasoning)
+    for index, block in enumerate(response.message.blocks):
+        if block.type == "text" and block.text:
+            yield TextDelta(block.text, index)
+        elif block.type == "thinking" and block.text:
+            yield ThinkingDelta(block.text, index)
+        elif block.type == "tool_use":
+            yield ToolCallStart(block.id, block.name)
+            if block.arguments:
+                yield ToolCallDelta(block.id, dumps(block.arguments, "arguments").decode())
+    yield from map(ToolCallEnd, response.message.tool_calls)

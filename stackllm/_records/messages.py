@@ -1,0 +1,232 @@
+"""The four kinds of message."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator, model_validator
+
+from .blocks import OpaqueBlock, RedactedThinkingBlock, TextBlock, ThinkingBlock, ToolCall
+from .errors import InvalidRequestError
+from .media import DocumentBlock, ImageBlock
+from .record import CacheHint, Record
+
+UserBlock = TextBlock | ImageBlock | DocumentBlock | OpaqueBlock
+AssistantBlock = TextBlock | ThinkingBlock | RedactedThinkingBlock | ToolCall | OpaqueBlock
+
+
+def _strings_as_blocks(items: Any) -> Any:
+    return [TextBlock(text=item) if isinstance(item, str) else item for item in items]
+
+
+def _shape(content: Any) -> str:
+    return "blocks" if isinstance(content, list | tuple) else "string"
+
+
+_Block = TypeVar("_Block")
+if TYPE_CHECKING:
+    Content = str | Sequence[_Block]
+    _Given = str | Sequence[_Block | str | Mapping[str, Any]]
+else:
+    # Choosing the branch first keeps an error about one block from also blaming the string form.
+    Content = Annotated[
+        Annotated[str, Tag("string")]
+        | Annotated[
+            tuple[Annotated[_Block, Field(discriminator="type")], ...],
+            BeforeValidator(_strings_as_blocks),
+            Tag("blocks"),
+        ],
+        Discriminator(_shape),
+    ]
+
+
+def _blocks(content: str | Sequence[_Block]) -> tuple[_Block | TextBlock, ...]:
+    if isinstance(content, str):
+        return (TextBlock(text=content),) if content else ()
+    return tuple(content)
+
+
+def _text(content: str | Sequence[UserBlock | AssistantBlock]) -> str:
+    if isinstance(content, str):
+        return content
+    return "".join([block.text for block in content if block.type == "text"])
+
+
+class SystemMessage(Record):
+    role: Literal["system"] = "system"
+    content: str
+    cache: CacheHint = False
+
+    @property
+    def blocks(self) -> tuple[TextBlock, ...]:
+        return _blocks(self.content)
+
+    @property
+    def text(self) -> str:
+        return self.content
+
+
+class _Input(Record):
+    content: Content[UserBlock]
+    cache: CacheHint = False
+
+    @property
+    def blocks(self) -> tuple[UserBlock, ...]:
+        """The content as blocks, whether or not it was given as a string."""
+        return _blocks(self.content)
+
+    @property
+    def text(self) -> str:
+        return _text(self.content)
+
+
+class UserMessage(_Input):
+    role: Literal["user"] = "user"
+
+    if TYPE_CHECKING:  # what the validators take is wider than what the fields hold
+
+        def __init__(self, *, content: _Given[UserBlock], cache: CacheHint = False) -> None: ...
+
+
+class ToolMessage(_Input):
+    """The result of one tool call."""
+
+    role: Literal["tool"] = "tool"
+    tool_call_id: str
+    is_error: bool = False
+    extras: dict[str, Any] = Field(default_factory=dict)
+
+    if TYPE_CHECKING:
+
+        def __init__(
+            self,
+            *,
+            tool_call_id: str,
+            content: _Given[UserBlock],
+            is_error: bool = False,
+            cache: CacheHint = False,
+            extras: Mapping[str, Any] = ...,
+        ) -> None: ...
+
+
+class AssistantMessage(Record):
+    """A model's turn: everything that the vendor sent, in the vendor's order.
+
+    Tool calls are blocks of `content`. Those given as `tool_calls=` go after the rest.
+    """
+
+    role: Literal["assistant"] = "assistant"
+    content: Content[AssistantBlock] = ""
+    origin: str | None = None
+    """The name of the provider that produced the turn. Others get only its text and calls."""
+    reasoning: str | None = None
+    """Reasoning that an OpenAI-compatible server sent beside the content."""
+    cache: CacheHint = False
+    extras: dict[str, Any] = Field(default_factory=dict)
+
+    if TYPE_CHECKING:
+
+        def __init__(
+            self,
+            *,
+            content: _Given[AssistantBlock] | None = "",
+            tool_calls: Sequence[ToolCall | Mapping[str, Any]] | None = None,
+            origin: str | None = None,
+            reasoning: str | None = None,
+            cache: CacheHint = False,
+            extras: Mapping[str, Any] = ...,
+        ) -> None: ...
+
+    @model_validator(mode="before")
+    @classmethod
+    def _calls_join_the_content(cls, given: Any) -> Any:
+        if not isinstance(given, Mapping):
+            return given
+        fields = dict(given)
+        calls = fields.pop("tool_calls", None) or ()
+        content = fields["content"] = "" if given.get("content") is None else given["content"]
+        if not isinstance(calls, list | tuple):
+            raise ValueError("tool_calls must be a list")
+        if calls and isinstance(content, str | list | tuple):
+            try:
+                calls = [ToolCall.parse(c, f"tool_calls[{i}]") for i, c in enumerate(calls)]
+            except InvalidRequestError as error:
+                raise ValueError(str(error)) from None
+            blocks = _blocks(content)
+            listed = [b.id if isinstance(b, ToolCall) else _id_in(b) for b in blocks]
+            fields["content"] = [*blocks, *(call for call in calls if call.id not in listed)]
+        return fields
+
+    @field_validator("content")
+    @classmethod
+    def _plain_text_is_a_string(cls, content: Any) -> Any:
+        if isinstance(content, str) or len(content) > 1:
+            return content
+        if not content:
+            return ""
+        only = content[0]
+        plain = only.type == "text" and only.signature is None and not (only.extras or only.cache)
+        return only.text if plain else content
+
+    @property
+    def blocks(self) -> tuple[AssistantBlock, ...]:
+        """The content as blocks, whether or not it reads as a string."""
+        return _blocks(self.content)
+
+    @property
+    def text(self) -> str:
+        return _text(self.content)
+
+    @property
+    def tool_calls(self) -> tuple[ToolCall, ...]:
+        if isinstance(self.content, str):
+            return ()
+        return tuple([block for block in self.content if block.type == "tool_use"])
+
+    def replace(self, **changes: Any) -> Self:
+        if "tool_calls" in changes:
+            changes.setdefault("content", [b for b in self.blocks if b.type != "tool_use"])
+        return super().replace(**changes)
+
+
+def _id_in(block: object) -> object:
+    return block.get("id") if isinstance(block, Mapping) else None
+
+
+Message = SystemMessage | UserMessage | AssistantMessage | ToolMessage
+Messages = str | Iterable[Message | Mapping[str, Any]]
+"""What a call takes: one user message as a string, or messages as records or plain dicts."""
+
+_BY_ROLE: dict[str, type[Message]] = {
+    "system": SystemMessage,
+    "user": UserMessage,
+    "assistant": AssistantMessage,
+    "tool": ToolMessage,
+}
+_KINDS = frozenset(_BY_ROLE.values())
+
+
+def parse_messages(messages: Messages) -> tuple[Message, ...]:
+    if isinstance(messages, str):
+        return (UserMessage(content=messages),)
+    if isinstance(messages, Mapping | Record | bytes) or not isinstance(messages, Iterable):
+        raise InvalidRequestError(
+            f"messages must be a string or a list of messages, not {type(messages).__name__}"
+        )
+    given: tuple[Any, ...] = tuple(messages)
+    if _KINDS.issuperset(map(type, given)):
+        return given
+    return tuple([_parse(message, position) for position, message in enumerate(given)])
+
+
+def _parse(message: object, position: int) -> Message:
+    where = f"messages[{position}]"
+    if isinstance(message, Message):
+        return message
+    if not isinstance(message, Mapping):
+        raise InvalidRequestError(
+            f"{where} must be a message or a dict with a role, not {type(message).__name__}"
+        )
+    role = message.get("role")
+    if not isinstance(role, str) or role not in _BY_ROLE:
+        raise InvalidRequestError(f"{where}.role is {role!r}; use one of {', '.join(_BY_ROLE)}")
+    return _BY_ROLE[role].parse(message, where)

@@ -1,0 +1,91 @@
+"""The base of all records: frozen, validated, and wrong only by way of `InvalidRequestError`."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from .errors import InvalidRequestError
+from .tokens import Tokens
+
+_T = TypeVar("_T")
+if TYPE_CHECKING:
+    Items = Sequence[_T]
+else:
+    # Callers may pass any sequence; a record keeps a tuple.
+    Items = tuple[_T, ...]
+
+CacheHint = bool | Literal["5m", "1h"]
+"""Asks the vendor to cache the prompt up to here: True, or for how long. A vendor may ignore it."""
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    if not TYPE_CHECKING:  # type checkers derive a better signature from the fields
+
+        def __init__(self, /, **fields: Any) -> None:
+            try:
+                super().__init__(**fields)
+            except ValidationError as error:
+                raise InvalidRequestError(describe(error, fields, type(self).__name__)) from None
+
+        # Without this mark pydantic calls __init__ for nested dicts too, and their paths are lost.
+        __init__.__pydantic_base_init__ = True
+
+    @classmethod
+    def parse(cls, value: object, where: str) -> Self:
+        """The record itself, or one made from its plain dict. `where` names it in an error."""
+        try:
+            return cls.model_validate(value)
+        except ValidationError as error:
+            raise InvalidRequestError(describe(error, value, where)) from None
+
+    def replace(self, **changes: Any) -> Self:
+        """A validated copy with some fields changed."""
+        return type(self)(**{**self.__dict__, **changes})
+
+    def to_dict(self) -> dict[str, Any]:
+        """The plain dict that this record is accepted as, less the fields left at their default."""
+        return {name: _plain(value) for name, value in self._given(always=("type", "role"))}
+
+    def __str__(self) -> str:
+        return repr(self)  # pydantic's own leaves the class's name out
+
+    def __repr_args__(self) -> Iterator[tuple[str, Any]]:
+        fields = type(self).model_fields
+        return ((name, value) for name, value in self._given() if fields[name].repr)
+
+    def _given(self, always: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
+        for name, field in type(self).model_fields.items():
+            value = getattr(self, name)
+            default = field.get_default(call_default_factory=True)
+            if not field.exclude and (name in always or value != default):
+                yield name, value
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, Tokens):
+        return dataclasses.asdict(value)
+    return value.to_dict() if isinstance(value, Record) else value
+
+
+def describe(error: ValidationError, value: object, where: str) -> str:
+    """Each of pydantic's complaints, at the path by which the caller would reach the field."""
+    problems = []
+    for problem in error.errors(include_url=False)[:5]:
+        path, node = where, value
+        for position, step in enumerate(problem["loc"], 1):
+            missing = problem["type"] == "missing" and position == len(problem["loc"])
+            # Any other step names a branch of a union, which the caller never wrote.
+            if isinstance(step, int):
+                path += f"[{step}]"
+                node = node[step] if isinstance(node, list | tuple) and step < len(node) else None
+            elif missing or (isinstance(node, Mapping) and step in node):
+                path += f".{step}"
+                node = node.get(step) if isinstance(node, Mapping) else None
+        problems.append(f"{path.lstrip('.')}: {problem['msg'].removeprefix('Value error, ')}")
+    return "; ".join(dict.fromkeys(problems))

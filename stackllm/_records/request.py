@@ -1,0 +1,167 @@
+"""A call, on its way through the layers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, Self
+
+from .._util.json import Json
+from .config import ConfigLike, RuntimeConfig, parse_config
+from .errors import InvalidRequestError, StackLLMError
+from .events import Sink
+from .messages import Message, Messages, parse_messages
+from .response import Response, Strategy
+from .routing import for_provider
+from .tools import ServerTool, Tool, ToolChoice, Tools, parse_tool_choice, parse_tools
+from .wire import Wire, parse_headers
+
+if TYPE_CHECKING:
+    from ..providers import Provider
+
+SchemaLike = Mapping[str, Any] | type[Any]
+_NO_CONTEXT: Mapping[str, Any] = MappingProxyType({})
+
+
+@dataclass(frozen=True)
+class Output:
+    """How a `response_schema` is put to the model. `StructuredOutput` decides it."""
+
+    strategy: Strategy
+    schema: Json
+    """As it goes on the wire, which may be looser than what the reply is validated against."""
+
+
+@dataclass(frozen=True, init=False)
+class Request:
+    """Frozen: change it with `replace()`, or send it elsewhere with `route()`."""
+
+    provider: Provider
+    messages: tuple[Message, ...]
+    tools: tuple[Tool | ServerTool, ...]
+    config: RuntimeConfig
+    """The call's settings, over the provider's."""
+    response_schema: SchemaLike | None
+    tool_choice: ToolChoice | None
+    headers: Mapping[str, str] = field(repr=False)
+    context: Mapping[str, Any] = field(repr=False)
+    """The caller's own data, for layers and tools. It is never sent."""
+    on_event: Sink | None = field(repr=False)
+    """Set for a streamed call."""
+    attempt: int = 0
+    deadline: float | None = None
+    """When the whole call must be over, on the monotonic clock."""
+    output: Output | None = None
+    wire: Wire | None = field(default=None, repr=False)
+    checks: tuple[Callable[[Response], object], ...] = field(default=(), repr=False)
+    """What outer layers will do to the response, each raising one of our errors to refuse it."""
+
+    def __init__(
+        self,
+        provider: Provider,
+        messages: Messages,
+        tools: Tools | None = None,
+        config: ConfigLike | None = None,
+        response_schema: SchemaLike | None = None,
+        tool_choice: ToolChoice | Mapping[str, str] | None = None,
+        *,
+        headers: Mapping[str, str] | None = None,
+        context: Mapping[str, Any] | None = None,
+        on_event: Sink | None = None,
+    ) -> None:
+        own = parse_config(config)
+        self.__dict__.update(
+            provider=provider,
+            messages=parse_messages(messages),
+            tools=parse_tools(tools),
+            config=provider.config.merge(own),
+            response_schema=_parse_schema(response_schema),
+            tool_choice=parse_tool_choice(tool_choice),
+            headers=parse_headers(headers),
+            context=_parse_context(context),
+            on_event=on_event,
+            _own_config=own,
+            _validated=False,
+        )
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed. Changing what `wire` was made from clears `wire`."""
+        if changes.get("provider", self.provider) is not self.provider:
+            return self.route(changes.pop("provider")).replace(**changes)
+        stale: Json = {}
+        for name, value in changes.items():
+            if name not in self.__dataclass_fields__:
+                raise TypeError(f"Request has no field {name!r}; keep your own data in context")
+            if name in _PARSERS:
+                changes[name] = _PARSERS[name](value)
+            if name in _CONTENT:
+                stale.update(wire=None, _validated=False)
+            elif name == "output" or (name == "on_event" and _switches(self.on_event, value)):
+                stale["wire"] = None
+        if "response_schema" in changes:
+            stale["output"] = None
+        return self._with(stale | changes)
+
+    def route(self, provider: Provider) -> Self:
+        """This call, for another provider, whose own config takes the place of this one's.
+
+        Extras and headers mean something to one wire format only, so they don't cross formats.
+        """
+        if provider is self.provider:
+            return self
+        changes = for_provider(self, provider, self.__dict__["_own_config"])
+        return self._with(changes | {"provider": provider, "wire": None, "_validated": False})
+
+    def validate(self) -> None:
+        """Raise if the provider would refuse this request. Repeating it costs nothing."""
+        if not self.__dict__["_validated"]:
+            self.provider.check(self)
+            self.__dict__["_validated"] = True
+
+    def accepts(self, response: Response) -> bool:
+        """Whether the outer layers will let `response` through. Ask before keeping it."""
+        try:
+            for check in self.checks:
+                check(response)
+        except StackLLMError:
+            return False
+        return True
+
+    def _with(self, changes: Json) -> Self:
+        copy = object.__new__(type(self))
+        object.__setattr__(copy, "__dict__", self.__dict__ | changes)
+        return copy
+
+
+def _switches(old: Sink | None, new: Sink | None) -> bool:
+    return (old is None) != (new is None)
+
+
+def _parse_schema(schema: object) -> SchemaLike | None:
+    if schema is None or isinstance(schema, Mapping | type):
+        return schema
+    raise InvalidRequestError(
+        "response_schema must be a JSON Schema dict or a pydantic class, "
+        f"not {type(schema).__name__}; wrap a list or a union in a class"
+    )
+
+
+def _parse_context(context: Mapping[str, Any] | None) -> Mapping[str, Any]:
+    if context is None:
+        return _NO_CONTEXT
+    if not isinstance(context, Mapping):
+        raise InvalidRequestError(f"context must be a dict, not {type(context).__name__}")
+    return MappingProxyType(dict(context))
+
+
+_PARSERS: dict[str, Callable[[Any], object]] = {
+    "messages": parse_messages,
+    "tools": parse_tools,
+    "config": parse_config,
+    "response_schema": _parse_schema,
+    "tool_choice": parse_tool_choice,
+    "headers": parse_headers,
+    "context": _parse_context,
+}
+_CONTENT = _PARSERS.keys() - {"context"}

@@ -1,0 +1,140 @@
+"""A Python function, read as a tool: its parameters' schema, and a way to call it from JSON."""
+
+import functools
+import inspect
+import re
+import types
+import typing
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
+from pydantic.fields import FieldInfo
+from pydantic.json_schema import GenerateJsonSchema
+
+from .._util.json import Json
+from .errors import InvalidRequestError
+from .record import describe
+from .wire import dumps
+
+_SECTION = re.compile(
+    r"^(?:(?:Args|Arguments|Parameters|Returns|Raises|Yields)(?::|\n-+)$|:(?:param|return|raise))",
+    re.MULTILINE,
+)
+_PARAMETER_STYLES = (  # Sphinx, NumPy, Google; each captures the text and its continuation lines
+    r"^:param (?:[^:\n]+ )?{name}:(.*(?:\n +\S.*)*)",
+    r"^{name}(?: ?:.*)?((?:\n +\S.*)+)",
+    r"^(?P<indent> +){name}(?: \(.*?\))?:(.*(?:\n(?P=indent) +\S.*)*)",
+)
+
+
+class _WithoutFieldTitles(GenerateJsonSchema):
+    """Titles repeat the names, and every token of a tool is paid for on every call."""
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+class Signature:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        from .request import Request  # which imports tools, which import this module
+
+        self.function = function
+        target = _documented(function)
+        named = function if hasattr(function, "__name__") else target
+        self.name: str = getattr(named, "__name__", type(named).__name__)
+        doc = inspect.getdoc(named) or ""
+        self.description = _SECTION.split(doc, maxsplit=1)[0].strip()
+        # What a partial has bound is its author's choice, not the model's.
+        bound: Json = {}
+        if isinstance(function, functools.partial):
+            bound = function.keywords
+            # Made anew, since update_wrapper would point inspect past the bound arguments.
+            function = functools.partial(function.func, *function.args, **bound)
+        self._parameters = [
+            p for p in inspect.signature(function).parameters.values() if p.name not in bound
+        ]
+        try:
+            annotated = target if inspect.isroutine(target) else type(target).__call__
+            hints = typing.get_type_hints(annotated, include_extras=True)
+            self._injected = {name for name, hint in hints.items() if _holds(hint, Request)}
+            fields: dict[str, Any] = {
+                _field_name(p): self._field(p, hints.get(p.name, Any), doc)
+                for p in self._parameters
+                if p.name not in self._injected
+            }
+            self._model = create_model(self.name, __config__=ConfigDict(extra="forbid"), **fields)
+            self.schema = self._model.model_json_schema(schema_generator=_WithoutFieldTitles)
+        except (NameError, PydanticUserError) as error:
+            reason = str(error).splitlines()[0]
+            raise InvalidRequestError(f"can't make a tool of {self.name}: {reason}") from None
+        del self.schema["title"]
+
+    def bind(self, arguments: Json, request: object) -> Callable[[], Any]:
+        try:
+            values = self._model.model_validate_json(dumps(arguments, "arguments"))
+        except ValidationError as error:
+            raise ValueError(describe(error, arguments, "$")) from None
+        positional, named = [], {}
+        for p in self._parameters:
+            value = request if p.name in self._injected else _argument(p, values)
+            if p.kind is p.POSITIONAL_ONLY:
+                positional.append(value)
+            else:
+                named[p.name] = value
+        return functools.partial(self.function, *positional, **named)
+
+    def _field(self, parameter: inspect.Parameter, hint: Any, doc: str) -> tuple[Any, Any]:
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            raise InvalidRequestError(
+                f"can't make a tool of {self.name}: a model can't fill {parameter}; name each one"
+            )
+        described: Json = {"description": text} if (text := _describe(parameter.name, doc)) else {}
+        default = ... if parameter.default is parameter.empty else parameter.default
+        return Annotated[hint, Field(alias=parameter.name, **described)], default
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Signature) and other.function == self.function
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Signature, (self.function,)
+
+
+def _field_name(parameter: inspect.Parameter) -> str:
+    """pydantic reserves some names (`schema`, `_private`), so the real one is the field's alias."""
+    return f"p_{parameter.name}"
+
+
+def _argument(parameter: inspect.Parameter, values: BaseModel) -> Any:
+    """The function's own default where the model gave nothing: pydantic's would be a copy."""
+    name = _field_name(parameter)
+    plain = parameter.default is not parameter.empty and not isinstance(
+        parameter.default, FieldInfo
+    )
+    return (
+        parameter.default
+        if plain and name not in values.model_fields_set
+        else getattr(values, name)
+    )
+
+
+def _holds(hint: Any, cls: type) -> bool:
+    """Whether a hint is `cls`, optional or annotated or not."""
+    wraps = typing.get_origin(hint) in (Annotated, typing.Union, types.UnionType)
+    return hint is cls or (wraps and any(_holds(inner, cls) for inner in typing.get_args(hint)))
+
+
+def _documented(function: Callable[..., Any]) -> Any:
+    """The function inside any partials and decorators."""
+    while isinstance(function := inspect.unwrap(function), functools.partial):
+        function = function.func
+    return function
+
+
+def _describe(name: str, doc: str) -> str | None:
+    section = _SECTION.search(doc)
+    for style in _PARAMETER_STYLES if section else ():
+        assert section is not None
+        if match := re.search(style.format(name=name), doc[section.start() :], re.MULTILINE):
+            return " ".join(match.groups()[-1].split())
+    return None

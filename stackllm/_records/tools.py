@@ -1,0 +1,128 @@
+"""Declaring tools."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Literal
+
+from pydantic import Field
+
+from .errors import InvalidRequestError
+from .record import CacheHint, Record
+from .schema import Schema
+from .signature import Signature
+
+if TYPE_CHECKING:
+    from .request import Request
+
+
+class Tool(Record):
+    name: str = Field(min_length=1)
+    description: str = ""
+    parameters: dict[str, Any] = Field(default_factory=lambda: {"type": "object", "properties": {}})
+    """A JSON Schema for an object. Its key order is kept, because order steers generation."""
+    cache: CacheHint = False
+    extras: dict[str, Any] = Field(default_factory=dict)
+    """Further fields of the vendor's tool definition, such as `strict`."""
+
+    @staticmethod
+    def from_function(function: Callable[..., Any], **fields: Any) -> FunctionTool:
+        """Types become the schema and the docstring the descriptions, unless `fields` differ."""
+        signature = Signature(function)
+        derived = {
+            "name": signature.name,
+            "description": signature.description,
+            "parameters": signature.schema,
+        }
+        return FunctionTool(**derived | fields, signature=signature)
+
+    @staticmethod
+    def from_model(model: type[Any], **fields: Any) -> Tool:
+        """A tool whose arguments are the fields of a pydantic model, dataclass or TypedDict."""
+        schema = Schema(model, model.__name__).json()
+        schema.pop("title", None)
+        description = schema.pop("description", "")
+        derived = {"name": model.__name__, "description": description, "parameters": schema}
+        return Tool(**derived | fields)
+
+
+class FunctionTool(Tool):
+    """A tool that knows its function. Made by `Tool.from_function`."""
+
+    signature: Any = Field(exclude=True, repr=False)
+
+    @property
+    def function(self) -> Callable[..., Any]:
+        function: Callable[..., Any] = self.signature.function
+        return function
+
+    def bind(self, arguments: dict[str, Any], request: Request) -> Callable[[], Any]:
+        """The function with a call's arguments converted to its types, ready to run.
+
+        A parameter annotated `Request` gets `request`. Raises ValueError for bad arguments.
+        """
+        bound: Callable[[], Any] = self.signature.bind(arguments, request)
+        return bound
+
+
+class ServerTool(Record):
+    """A tool that the vendor defines, such as web search. `definition` is sent as given."""
+
+    definition: dict[str, Any]
+    wire_format: str = "anthropic"
+
+    @property
+    def name(self) -> str:
+        named = self.definition.get("name") or self.definition.get("type")
+        return str(named or next(iter(self.definition), ""))
+
+
+class NamedTool(Record):
+    """The tool choice that forces one tool."""
+
+    type: Literal["tool"] = "tool"
+    name: str
+
+
+ToolChoice = Literal["auto", "required", "none"] | NamedTool
+Tools = Iterable[Tool | ServerTool | Mapping[str, Any] | Callable[..., Any]]
+"""What a call takes: tools, their plain dicts, server tools' definitions, functions or classes."""
+
+
+def parse_tools(tools: Tools | None) -> tuple[Tool | ServerTool, ...]:
+    if tools is None:
+        return ()
+    if isinstance(tools, str | Mapping | Record) or not isinstance(tools, Iterable):
+        raise InvalidRequestError(f"tools must be a list, not {type(tools).__name__}")
+    return tuple([t if type(t) is Tool else _parse(t, f"tools[{i}]") for i, t in enumerate(tools)])
+
+
+def _parse(tool: object, where: str) -> Tool | ServerTool:
+    if isinstance(tool, Tool | ServerTool):
+        return tool
+    if inspect.isclass(tool):
+        return Tool.from_model(tool)
+    if callable(tool):
+        return Tool.from_function(tool)
+    if isinstance(tool, Mapping):
+        if tool.get("type") == "function" or ("input_schema" in tool and "type" not in tool):
+            raise InvalidRequestError(
+                f"{where} is in a vendor's own shape; give its name, description and parameters"
+            )
+        if "definition" in tool:
+            return ServerTool.parse(tool, where)
+        if "type" in tool:
+            return ServerTool.parse({"definition": tool}, where)
+    return Tool.parse(tool, where)
+
+
+def parse_tool_choice(choice: object) -> ToolChoice | None:
+    if choice is None or choice in ("auto", "required", "none"):
+        return choice
+    if isinstance(choice, str):
+        raise InvalidRequestError(
+            f"tool_choice is {choice!r}; use 'auto', 'required', 'none' or "
+            "{'type': 'tool', 'name': ...}"
+        )
+    return NamedTool.parse(choice, "tool_choice")

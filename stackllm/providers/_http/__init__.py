@@ -1,0 +1,1 @@
+"""One HTTP exchange: send, inflate, split into events, classify a failure."""

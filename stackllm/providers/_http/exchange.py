@@ -1,0 +1,202 @@
+"""One HTTP exchange: bounded reads, and every network fault as one of our errors."""
+
+import ssl
+import zlib
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Mapping
+from functools import lru_cache
+from typing import Any, cast
+
+import httpx
+
+from ..._records.errors import (
+    InvalidRequestError,
+    InvalidResponseError,
+    ProviderError,
+    UnavailableError,
+)
+from ..._util.json import excerpt
+from ..hosts._endpoint import Endpoint
+from .failure import request_id_in
+from .gzip import Inflater
+
+RETRY_AFTER = "stackllm.retry_after"
+"""A transport may set this request extension to give the wait after a fault that names none."""
+
+_FAULTS = (httpx.HTTPError, httpx.InvalidURL, OSError)
+_QUOTED_BYTES = 8192
+_url = lru_cache(maxsize=256)(httpx.URL)
+
+
+class Exchange:
+    """Talks to the transport directly: an httpx client would add cookies, redirects and time."""
+
+    def __init__(
+        self, source: str, max_bytes: int, endpoint: Endpoint, call_headers: Mapping[str, str]
+    ) -> None:
+        self.status: int | None = None
+        self.headers: dict[str, str] = {}
+        self.extensions: dict[str, Any] = {}
+        self._source = source
+        self._limit = max_bytes
+        self._received = self._inflated = 0
+        self._endpoint = endpoint
+        self._call_headers = call_headers
+        self._response: httpx.Response | None = None
+        self._chunks: AsyncIterator[bytes] | None = None
+        self._inflater: Inflater | None = None
+
+    async def open(
+        self,
+        transport: httpx.AsyncBaseTransport,
+        url: str,
+        headers: Mapping[str, str],
+        body: bytes | None,
+        timeout: Mapping[str, float | None],
+    ) -> None:
+        """Send the request, a GET if it has no body, and wait for the reply's headers."""
+        try:
+            request = _request(url, headers, body, timeout)
+            self.extensions = request.extensions
+            response = self._response = await transport.handle_async_request(request)
+        except _FAULTS as error:
+            fault = self._fault(error)
+        else:
+            self.status = response.status_code
+            self.headers = dict(response.headers.items())
+            self.headers.pop("set-cookie", None)
+            if response.is_stream_consumed:  # a mock's reply, which httpx has decoded already
+                self._chunks = aiter(httpx.ByteStream(response.content))
+            else:
+                self._chunks = aiter(cast("AsyncIterable[bytes]", response.stream))
+                if self.headers.get("content-encoding", "").lower() not in ("", "identity"):
+                    self._inflater = Inflater()
+            return
+        raise fault  # outside the handler, or the original would stay on as its context
+
+    def next_chunk(self) -> Awaitable[bytes | None]:
+        """More of the body, decompressed, or None at its end."""
+        return self._receive() if self._inflater is None else self._next_inflated(self._inflater)
+
+    async def _next_inflated(self, inflater: Inflater) -> bytes | None:
+        while not (chunk := self._inflate(inflater)):
+            if (received := await self._receive()) is None:
+                if inflater.finished:
+                    return None
+                raise UnavailableError(
+                    f"{self._source}'s compressed reply ended early", status=self.status
+                )
+            inflater.feed(received)
+        return chunk
+
+    async def read(self) -> bytes:
+        chunks = []
+        while (chunk := await self.next_chunk()) is not None:
+            chunks.append(chunk)
+        return b"".join(chunks)
+
+    async def aclose(self) -> None:
+        if self._response is not None:
+            try:
+                if close := getattr(self._chunks, "aclose", None):
+                    await close()
+            finally:
+                await self._response.aclose()
+
+    def scrub(self, data: bytes) -> bytes:
+        """`data` without our credentials, which some servers quote back in their errors."""
+        for secret in self._endpoint.secrets(self._call_headers):
+            data = data.replace(secret.encode(), b"[redacted]")
+        return data
+
+    def scrub_text(self, text: str) -> str:
+        return self.scrub(text.encode(errors="replace")).decode()
+
+    def unreadable(self, cause: str | Exception, data: bytes | None = None) -> InvalidResponseError:
+        # Scrubbed before it is cut to length, or half of a key could stay.
+        start = None if data is None else self.scrub(data[: 2 * _QUOTED_BYTES])[:_QUOTED_BYTES]
+        why = self.scrub_text(f"it has no {cause}" if isinstance(cause, KeyError) else str(cause))
+        return InvalidResponseError(
+            f"{self._source}'s reply can't be read: {why}"
+            + ("" if start is None else f". It starts: {excerpt(start)}"),
+            status=self.status,
+            request_id=request_id_in(self.headers),
+            raw=start and start.decode(errors="replace"),
+        )
+
+    async def _receive(self) -> bytes | None:
+        assert self._chunks is not None
+        try:
+            chunk = await anext(self._chunks, None)
+        except _FAULTS as error:
+            fault = self._fault(error)
+        else:
+            self._received += len(chunk or b"")
+            self._check_size(self._received)
+            return chunk
+        raise fault
+
+    def _inflate(self, inflater: Inflater) -> bytes:
+        try:
+            chunk = inflater.take()
+        except zlib.error as error:
+            encoding = excerpt(self.headers["content-encoding"], 40)
+            raise self.unreadable(f"it is encoded as {encoding}, but isn't valid gzip") from error
+        self._inflated += len(chunk)
+        self._check_size(self._inflated)
+        return chunk
+
+    def _check_size(self, size: int) -> None:
+        if size > self._limit:
+            raise self.unreadable(f"it is over {self._limit} bytes (Limits.max_reply_bytes)")
+
+    def _fault(self, error: Exception) -> ProviderError:
+        causes = _causes(error)
+        timed_out = isinstance(error, httpx.TimeoutException)
+        # Under a timeout lies only the engine's account of how it cancelled the wait.
+        texts = map(str, causes[:1] if timed_out else causes)
+        said = " ".join(self.scrub_text(next(filter(None, texts), "")).split())
+        message = f"{self._source}: {type(error).__name__}{': ' if said else ''}{said}"
+        kind: type[ProviderError] = UnavailableError
+        untrusted = any(isinstance(cause, ssl.SSLCertVerificationError) for cause in causes)
+        if untrusted:
+            message += "; to trust a private CA, set SSL_CERT_FILE or give the transport ca_file="
+        elif timed_out:
+            message += "; the server was silent for longer than the provider's timeout="
+        elif isinstance(error, httpx.DecodingError):
+            kind = InvalidResponseError
+        elif isinstance(error, httpx.InvalidURL | httpx.LocalProtocolError):
+            kind = InvalidRequestError
+        fault = kind(message, status=self.status, request_id=request_id_in(self.headers))
+        if untrusted:
+            fault.retryable = False
+        # A bare copy: httpx's own exception holds the request, and so the key.
+        bare = type(error) if isinstance(error, httpx.RequestError) else httpx.TransportError
+        fault.__cause__ = bare(said)
+        return fault
+
+
+def _request(
+    url: str, headers: Mapping[str, str], body: bytes | None, timeout: Mapping[str, float | None]
+) -> httpx.Request:
+    # httpx would work out the framing from `content=`, but takes twice as long over it.
+    target = _url(url)
+    framing = {"host": target.netloc.decode(), "accept-encoding": "gzip"}
+    if body is not None:
+        framing["content-length"] = str(len(body))
+    request = httpx.Request(
+        "GET" if body is None else "POST",
+        target,
+        headers={**framing, **headers},
+        stream=httpx.ByteStream(body or b""),
+        extensions={"timeout": timeout},
+    )
+    request.read()  # so that a transport finds `content`
+    return request
+
+
+def _causes(error: BaseException | None) -> list[BaseException]:
+    causes: list[BaseException] = []
+    while error is not None and error not in causes:
+        causes.append(error)
+        error = error.__cause__ or error.__context__
+    return causes

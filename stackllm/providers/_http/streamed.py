@@ -1,0 +1,161 @@
+"""Reading a streamed reply: its events go to the sink, and its end gives the response."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, TypeVar
+
+from ..._records.errors import (
+    IncompleteStreamError,
+    InvalidRequestError,
+    ProviderError,
+    UnavailableError,
+)
+from ..._records.events import Event, Sink, ToolCallEnd
+from ..._records.request import Request
+from ..._records.response import Response
+from ..._util.json import Json, loads
+from .._codec import Assembler
+from .failure import request_id_in
+from .sse import EventSplitter
+
+if TYPE_CHECKING:
+    from .reply import Reply
+
+_T = TypeVar("_T")
+MALFORMED = (
+    LookupError,
+    TypeError,
+    ValueError,
+    AttributeError,
+    OverflowError,
+    InvalidRequestError,
+)
+"""What a codec raises when it indexes a malformed reply, or builds a record from one."""
+_DRAIN_SECONDS = 0.25
+
+
+class StreamedReply:
+    def __init__(self, reply: Reply, request: Request, assembler: Assembler, sink: Sink) -> None:
+        self._reply = reply
+        self._exchange = reply.exchange
+        self._request = request
+        self._assembler = assembler
+        self._sink = sink
+        self._depth = reply.provider.limits.max_json_depth
+        self._reports_error = reply.provider.codec.reports_error
+        self._lost: UnavailableError | None = None
+
+    async def read(self) -> Response:
+        splitter = EventSplitter(self._reply.provider.limits.max_event_bytes)
+        assembler, sink, started = self._assembler, self._sink, False
+        while not assembler.closed:
+            try:
+                chunk = await self._exchange.next_chunk()
+            except UnavailableError as error:
+                chunk, self._lost = None, error  # it matters only if the reply isn't whole
+            if chunk is None:
+                break
+            if batch := self._readable(splitter.feed, chunk):
+                started = True
+                # The sink is awaited outside every handler: its exceptions are the user's own.
+                for event in self._events(batch):
+                    await sink(event)
+
+        last, stray = self._readable(splitter.finish)
+        if assembler.closed:
+            await self._drain()
+        elif stray and not (started or last or self._lost or _opens_a_field(stray)):
+            # Not a stream at all: a server that ignores `stream`, or a proxy's page.
+            return await self._reply.unstreamed(self._request, stray)
+        elif last.strip() == b"[DONE]" or _object_in(last):  # whole, but for its blank line
+            for event in self._events([last]):
+                await sink(event)
+        if stray:
+            self._raise_for_stray(stray)
+        if not assembler.complete:
+            raise self._incomplete()
+        response = self._readable(self._assembled)
+        for call in response.tool_calls:
+            await sink(ToolCallEnd(call))
+        return response
+
+    def _events(self, batch: list[bytes]) -> Iterator[Event]:
+        assembler, depth, reports_error = self._assembler, self._depth, self._reports_error
+        for data in batch:
+            if assembler.closed:
+                return
+            try:
+                payload = loads(data, depth)
+                if not reports_error(payload):
+                    yield from assembler.feed(payload)
+                    continue
+            except MALFORMED as error:
+                if data.strip() == b"[DONE]":
+                    assembler.done()
+                if data.strip() in (b"[DONE]", b""):
+                    continue
+                failure: ProviderError = self._exchange.unreadable(error, data)
+            else:
+                failure = self._reply.failure(data)
+            failure.response = self._partial()
+            raise failure  # outside the handler, so that no unscrubbed context goes with it
+
+    def _raise_for_stray(self, stray: bytes) -> None:
+        """Some servers report an error outside any event, and may then end as if all were well."""
+        words = stray.removeprefix(b"error:")
+        if words != stray or self._readable(lambda: self._reports_error(_object_in(stray))):
+            failure = self._reply.failure(words)
+            failure.response = self._partial()
+            raise failure
+
+    def _readable(self, read: Callable[..., _T], *arguments: bytes) -> _T:
+        try:
+            return read(*arguments)
+        except MALFORMED as error:
+            failure = self._exchange.unreadable(error)
+        raise failure
+
+    def _assembled(self) -> Response:
+        return self._reply.decode(self._request, self._assembler.body())
+
+    def _partial(self) -> Response | None:
+        try:
+            return self._assembled().replace(finish_reason="error")
+        except MALFORMED:
+            return None
+
+    def _incomplete(self) -> IncompleteStreamError:
+        error = IncompleteStreamError(
+            f"{self._reply.provider.name}'s stream ended before the reply did"
+            + (f" ({self._lost})" if self._lost else ""),
+            status=self._exchange.status,
+            request_id=request_id_in(self._exchange.headers),
+            response=self._partial(),
+        )
+        error.__cause__ = self._lost.__cause__ if self._lost else None
+        return error
+
+    async def _drain(self) -> None:
+        """Read to the end, so that the connection can be reused, but don't wait on a lingerer."""
+        with contextlib.suppress(ProviderError, TimeoutError):
+            async with asyncio.timeout(_DRAIN_SECONDS):
+                while await self._exchange.next_chunk() is not None:
+                    pass
+
+
+def _object_in(data: bytes) -> Json:
+    """Empty unless `data` is a whole JSON object."""
+    try:
+        value = loads(data)
+    except ValueError:
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+def _opens_a_field(stray: bytes) -> bool:
+    """Whether a stream was cut inside the name of its very first field, or opens with an error."""
+    names = (b"data", b"event", b"id", b"retry")
+    return stray.startswith(b"error:") or any(name.startswith(stray) for name in names)

@@ -1,0 +1,1 @@
+"""What the codecs share: history, request rules, schema dialects, extras and small readers."""

@@ -1,0 +1,138 @@
+"""A conversation, made fit for one provider: nothing of another vendor's leaks into it."""
+
+import hashlib
+import re
+from collections.abc import Iterator
+
+from ..._records.blocks import TextBlock, ToolCall
+from ..._records.media import DocumentBlock
+from ..._records.messages import AssistantBlock, AssistantMessage, Message, SystemMessage
+from ..._records.request import Request
+from ..._records.wire import dumps
+
+_DIRECTIVE = (
+    "Answer with one JSON object that matches the JSON Schema below, and with nothing else: "
+    "no explanation and no code fence.\n"
+)
+
+
+def history(request: Request, valid_id: re.Pattern[str] | None = None) -> list[Message]:
+    """The messages to encode.
+
+    Other providers' turns keep only their text and calls. A call id that doesn't match `valid_id`,
+    or that repeats, is replaced in the call and its result alike, always by the same value, so that
+    the prompt cache holds. Under the prompt strategy, the schema joins the system prompt.
+    """
+    own = (None, request.provider.name)
+    messages: list[Message] = []
+    ids: list[str] = []  # each call has one result, so these are the calls' ids too
+    for message in request.messages:
+        if message.role == "tool":
+            ids.append(message.tool_call_id)
+            if messages[-1].role == "system":  # nothing may come between a call and its result
+                messages.insert(_end_of_turns(messages), message)
+                continue
+        elif message.role == "assistant" and message.origin not in own:
+            message = message if _is_portable(message) else _portable(message)
+        messages.append(message)
+    if len(set(ids)) < len(ids) or (valid_id and not all(map(valid_id.fullmatch, ids))):
+        messages = list(_with_new_ids(messages, request, valid_id))
+    if request.output and request.output.strategy == "prompt":
+        _add_to_system(messages, _DIRECTIVE + dumps(request.output.schema, "schema").decode())
+    return messages
+
+
+def is_hosted(request: Request) -> bool:
+    """Whether the request goes to the vendor's own service, and not to a compatible server."""
+    return request.provider.base_url == request.provider.codec.default_base_url
+
+
+def _is_portable(turn: AssistantMessage) -> bool:
+    """Most turns have nothing to take out, and rebuilding them all would double the cost."""
+    if turn.extras or turn.reasoning:
+        return False
+    for index, block in enumerate(() if isinstance(turn.content, str) else turn.content):
+        if block.type != "tool_use" and (block.type != "text" or index):
+            return False
+        if block.signature is not None or block.extras:
+            return False
+    return True
+
+
+def _portable(turn: AssistantMessage) -> AssistantMessage:
+    blocks: list[AssistantBlock] = []
+    for block in turn.blocks:
+        if block.type == "text" and block.text:
+            previous = blocks[-1] if blocks else None
+            # Vendors split text at citations and signatures. Apart, a blank piece would be lost.
+            if previous and previous.type == "text" and not previous.cache:
+                blocks[-1] = TextBlock(text=previous.text + block.text, cache=block.cache)
+            else:
+                blocks.append(TextBlock(text=block.text, cache=block.cache))
+        elif block.type == "tool_use":
+            signed = block.signature is not None or block.extras
+            blocks.append(block.replace(signature=None, extras={}) if signed else block)
+    return AssistantMessage(content=blocks, origin=turn.origin, cache=turn.cache)
+
+
+def _with_new_ids(
+    messages: list[Message], request: Request, valid_id: re.Pattern[str] | None
+) -> Iterator[Message]:
+    name, hosted = request.provider.name, is_hosted(request)
+    seen: set[str] = set()
+    renamed: dict[str, str] = {}
+    for message in messages:
+        if message.role == "assistant":
+            # A compatible server may need its own odd ids back. The vendor itself issues none.
+            pattern = None if message.origin == name and not hosted else valid_id
+            if renamed := _new_ids(message, pattern, seen):
+                message = message.replace(content=[_renamed(b, renamed) for b in message.blocks])
+        elif message.role == "tool" and message.tool_call_id in renamed:
+            message = message.replace(tool_call_id=renamed[message.tool_call_id])
+        yield message
+
+
+def _new_ids(
+    turn: AssistantMessage, valid_id: re.Pattern[str] | None, seen: set[str]
+) -> dict[str, str]:
+    """Replacements for those of the turn's ids that need one. Adds the turn's ids to `seen`."""
+    renamed = {}
+    for call in turn.tool_calls:
+        sent = given = call.id
+        if given in seen or (valid_id and not valid_id.fullmatch(given)):
+            new = _digest(given)
+            # Counting the ids before it keeps the result the same as the conversation grows.
+            sent = renamed[given] = _digest(f"{new} {len(seen)}") if new in seen else new
+        seen.add(sent)
+    return renamed
+
+
+def _digest(text: str) -> str:
+    """Nine letters and digits, which every server takes as an id, Mistral's included."""
+    return hashlib.sha256(ascii(text).encode()).hexdigest()[:9]
+
+
+def _end_of_turns(messages: list[Message]) -> int:
+    return next(i for i in range(len(messages), 0, -1) if messages[i - 1].role != "system")
+
+
+def _renamed(block: AssistantBlock, ids: dict[str, str]) -> AssistantBlock:
+    if isinstance(block, ToolCall) and block.id in ids:
+        return block.replace(id=ids[block.id])
+    return block
+
+
+def _add_to_system(messages: list[Message], text: str) -> None:
+    # Many chat templates take one system message only, so join the opening one if there is one.
+    opening = next(i for i, message in enumerate(messages) if message.role != "system")
+    if opening:
+        last = messages[opening - 1]
+        messages[opening - 1] = last.replace(content=f"{last.text}\n\n{text}")
+    else:
+        messages.insert(0, SystemMessage(content=text))
+
+
+def titled_text(document: DocumentBlock) -> str:
+    """A text document, for vendors that take one only as ordinary text."""
+    assert document.source.type == "text"
+    return f"{document.title}\n\n{document.source.text}" if document.title else document.source.text

@@ -1,0 +1,90 @@
+"""Small readers that the decoders share."""
+
+import hashlib
+import secrets
+from collections.abc import Collection
+from typing import Any
+
+from ..._records.request import Request
+from ..._util.json import Json, excerpt, loads
+
+MINTED = "minted_"
+"""Opens the id of a call that arrived without one."""
+
+
+def counter(source: object, *path: str) -> int | None:
+    """The token count at `path`, or None if it is absent or malformed."""
+    for key in path:
+        source = source.get(key) if isinstance(source, dict) else None
+    return source if type(source) is int and source >= 0 else None
+
+
+def token_count(body: Json, key: str) -> int:
+    """A count that is the whole point of the reply, and so can't be missing."""
+    if (count := counter(body, key)) is None:
+        raise ValueError(f"it has no count under {key!r}")
+    return count
+
+
+def string(value: object) -> str:
+    """`value` if it is text, "" if it is null, and otherwise a malformed reply."""
+    if type(value) is str:
+        return value
+    if value is None:
+        return ""
+    raise TypeError(f"{type(value).__name__} where text should be")
+
+
+def label(value: object) -> str | None:
+    """An optional name or id. One of the wrong type isn't worth losing a reply over."""
+    return value if isinstance(value, str) and value else None
+
+
+def unknown_fields(source: Json, known: Collection[str]) -> Json:
+    return {key: value for key, value in source.items() if key not in known and value is not None}
+
+
+def mint_id(request: Request, reply_id: object, position: int) -> str:
+    """An id for a call that has none. A recorded reply with an id of its own replays the same."""
+    seed = f"{reply_id or secrets.token_hex()} {len(request.messages)} {position}"
+    return MINTED + hashlib.sha256(seed.encode()).hexdigest()[:24]
+
+
+class CallIds:
+    """The ids of one turn's calls: each call's own, unless it has none or shares it."""
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._taken: set[str] = set()
+
+    def take(self, given: object, reply_id: object) -> str:
+        call_id = label(given)
+        if call_id is None or call_id in self._taken:
+            call_id = mint_id(self._request, reply_id, len(self._taken))
+        self._taken.add(call_id)
+        return call_id
+
+
+def whole_object(request: Request, text: str) -> Json | None:
+    """The object that `text` spells out to its closing brace, if it does."""
+    try:
+        value = loads(text, request.provider.limits.max_json_depth)
+    except ValueError:
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def read_arguments(request: Request, value: object, *, cut_off: bool) -> dict[str, Any]:
+    """The `arguments` and `problem` of a `ToolCall`, from an object or from its JSON text."""
+    if cut_off:
+        return {"arguments": None}  # what did arrive may parse, and still be only a part
+    arguments = value
+    if isinstance(value, str):
+        try:
+            arguments = loads(value.strip() or "{}", request.provider.limits.max_json_depth)
+        except ValueError as error:
+            problem = f"its arguments, {excerpt(value)}, aren't valid JSON: {error}"
+            return {"arguments": None, "problem": problem}
+    if isinstance(arguments, dict | None):
+        return {"arguments": arguments or {}}
+    return {"arguments": None, "problem": f"its arguments, {excerpt(str(value))}, aren't an object"}

@@ -1,0 +1,1 @@
+"""Where a wire format is served, and how a request authenticates there."""

@@ -1,0 +1,1 @@
+"""The simulator: a script of steps, played in each vendor's wire format."""

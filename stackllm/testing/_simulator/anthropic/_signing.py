@@ -1,0 +1,60 @@
+"""Signatures and ids that carry their own proof, so that a simulator needs no memory of them."""
+
+import re
+from typing import Any
+
+from ...._util.json import Json
+from ..steps import Thought
+from ..vendor import Turn, seal
+from ._reading import blocks_of
+
+_SEAL = 32
+_AFTER_THOUGHTS = re.compile(r"toolu_\d+_\d+_t(\d+)(\w{6})")
+
+
+def signature(text: str, body: Json, position: int) -> str:
+    """Of a thought in the turn at `position`: its text, what came before it, and both together."""
+    before = _conversation(body, position)
+    return before + seal(text, before)
+
+
+def is_genuine(text: str, signed: str) -> bool:
+    return signed[_SEAL:] == seal(text, signed[:_SEAL])
+
+
+def is_bound_to(signed: str, body: Json, position: int) -> bool:
+    return signed[:_SEAL] == _conversation(body, position)
+
+
+def redacted_data(number: int) -> str:
+    return seal(number) + seal("redacted", seal(number))
+
+
+def is_genuine_data(data: str) -> bool:
+    return is_genuine("redacted", data)
+
+
+def call_id(turn: Turn, position: int) -> str:
+    """Says how much thinking the turn had, so that its absence shows when the turn comes back."""
+    thoughts = sum(isinstance(part, Thought) for part in turn.parts)
+    mark = f"_t{thoughts}{seal(turn.call.model)[:6]}" if thoughts else ""
+    return f"toolu_{turn.number:06}_{position}{mark}"
+
+
+def thoughts_behind(call_id: str, model: str) -> int:
+    found = _AFTER_THOUGHTS.fullmatch(call_id)
+    return int(found[1]) if found and found[2] == seal(model)[:6] else 0
+
+
+def _conversation(body: Json, position: int) -> str:
+    turns = body["messages"][:position]
+    while turns and turns[-1]["role"] == "assistant":  # a paused turn, which this one continues
+        turns = turns[:-1]
+    contents = [_unhinted(blocks_of(turn["content"])) for turn in turns]
+    system, tools = blocks_of(body.get("system", [])), body.get("tools", [])
+    return seal(_unhinted(system), _unhinted(tools), contents)
+
+
+def _unhinted(blocks: list[Json]) -> list[Any]:
+    """Cache hints may move from call to call."""
+    return [{k: v for k, v in block.items() if k != "cache_control"} for block in blocks]

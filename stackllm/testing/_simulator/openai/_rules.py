@@ -1,0 +1,87 @@
+"""What Chat Completions refuses. Unknown fields pass, since compatible servers have their own."""
+
+import re
+
+from ...._util.json import Json
+from ..vendor import reject, schema_nodes
+
+_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
+_MAX_ID = 40
+
+
+def check(body: Json) -> None:
+    for name in ("model", "messages"):
+        if not body.get(name):
+            reject(f"Missing required parameter: '{name}'.", "missing_required_parameter")
+    if body.get("stream_options") and not body.get("stream"):
+        reject("The 'stream_options' parameter is only allowed when 'stream' is enabled.")
+    _check_tools(body)
+    _check_schema((body.get("response_format") or {}).get("json_schema"))
+    _check_messages(body["messages"])
+
+
+def _check_tools(body: Json) -> None:
+    tools, choice = body.get("tools"), body.get("tool_choice")
+    if tools == []:
+        reject("Invalid 'tools': empty array. Expected an array with minimum length 1.")
+    if choice and not tools:
+        reject("Invalid value for 'tool_choice': it is only allowed when 'tools' are specified.")
+    names = [tool["function"]["name"] for tool in tools or () if tool["type"] == "function"]
+    for position, name in enumerate(names):
+        _check_name(f"tools[{position}].function.name", name)
+    forced = choice.get("function") if isinstance(choice, dict) else None
+    if forced and forced["name"] not in names:
+        reject(f"Invalid value for 'tool_choice': no function named '{forced['name']}' was given.")
+
+
+def _check_schema(described: Json | None) -> None:
+    if described is None:
+        return
+    _check_name("response_format.json_schema.name", described["name"])
+    where = f"Invalid schema for response_format '{described['name']}'"
+    for node in schema_nodes(described["schema"] if described.get("strict") else None):
+        if node.get("type") == "object" and node.get("additionalProperties") is not False:
+            reject(f"{where}: 'additionalProperties' is required to be supplied and to be false.")
+        if missing := [k for k in node.get("properties", ()) if k not in node.get("required", ())]:
+            reject(f"{where}: 'required' must include every key in properties. Missing {missing}.")
+        if refused := sorted(node.keys() & {"allOf", "oneOf", "not", "if"}):
+            reject(f"{where}: '{refused[0]}' is not permitted.")
+
+
+def _check_name(where: str, name: str) -> None:
+    if not _NAME.fullmatch(name):
+        reject(f"Invalid '{where}': expected to match '^{_NAME.pattern}$'.", "invalid_value")
+
+
+def _check_messages(messages: list[Json]) -> None:
+    waiting: list[str] = []
+    for position, message in enumerate(messages):
+        if message.get("content") is None and not (
+            message.get("tool_calls") or message.get("refusal")
+        ):
+            reject(f"Invalid 'messages[{position}].content': expected a string, got null.")
+        if message["role"] != "tool":
+            _require_answered(waiting)
+            waiting = [call["id"] for call in message.get("tool_calls") or ()]
+            if any(len(call_id) > _MAX_ID for call_id in waiting):
+                reject(
+                    f"Invalid 'messages[{position}].tool_calls': an id is over {_MAX_ID} long.",
+                    "string_above_max_length",
+                )
+        elif message["tool_call_id"] in waiting:
+            waiting.remove(message["tool_call_id"])
+        else:
+            reject(
+                f"Invalid parameter 'messages[{position}]': messages with role 'tool' must be a "
+                "response to a preceding message with 'tool_calls'."
+            )
+    _require_answered(waiting)
+
+
+def _require_answered(waiting: list[str]) -> None:
+    if waiting:
+        reject(
+            "An assistant message with 'tool_calls' must be followed by tool messages responding "
+            "to each 'tool_call_id'. The following tool_call_ids did not have response messages: "
+            + ", ".join(waiting)
+        )

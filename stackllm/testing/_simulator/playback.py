@@ -1,0 +1,139 @@
+"""A step as HTTP: a status, headers, and bytes with the waits and faults between them."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from http import HTTPStatus
+from typing import Literal
+
+from ..._records.tokens import Tokens
+from ..._records.tools import NamedTool
+from ..._util.json import Json
+from .received import ReceivedCall, input_tokens, tokens_in
+from .steps import Part, Rejection, Step, Text, Thought, ToolUse, Value
+from .vendor import Counts, Turn, Vendor, to_bytes
+
+
+@dataclass(frozen=True)
+class Head:
+    status: int
+    headers: dict[str, str]
+
+
+Beat = Head | bytes | float | Literal["drop"]
+"""What happens next: the reply starts, bytes arrive, seconds pass, or the connection is lost."""
+
+_JSON = {"content-type": "application/json"}
+_EVENT_STREAM = {"content-type": "text/event-stream; charset=utf-8"}
+_PHRASES = {status.value: status.phrase for status in HTTPStatus} | {529: "Overloaded"}
+_ENDINGS: dict[str, list[Beat]] = {"drop": ["drop"], "stall": [math.inf], "end": []}
+
+
+def play(vendor: Vendor, call: ReceivedCall, step: Step, number: int) -> list[Beat]:
+    headers = dict(step.headers)
+    if vendor.request_id_header:
+        headers.setdefault(vendor.request_id_header, f"req_{number:06}")
+    fault = step.fault
+    if isinstance(fault, Rejection) and (step.fault_after is None or not call.stream):
+        if fault == Rejection(404):
+            fault = vendor.unknown_model(call.model)
+        beats = rejected(vendor, fault, step.retry_after, headers)
+    elif isinstance(fault, str) and step.fault_after is None:
+        beats = _ENDINGS[fault]
+    elif call.stream:
+        chunks = _chunks(vendor, _turn(call, step, number))
+        beats = [Head(200, _EVENT_STREAM | headers), *_streamed(vendor, step, chunks)]
+    else:
+        beats = [
+            Head(200, _JSON | headers),
+            *_buffered(step, vendor.body(_turn(call, step, number))),
+        ]
+    return [step.delay, *beats] if step.delay else beats
+
+
+def answered(body: Json) -> list[Beat]:
+    return [Head(200, _JSON), to_bytes(body)]
+
+
+def rejected(
+    vendor: Vendor,
+    rejection: Rejection,
+    wait: float | None = None,
+    headers: dict[str, str] | None = None,
+) -> list[Beat]:
+    status, body = _error(vendor, rejection, wait)
+    waits = vendor.wait_headers(wait) if wait else {}
+    return [Head(status, _JSON | waits | (headers or {})), to_bytes(body)]
+
+
+def _error(vendor: Vendor, rejection: Rejection, wait: float | None) -> tuple[int, Json]:
+    if isinstance(rejection.status, int):
+        status, code = rejection.status, None
+        message = _PHRASES.get(status, "Error")
+    else:
+        status, message, code = vendor.named_failures[rejection.status]
+    return status, vendor.error(status, rejection.message or message, rejection.code or code, wait)
+
+
+def _buffered(step: Step, body: Json) -> list[Beat]:
+    data = to_bytes(body)
+    if not isinstance(step.fault, str):
+        return [data]
+    # A buffered body has a length, so it can't end early and cleanly.
+    return [data[: len(data) // 2], *(_ENDINGS[step.fault] or ["drop"])]
+
+
+def _streamed(vendor: Vendor, step: Step, chunks: list[bytes]) -> Iterator[Beat]:
+    opening, *content, closing = chunks
+    if opening:
+        yield opening
+    for position, chunk in enumerate(content[: step.fault_after]):
+        if position and step.pace:
+            yield step.pace
+        yield chunk
+    if step.fault is None:
+        yield closing
+    elif isinstance(step.fault, Rejection):
+        yield vendor.error_frame(_error(vendor, step.fault, None)[1])
+    else:
+        yield from _ENDINGS[step.fault]
+
+
+def _chunks(vendor: Vendor, turn: Turn) -> list[bytes]:
+    chunks = [b""]
+    for payload in vendor.events(turn):
+        if payload is None:
+            chunks.append(b"")
+        else:
+            chunks[-1] += vendor.frame(payload)
+    return chunks
+
+
+def _turn(call: ReceivedCall, step: Step, number: int) -> Turn:
+    given = list(step.parts)
+    if step.stop == "length" and isinstance(last := given[-1], ToolUse | Value):
+        given[-1] = replace(last, text=last.text[: len(last.text) // 2])
+    parts = [_settle(call, part) for part in given]
+    return Turn(call, number, parts, step.stop, _counts(call, parts, step.usage))
+
+
+def _settle(call: ReceivedCall, part: Part | Value) -> Part:
+    if not isinstance(part, Value):
+        return part
+    if isinstance(call.tool_choice, NamedTool):
+        return ToolUse(call.tool_choice.name, part.text)
+    return Text(part.text)
+
+
+def _counts(call: ReceivedCall, parts: list[Part], chosen: Tokens | None) -> Counts:
+    thinking = sum(tokens_in(part.text) for part in parts if isinstance(part, Thought))
+    visible = sum(tokens_in(part.text) for part in parts if not isinstance(part, Thought))
+    usage = chosen or Tokens(reasoning=thinking)
+    cached = usage.cache_read + usage.cache_write
+    return Counts(
+        max(input_tokens(call), cached) if usage.input is None else usage.input,
+        visible + usage.reasoning if usage.output is None else usage.output,
+        usage.cache_read,
+        usage.cache_write,
+        usage.reasoning,
+    )

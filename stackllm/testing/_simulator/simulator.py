@@ -1,0 +1,204 @@
+"""An httpx transport that plays a script as any of the three vendors."""
+
+import inspect
+import json
+import threading
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import httpx
+
+from ..._util.clock import Clock
+from ...providers._http.exchange import RETRY_AFTER
+from .._httpx import is_from_sdk
+from .anthropic import AnthropicService
+from .gemini import GeminiService
+from .openai import OpenAIService
+from .playback import Beat, answered, play, rejected
+from .player import Player
+from .received import ReceivedCall, input_tokens, prompted_schema
+from .script import Forever, Script, StepLike, as_step
+from .steps import Rejection
+from .vendor import RefusedError, Route, Vendor, reject
+
+SERVED = "stackllm.served"
+"""The extension that marks a request as having come over a socket."""
+
+_VENDORS = (AnthropicService(), GeminiService(), OpenAIService())
+_KEPT = 1000
+_ANY_MODEL = "simulated"
+
+
+@dataclass
+class _Cue:
+    """A call that the script has to answer."""
+
+    request: httpx.Request
+    vendor: Vendor
+    call: ReceivedCall
+    number: int = 0
+
+
+class Simulator(httpx.AsyncBaseTransport, httpx.BaseTransport):
+    """Answers each call with the next step, in the format of the vendor that the URL belongs to.
+
+    A request that the real service would refuse gets its error, and takes no step; `strict=False`
+    lets through all that can be read. Given `models`, any other model is a 404. Delays and stalls
+    wait on `clock`. `requests` and `calls` keep the latest thousand beyond the script's length.
+    """
+
+    def __init__(
+        self,
+        *steps: StepLike | Forever,
+        models: Iterable[str] | None = None,
+        strict: bool = True,
+        clock: Clock | None = None,
+    ) -> None:
+        self.requests: list[httpx.Request] = []
+        """Everything received, the refused and the probes included."""
+        self.calls: list[ReceivedCall] = []
+        """The calls that took a step."""
+        self.script_error: Exception | None = None
+        """The first `ScriptError`, or error of a function, in case the caller swallowed it."""
+        self._script = Script()
+        self._script.add(steps)
+        self._models = (
+            None if models is None else [models] if isinstance(models, str) else [*models]
+        )
+        self._strict = strict
+        self._clock = clock or Clock()
+        self._lock = threading.Lock()
+
+    def add(self, *steps: StepLike | Forever) -> Self:
+        """Extend the script."""
+        with self._lock:
+            self._script.add(steps)
+        return self
+
+    @property
+    def call_count(self) -> int:
+        """How many calls have taken a step, however many `calls` still holds."""
+        return self._script.taken
+
+    @property
+    def remaining(self) -> int:
+        """How many steps are unused, not counting `forever`."""
+        return self._script.remaining
+
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        await request.aread()
+        beats = self._receive(request)
+        if isinstance(cue := beats, _Cue):
+            try:
+                step = self._take(cue)
+                beats = _play(cue, await step if inspect.isawaitable(step) else step)
+            except Exception as error:
+                beats = self._report(cue, error)
+        assert isinstance(beats, list)
+        return await Player(request, beats, self._clock).astart()
+
+    def handle_request(self, request: httpx.Request) -> httpx.Response:
+        request.read()
+        beats = self._receive(request)
+        if isinstance(cue := beats, _Cue):
+            try:
+                beats = _play(cue, self._take(cue))
+            except Exception as error:
+                beats = self._report(cue, error)
+        assert isinstance(beats, list)
+        return Player(request, beats, self._clock).start()
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy goes on from the same step. The requests stay behind: they hold keys.
+        return {**self.__dict__, "requests": [], "calls": [], "script_error": None, "_lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, _lock=threading.Lock(), _script=replace(state["_script"]))
+
+    def __repr__(self) -> str:
+        return f"<Simulator: {self.call_count} call(s) answered, {self.remaining} step(s) left>"
+
+    def _receive(self, request: httpx.Request) -> _Cue | list[Beat]:
+        with self._lock:
+            self._keep(self.requests, request)
+        routes = ((vendor, vendor.route(request)) for vendor in _VENDORS)
+        vendor, route = next((found for found in routes if found[1]), (_VENDORS[0], None))
+        if route is None:
+            return rejected(vendor, Rejection(404, f"Not found: {request.method} at this path"))
+        try:
+            if route.action == "models":
+                return self._catalogue(vendor, route, request)
+            call = self._read(vendor, route, request)
+        except RefusedError as refusal:
+            return rejected(vendor, refusal.rejection)
+        if route.action == "count":
+            return answered(vendor.count(input_tokens(call)))
+        return _Cue(request, vendor, call)
+
+    def _take(self, cue: _Cue) -> object:
+        with self._lock:
+            step = self._script.take(cue.call)
+            cue.number = self._script.taken
+            self._keep(self.calls, cue.call)
+        return step(cue.call) if callable(step) else step
+
+    def _report(self, cue: _Cue, error: Exception) -> list[Beat]:
+        """Raise the error of a script, or of a function in it, if the caller can take that."""
+        if isinstance(error, httpx.TransportError):  # a function's way to pick its network fault
+            raise error
+        self.script_error = self.script_error or error
+        if not _is_remote(cue.request):
+            raise error
+        return rejected(cue.vendor, Rejection(400, f"{type(error).__name__}: {error}"))
+
+    def _read(self, vendor: Vendor, route: Route, request: httpx.Request) -> ReceivedCall:
+        try:
+            body = json.loads(request.content)
+            if self._strict:
+                vendor.check(route, request.headers, body)
+            call = vendor.read(route, body)
+        except RefusedError:
+            raise
+        except Exception as error:  # the readers index the body freely
+            why = f"{error}: Field required" if isinstance(error, KeyError) else error
+            reject(f"The request body is not valid: {why}")
+        if not call.messages:
+            reject("The request has no messages.")
+        self._require_model(vendor, call.model)
+        if call.schema is None and (schema := prompted_schema(call)):
+            return replace(call, schema=schema, output_strategy="prompt")
+        return call
+
+    def _catalogue(self, vendor: Vendor, route: Route, request: httpx.Request) -> list[Beat]:
+        if route.model is not None:
+            self._require_model(vendor, route.model)
+            return answered(vendor.model(route.model))
+        if self._models is None and request.headers.get("user-agent") == "stackllm":
+            # No list can hold every name. ready() also takes one entry as its model's.
+            return answered(vendor.model(_ANY_MODEL))
+        names = [_ANY_MODEL] if self._models is None else self._models
+        return answered(vendor.listing([vendor.model(name) for name in names]))
+
+    def _require_model(self, vendor: Vendor, model: str) -> None:
+        if self._models is not None and model not in self._models:
+            raise RefusedError(vendor.unknown_model(model))
+
+    def _keep(self, history: list[Any], entry: object) -> None:
+        history.append(entry)
+        del history[: -(_KEPT + len(self._script.once))]
+
+
+def _play(cue: _Cue, given: object) -> list[Beat]:
+    step = as_step(given)
+    if step.fault is not None and step.retry_after is not None:
+        cue.request.extensions[RETRY_AFTER] = step.retry_after
+        if step.retry_after == 0 and _is_remote(cue.request):
+            soon = "1" if is_from_sdk(cue.request) else "0"  # to an SDK, 0 means "not given"
+            step = replace(step, headers={"retry-after-ms": soon, **step.headers})
+    return play(cue.vendor, cue.call, step, cue.number)
+
+
+def _is_remote(request: httpx.Request) -> bool:
+    """Whether only HTTP reaches the caller. An SDK takes any exception for a fault to retry."""
+    return SERVED in request.extensions or is_from_sdk(request)
