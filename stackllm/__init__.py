@@ -48,7 +48,9 @@ from ._records.events import (
 from ._records.limits import Limits
 from ._records.media import DocumentBlock, ImageBlock, InlineSource, TextSource, UrlSource
 from ._records.messages import AssistantMessage, Message, SystemMessage, ToolMessage, UserMessage
+from ._records.observer import Observer
 from ._records.old_names import register_old_names as _register_old_names
+from ._records.progress import Delivery, keep_progress
 from ._records.request import Output, Request
 from ._records.response import FinishReason, Response, Strategy, Usage
 from ._records.schema import Schema
@@ -78,6 +80,7 @@ __all__ = [
     "Clock",
     "ContextOverflowError",
     "DeadlineExceededError",
+    "Delivery",
     "DocumentBlock",
     "Event",
     "FinishReason",
@@ -98,6 +101,7 @@ __all__ = [
     "Message",
     "ModelNotLoadedError",
     "NamedTool",
+    "Observer",
     "OpaqueBlock",
     "OpenAI",
     "Output",
@@ -149,6 +153,7 @@ __all__ = [
     "dump_messages",
     "fast_transport",
     "is_secret_header",
+    "keep_progress",
     "load_messages",
     "messages_from_anthropic",
     "pooled_transport",

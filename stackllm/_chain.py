@@ -38,9 +38,6 @@ def _send(request: Request) -> Awaitable[Response]:
 
 
 def _wrap(layer: Layer, call_next: Handler) -> Handler:
-    if type(layer).__module__.startswith("stackllm_middleware."):
-        return lambda request: layer(request, call_next)  # ours needn't pay for the check below
-
     async def handler(request: Request) -> Response:
         response = await layer(request, call_next)
         if not isinstance(response, Response):

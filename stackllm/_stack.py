@@ -141,4 +141,14 @@ def _check_shape(layer: object) -> None:
 
 def _place(layer: object) -> str | None:
     place = getattr(layer, "place", None)
-    return place if place in ORDER else None
+    if not isinstance(place, str):  # an attribute of that name that means something else
+        return None
+    if place not in ORDER:
+        from difflib import get_close_matches
+
+        hint = "".join(f"did you mean {near!r}? " for near in get_close_matches(place, ORDER, 1))
+        raise ValueError(
+            f"layer {name_of(layer)} has place={place!r}, which isn't in the stack; {hint}"
+            f"Use a built-in layer's name, or one of the slots {', '.join(get_args(Slot))}"
+        )
+    return place

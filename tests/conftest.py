@@ -3,9 +3,8 @@
 import os
 from pathlib import Path
 
+import loopback
 from hypothesis import HealthCheck, settings
-
-from tests.offline import loopback
 
 SERVICES = ("ANTHROPIC_", "OPENAI_", "GEMINI_", "GOOGLE_", "AWS_", "AZURE_", "CLOUD_ML_", "OTEL_")
 

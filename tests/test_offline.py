@@ -5,8 +5,7 @@ import subprocess
 import sys
 
 import pytest
-
-from tests.offline.loopback import LeftTheMachine
+from loopback import LeftTheMachine
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,7 @@ class Budget:
         with Usage() as usage:
             period, ends = self._period()
             meters = self._meters(tenant_of(request, self.key), period)
-            reservation, reserved = Reservation(self._ledger), Tokens()
+            reservation, reserved = Reservation(self._ledger, request.observer), Tokens()
             try:
                 reserved = await self._reserve(reservation, meters, request, ends)
                 return await usage.measure(request, call_next)

@@ -8,7 +8,8 @@ from stackllm import Handler, Request, Response
 from ._otel import attributes, names
 from ._otel.backend import find_tracer
 from ._otel.capture import Capture
-from ._otel.span import Span, collector
+from ._otel.observer import observed
+from ._otel.span import Span
 
 if TYPE_CHECKING:
     from opentelemetry.trace import TracerProvider
@@ -28,10 +29,10 @@ class CallSpan(Capture):
 
     async def __call__(self, request: Request, call_next: Handler) -> Response:
         tracer = find_tracer(self.tracer_provider)
-        if tracer is None and collector.get() is None:
+        if tracer is None:
             return await call_next(request)
         with Span(tracer, self, names.CALL_SPAN) as span:
             span.describe(attributes.of_call, request)
-            response = await call_next(request)
+            response = await call_next(observed(request, span))
             span.describe(attributes.of_answer, response)
             return response

@@ -6,18 +6,17 @@ from typing import Any
 from stackllm import (
     CircuitOpenError,
     Clock,
+    Delivery,
     Handler,
     ModelNotLoadedError,
     ProviderError,
     Request,
     Response,
+    Tap,
     UnavailableError,
 )
 
-from ._accounting.metering import stopped_in_a_queue
-from ._shared.provider_timeout import ran_out
 from ._shared.settings import require_positive
-from ._shared.watched import Watched
 
 _MAX_CIRCUITS = 10_000
 
@@ -51,13 +50,13 @@ class CircuitBreaker:
 
     async def __call__(self, request: Request, call_next: Handler) -> Response:
         probe = self._admit(request)
-        healthy, sink = None, Watched(request.on_event)
+        healthy, sink = None, Tap(request.on_event)
         try:
             response = await call_next(sink.on(request))
             healthy = True
             return response
         except BaseException as error:
-            healthy = None if sink.failed else _verdict(error)
+            healthy = None if sink.failed else _verdict(error, request)
             raise
         finally:
             self._record(request.provider.key, healthy, probe)
@@ -102,13 +101,16 @@ class CircuitBreaker:
                     del self._circuits[next(iter(self._circuits))]
 
 
-def _verdict(error: BaseException) -> bool | None:
+def _verdict(error: BaseException, request: Request) -> bool | None:
     """Whether `error` shows the provider to be up. Most say nothing either way."""
     if isinstance(error, UnavailableError | ModelNotLoadedError):
         return False
     if isinstance(error, ProviderError):
         return True if error.status else None
-    if isinstance(error, asyncio.CancelledError) and ran_out() and not stopped_in_a_queue(error):
+    timed_out = request.provider_timeout is not None and request.provider_timeout.expired()
+    delivery: Delivery | None = getattr(error, "delivery", None)
+    if isinstance(error, asyncio.CancelledError) and timed_out and (not delivery or delivery.sent):
         # Between attempts, Retry gives the last one's error as the cause.
-        return _verdict(error.__cause__) if isinstance(error.__cause__, ProviderError) else False
+        cause = error.__cause__
+        return _verdict(cause, request) if isinstance(cause, ProviderError) else False
     return None

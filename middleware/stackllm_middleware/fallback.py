@@ -13,11 +13,9 @@ from stackllm import (
     Tap,
     Tokens,
     UnavailableError,
+    keep_progress,
 )
 
-from ._otel import note
-from ._shared.partial_result import carry
-from ._shared.provider_timeout import patience
 from ._shared.settings import require_callable, require_positive
 
 _Failures = list[tuple[Provider, StackLLMError]]
@@ -59,22 +57,24 @@ class Fallback:
         return 1 + len(self.providers)
 
     async def __call__(self, request: Request, call_next: Handler) -> Response:
-        tap = Tap(request.on_event) if request.on_event else None
-        request = request.replace(on_event=tap)
+        tap = Tap(request.on_event)
+        request = tap.on(request)
         failures: _Failures = []
         for provider in dict.fromkeys((request.provider, *self.providers)):
             if failures:
                 category = failures[-1][1].category
-                note("fallback", provider=provider.name, model=provider.model, category=category)
+                request.observer.note(
+                    "fallback", provider=provider.name, model=provider.model, category=category
+                )
             try:
                 response = await self._try(request.route(provider), call_next)
             except StackLLMError as error:
-                if not (tap and tap.emitted) and self.when(error):
+                if not (tap.emitted or tap.failed) and self.when(error):
                     failures.append((provider, error))
                     continue
                 if failures:  # it keeps its class, which an outer layer may be waiting for
                     error.args = (f"{error}\nThat was {provider!r}, after:{_listed(failures)}",)
-                    carry(error, (), _spent(failures))
+                    keep_progress(error, tokens=_spent(failures))
                 raise
             if failures:
                 return response.replace(earlier_tokens=_spent(failures) + response.earlier_tokens)
@@ -82,7 +82,7 @@ class Fallback:
         outage = AllProvidersFailedError(
             f"every provider failed:{_listed(failures)}", errors=[error for _, error in failures]
         )
-        carry(outage, (), _spent(failures))
+        keep_progress(outage, tokens=_spent(failures))
         raise outage from failures[0][1]
 
     async def aclose(self) -> None:
@@ -100,17 +100,15 @@ class Fallback:
                 scope.reschedule(None)
             await sink(event)
 
-        token = patience.set(scope)
+        request = request.replace(on_event=sink and stop_the_clock, provider_timeout=scope)
         try:
             async with scope:
-                return await call_next(request.replace(on_event=sink and stop_the_clock))
+                return await call_next(request)
         except TimeoutError:
             if not scope.expired():
                 raise  # some layer's or sink's own
             name = request.provider.name
             raise UnavailableError(f"{name} gave nothing within {self.timeout:g} s") from None
-        finally:
-            patience.reset(token)
 
 
 def _listed(failures: _Failures) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 from stackllm import Handler, ProviderError, Request, Response, StackLLMError
 
-from ._shared.partial_result import carried
+from ._shared.partial_result import progress_of
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ def _success(response: Response) -> dict[str, Any]:
 
 
 def _failure(error: BaseException) -> dict[str, Any]:
-    facts: dict[str, Any] = {"tokens": dataclasses.asdict(carried(error)[1])}
+    facts: dict[str, Any] = {"tokens": dataclasses.asdict(progress_of(error)[1])}
     if isinstance(error, ProviderError):
         facts |= {"status": error.status, "request_id": error.request_id}
         facts |= {"provider": error.provider, "model": error.model} if error.provider else {}

@@ -7,15 +7,14 @@ from stackllm import (
     Request,
     Response,
     StructuredOutputError,
+    Tap,
     Tokens,
     TurnDiscarded,
     UserMessage,
+    keep_progress,
 )
 
-from ._otel import note
-from ._shared.partial_result import carry
 from ._shared.settings import require_callable, require_positive
-from ._shared.watched import Watched
 
 
 def ask_for_valid_json(error: StructuredOutputError) -> str:
@@ -44,7 +43,7 @@ class Reask:
 
     async def __call__(self, request: Request, call_next: Handler) -> Response:
         detour: list[Message] = []
-        spent, sink = Tokens(), Watched(request.on_event)
+        spent, sink = Tokens(), Tap(request.on_event)
         try:
             while True:
                 asked = (
@@ -60,11 +59,11 @@ class Reask:
                     correction = UserMessage(content=self.build_correction(error))
                     detour += [error.response.message, correction]
                     spent += error.total_tokens
-                    note("reask", attempt=attempts)
+                    request.observer.note("reask", attempt=attempts)
                     if request.on_event:
                         await request.on_event(TurnDiscarded(error.response, error.error_message))
         except BaseException as error:
-            carry(error, (), spent)
+            keep_progress(error, tokens=spent)
             raise
 
 

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from stackllm import Clock, Handler, Request, Response, StackLLMError, Tap
 
-from ._otel import note
 from ._shared.settings import require_callable, require_positive
 
 if TYPE_CHECKING:
@@ -46,19 +45,18 @@ class Retry:
         return self.max_attempts
 
     async def __call__(self, request: Request, call_next: Handler) -> Response:
-        tap = Tap(request.on_event) if request.on_event else None
-        if tap:
-            request = request.replace(on_event=tap.__call__)  # quicker to call than the object
+        tap = Tap(request.on_event)
+        request = tap.on(request)
         try:
             return await call_next(request)
         except StackLLMError as error:
             first_error = error
-        return await self._go_on(first_error, request, call_next, tap)
+        return await self._retry(first_error, request, call_next, tap)
 
-    async def _go_on(
-        self, first_error: StackLLMError, request: Request, call_next: Handler, tap: Tap | None
+    async def _retry(
+        self, first_error: StackLLMError, request: Request, call_next: Handler, tap: Tap
     ) -> Response:
-        # tenacity joins only now, because its controller would cost a tenth of every call.
+        # tenacity takes over only after a failure: its controller adds over 10% to a short call.
         import tenacity
 
         last_error: BaseException = first_error
@@ -68,7 +66,7 @@ class Retry:
             nonlocal last_error
             last_error = error
             retryable = isinstance(error, StackLLMError) and error.retryable
-            return retryable and not (tap and tap.emitted)
+            return retryable and not (tap.emitted or tap.failed)
 
         async def sleep(seconds: float) -> None:
             try:
@@ -81,7 +79,7 @@ class Retry:
             retry=tenacity.retry_if_exception(worth_retrying),
             wait=self._wait,
             stop=lambda state: self._gives_up(state, request.deadline),
-            before_sleep=_note_wait,
+            before_sleep=lambda state: _note_wait(state, request),
             sleep=sleep,
             reraise=True,
         )
@@ -110,6 +108,8 @@ def _error(state: tenacity.RetryCallState) -> StackLLMError:
     return error
 
 
-def _note_wait(state: tenacity.RetryCallState) -> None:
+def _note_wait(state: tenacity.RetryCallState, request: Request) -> None:
     category = _error(state).category
-    note("retry", attempt=state.attempt_number, wait=state.upcoming_sleep, category=category)
+    request.observer.note(
+        "retry", attempt=state.attempt_number, wait=state.upcoming_sleep, category=category
+    )

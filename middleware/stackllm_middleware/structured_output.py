@@ -13,8 +13,6 @@ from stackllm import (
     StructuredOutputError,
 )
 
-from ._otel import note
-
 _FENCED = re.compile(r"```(?:json)?\s*(\{.*\})\s*\Z", re.DOTALL | re.IGNORECASE)
 _WHY = {
     "length": "it was cut off, so raise max_tokens",
@@ -46,7 +44,7 @@ class StructuredOutput:
             return await call_next(request)
         schema = Schema(request.response_schema, "response_schema", request.provider.limits)
         output = self._choose(request, schema)
-        note("output_strategy", strategy=output.strategy)
+        request.observer.note("output_strategy", strategy=output.strategy)
         parse = partial(parse_output, schema, output.strategy)
         return parse(
             await call_next(request.replace(output=output, checks=(*request.checks, parse)))

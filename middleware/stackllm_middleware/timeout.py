@@ -1,9 +1,9 @@
 import asyncio
 from dataclasses import dataclass, field
 
-from stackllm import Clock, DeadlineExceededError, Handler, Request, Response
+from stackllm import Clock, DeadlineExceededError, Handler, Request, Response, keep_progress
 
-from ._shared.partial_result import carried, carry
+from ._shared.partial_result import progress_of
 from ._shared.settings import require_positive
 
 
@@ -34,5 +34,5 @@ class Timeout:
             if not scope.expired():
                 raise  # some layer's or sink's own
             error = DeadlineExceededError(f"the call took longer than its {self.seconds:g} s")
-            carry(error, *carried(timeout.__context__ or timeout))
+            keep_progress(error, *progress_of(timeout.__context__ or timeout))
             raise error from None

@@ -11,6 +11,7 @@ from ._otel import attributes, content
 from ._otel.backend import find_instruments, find_tracer
 from ._otel.capture import Capture
 from ._otel.guard import guard
+from ._otel.observer import observed
 from ._otel.span import Span
 
 if TYPE_CHECKING:
@@ -61,7 +62,7 @@ class Tracing(Capture):
                     span.quote(content.of_response, response)
 
             try:
-                response = await call_next(request)
+                response = await call_next(observed(request, span))
             except BaseException as error:
                 report(error)
                 raise

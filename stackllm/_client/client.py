@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Mapping
 from contextlib import AsyncExitStack
-from typing import Any, Self, Unpack
+from typing import Any, NoReturn, Self, Unpack
 
 from .._chain import Layer, compose
 from .._records.config import DECLARED, ConfigFields, ConfigLike, RuntimeConfig, parse_config
@@ -47,10 +47,18 @@ class Client:
 
             layers = default_layers()
         self.provider = _checked(provider)
-        self.layers = layers if isinstance(layers, Stack) else Stack(layers)
+        self._layers = layers if isinstance(layers, Stack) else Stack(layers)
         self.config = parse_config(config)
         check_layers(self.layers)
         self._handler = compose(self.layers)
+
+    @property
+    def layers(self) -> Stack:
+        return self._layers
+
+    @layers.setter
+    def layers(self, layers: Iterable[Layer]) -> None:
+        refuse_new_layers(self)
 
     async def complete(
         self,
@@ -80,7 +88,7 @@ class Client:
             tool_choice,
             headers=headers,
             context=context,
-            on_event=tap and tap.__call__,  # a bound method is quicker to call than its object
+            on_event=tap,
         )
         response = await self._handler(request)
         if tap and not tap.emitted:  # a layer answered by itself
@@ -146,7 +154,7 @@ class Client:
         return {name: value for name, value in self.__dict__.items() if name != "_handler"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _handler=compose(state["layers"]))
+        self.__dict__.update(state, _handler=compose(state["_layers"]))
 
     def _settings(
         self, provider: Provider, config: ConfigLike | None, keywords: dict[str, Any]
@@ -163,6 +171,14 @@ class Client:
                     f"and a vendor's own field goes in config={{{name!r}: ...}}"
                 )
         return settings.merge(parse_config(keywords)) if keywords else settings
+
+
+def refuse_new_layers(client: object) -> NoReturn:
+    kind = type(client).__name__
+    raise AttributeError(
+        f"a {kind}'s layers are fixed when it is made; make another, which shares the "
+        f"connections: {kind}(client.provider, layers=..., config=client.config)"
+    )
 
 
 def _checked(provider: Provider) -> Provider:

@@ -17,7 +17,7 @@ from .._records.tools import ToolChoice, Tools
 from .._stack import Stack
 from ..providers import Provider
 from .background_loop import Job, run_calling_back
-from .client import CallOptions, Client
+from .client import CallOptions, Client, refuse_new_layers
 from .map_runner import Input, MapRunner, Outcome, Progress, reporter
 
 
@@ -97,6 +97,10 @@ class SyncClient:
     @property
     def layers(self) -> Stack:
         return self._client.layers
+
+    @layers.setter
+    def layers(self, layers: Iterable[Layer]) -> None:
+        refuse_new_layers(self)
 
     @property
     def config(self) -> RuntimeConfig:

@@ -9,6 +9,7 @@ from .tokens import Tokens
 
 if TYPE_CHECKING:
     from .messages import Message
+    from .progress import Delivery
     from .response import Response
 
 
@@ -28,6 +29,8 @@ class StackLLMError(Exception):
     """The turns that a tool loop had finished. Append them to the history to go on from there."""
     total_tokens: Tokens = Tokens()
     """What the call had used when it failed."""
+    delivery: Delivery | None = None
+    """How far the last request got, if it passed through `RateLimit` or `Budget`."""
 
     def __init__(
         self,

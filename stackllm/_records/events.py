@@ -2,12 +2,15 @@
 
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from .blocks import ToolCall
 from .messages import ToolMessage
 from .response import Response
 from .wire import dumps
+
+if TYPE_CHECKING:
+    from .request import Request
 
 
 @dataclass(frozen=True, init=False)
@@ -92,21 +95,32 @@ Sink = Callable[[Event], Awaitable[None]]
 
 
 class Tap:
-    """A sink that passes events on and remembers whether there were any.
+    """Wraps a call's sink, to learn whether the user has seen output and whether the sink raised.
 
-    A layer that may call again needs this: once the user has seen output, a second try repeats it.
-    Output that the user has been told to discard doesn't count.
+    A layer that may call again needs both. After output, a second call would repeat it. And a sink
+    can make calls of its own, so its exceptions may be of the very classes that the layer handles.
     """
 
-    __slots__ = ("_sink", "emitted")
+    __slots__ = ("_sink", "emitted", "failed")
 
-    def __init__(self, sink: Sink) -> None:
+    def __init__(self, sink: Sink | None) -> None:
         self._sink = sink
         self.emitted = False
+        """Output has reached the sink, and no `turn_discarded` has withdrawn it."""
+        self.failed = False
 
-    def __call__(self, event: Event) -> Awaitable[None]:
-        self.emitted = event.type != "turn_discarded"
-        return self._sink(event)
+    def on(self, request: "Request") -> "Request":
+        """`request` with this tap as its sink. A call that isn't streamed stays as it is."""
+        return request if self._sink is None else request.replace(on_event=self)
+
+    async def __call__(self, event: Event) -> None:
+        if self._sink is not None:
+            self.emitted = event.type != "turn_discarded"
+            try:
+                await self._sink(event)
+            except Exception:
+                self.failed = True
+                raise
 
 
 async def replay(response: Response, sink: Sink | None) -> None:

@@ -50,6 +50,15 @@ class Record(BaseModel):
         """The plain dict that this record is accepted as, less the fields left at their default."""
         return {name: _plain(value) for name, value in self._given(always=("type", "role"))}
 
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        # An earlier release's pickle lacks the fields that were added since.
+        stored = state["__dict__"]
+        fields = {
+            name: stored[name] if name in stored else field.get_default(call_default_factory=True)
+            for name, field in type(self).model_fields.items()
+        }
+        super().__setstate__(state | {"__dict__": fields | stored})
+
     def __str__(self) -> str:
         return repr(self)  # pydantic's own leaves the class's name out
 

@@ -12,16 +12,20 @@ from .config import ConfigLike, RuntimeConfig, parse_config
 from .errors import InvalidRequestError, StackLLMError
 from .events import Sink
 from .messages import Message, Messages, parse_messages
+from .observer import Observer
 from .response import Response, Strategy
 from .routing import for_provider
 from .tools import ServerTool, Tool, ToolChoice, Tools, parse_tool_choice, parse_tools
 from .wire import Wire, parse_headers
 
 if TYPE_CHECKING:
+    import asyncio
+
     from ..providers import Provider
 
 SchemaLike = Mapping[str, Any] | type[Any]
 _NO_CONTEXT: Mapping[str, Any] = MappingProxyType({})
+_UNOBSERVED = Observer()
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,14 @@ class Request:
     wire: Wire | None = field(default=None, repr=False)
     checks: tuple[Callable[[Response], object], ...] = field(default=(), repr=False)
     """What outer layers will do to the response, each raising one of our errors to refuse it."""
+    provider_timeout: asyncio.Timeout | None = field(default=None, repr=False)
+    """The running timeout of the provider being tried, from `Fallback(timeout=)`.
+
+    Inner layers see both its expiry and a caller's leaving as a cancellation. `expired()` tells
+    them apart, and only the first says anything about the provider.
+    """
+    observer: Observer = field(default=_UNOBSERVED, repr=False)
+    """Takes a layer's events and tool spans, for the call's trace."""
 
     def __init__(
         self,

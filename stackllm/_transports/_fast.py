@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import os
 import ssl
-from collections import deque
 from collections.abc import AsyncIterator, Mapping
 from functools import lru_cache
 from typing import Any
@@ -16,7 +15,6 @@ from yarl import URL
 
 from .._util.loop_local import LoopLocal
 from ._base import KEEP_ALIVE_SECONDS, Transport
-from ._turnstile import GROUP, Turnstile
 
 _PIECE_BYTES = 256 * 1024
 _HEADER_BYTES = 64 * 1024
@@ -56,7 +54,6 @@ class _Pool:
             max_field_size=_HEADER_BYTES,
         )
         self.routes: dict[tuple[str, bytes], tuple[str | None, ssl.SSLContext]] = {}
-        self.turnstile = Turnstile()
         self.users = 1  # the transport itself, until it is closed
 
     async def leave(self) -> None:
@@ -75,8 +72,6 @@ class FastTransport(Transport):
         pool = await self._pools.get()
         pool.users += 1
         try:
-            if pool.users > GROUP:
-                await pool.turnstile.wait()
             response = await self._send(pool, request, content)
         except BaseException:
             await pool.leave()
@@ -132,7 +127,6 @@ class _Body(httpx.AsyncByteStream):
     async def __anext__(self) -> bytes:
         if self._fault is None:
             reader = self._response.content
-            _join_backlog(reader)
             try:
                 if chunk := await reader.readany():
                     return chunk
@@ -167,18 +161,6 @@ class _Body(httpx.AsyncByteStream):
         error = None if self._protocol is None else self._protocol.exception()
         if isinstance(error, HttpProcessingError) and not self._response.content.is_eof():
             self._response.content.set_exception(error)
-
-
-def _join_backlog(reader: aiohttp.StreamReader) -> None:
-    """aiohttp does its flow control once for each waiting chunk: a fifth of a busy stream's cost.
-
-    It counts bytes and not chunks, so joining them changes nothing else.
-    """
-    backlog = getattr(reader, "_buffer", None)
-    if isinstance(backlog, deque) and len(backlog) > 1:
-        joined = b"".join(backlog)
-        backlog.clear()
-        backlog.append(joined)
 
 
 def _mark_as_seen(closed: asyncio.Future[None]) -> None:

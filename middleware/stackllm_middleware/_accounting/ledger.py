@@ -8,7 +8,7 @@ from collections.abc import Coroutine, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Literal, TypeVar, get_args
 
-from stackllm import Clock, StoreUnavailableError
+from stackllm import Clock, Observer, StoreUnavailableError
 
 from .._shared.per_process import PerProcess
 from ..stores import Entry, MemoryStore, Shortfall, Store, Ticket
@@ -50,7 +50,11 @@ class Ledger:
         self._unfinished = PerProcess(_Unfinished)
 
     async def reserve(
-        self, entries: Sequence[Entry], limits: Mapping[str, int], ticket: Ticket | None = None
+        self,
+        observer: Observer,
+        entries: Sequence[Entry],
+        limits: Mapping[str, int],
+        ticket: Ticket | None = None,
     ) -> list[Shortfall]:
         try:
             if self.shared:
@@ -59,7 +63,7 @@ class Ledger:
         except StoreUnavailableError as error:
             if self._on_error == "refuse":
                 raise
-            self._outages.report(error)
+            self._outages.report(error, observer)
             return []
         self._outages.ongoing = False
         return shortfalls
@@ -73,7 +77,7 @@ class Ledger:
         return [max(0, limit - used.get(meter, 0)) for meter, limit in limits.items()]
 
     async def record(
-        self, entries: Sequence[Entry], after: asyncio.Task[Any] | None = None
+        self, observer: Observer, entries: Sequence[Entry], after: asyncio.Task[Any] | None = None
     ) -> None:
         """Write final entries, now or once the store is back. A paid reply is never lost to it."""
         if not self.shared:
@@ -81,12 +85,14 @@ class Ledger:
             return
         caller = asyncio.current_task()
         grace = _CANCEL_GRACE if caller and caller.cancelling() else None
-        task = self.start(self._record(entries, after))
+        task = self.start(self._record(observer, entries, after))
         try:
             await asyncio.wait([task], timeout=grace)
         except asyncio.CancelledError:
             # A loop that shuts down cancels every task, ours included. A repeat is harmless.
-            again = self.start(self._record(entries, after)) if task.cancelling() else task
+            again = (
+                self.start(self._record(observer, entries, after)) if task.cancelling() else task
+            )
             await asyncio.wait([again], timeout=_CANCEL_GRACE)
             raise
         if task.done():
@@ -114,7 +120,9 @@ class Ledger:
                 "on one machine, or store='redis://host' to share it across many"
             )
 
-    async def _record(self, entries: Sequence[Entry], after: asyncio.Task[Any] | None) -> None:
+    async def _record(
+        self, observer: Observer, entries: Sequence[Entry], after: asyncio.Task[Any] | None
+    ) -> None:
         if after:  # or a slow reservation could land after its own release
             await asyncio.wait([after])
             if not after.cancelled():
@@ -123,7 +131,7 @@ class Ledger:
             await self.store.write(entries, self.clock.time())
         except StoreUnavailableError as error:
             self._unfinished.get().backlog.append(entries)
-            self._outages.report(error)
+            self._outages.report(error, observer)
 
     async def _catch_up(self) -> None:
         backlog = self._unfinished.get().backlog
@@ -142,7 +150,8 @@ class Ledger:
 class Reservation:
     """One call's entries. Those that never expire are leased, and renewed until `settle()`."""
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: Ledger, observer: Observer) -> None:
+        self._observer = observer
         self.id = os.urandom(9).hex()
         self._ledger = ledger
         self._asking: asyncio.Task[Any] | None = None
@@ -154,8 +163,8 @@ class Reservation:
     ) -> list[Shortfall]:
         ledger, self._asked = self._ledger, True
         if not ledger.shared:
-            return await ledger.reserve(entries, limits, ticket)
-        asking = ledger.start(ledger.reserve(self._leased(entries), limits, ticket))
+            return await ledger.reserve(self._observer, entries, limits, ticket)
+        asking = ledger.start(ledger.reserve(self._observer, self._leased(entries), limits, ticket))
         self._asking = asking
         await asyncio.wait([asking])
         shortfalls = asking.result()
@@ -168,7 +177,7 @@ class Reservation:
         if self._timer:
             self._timer.cancel()
         if self._asked:
-            await self._ledger.record(entries, after=self._asking)
+            await self._ledger.record(self._observer, entries, after=self._asking)
 
     def _leased(self, entries: Sequence[Entry]) -> list[Entry]:
         expires = self._ledger.clock.time() + self._ledger.lease

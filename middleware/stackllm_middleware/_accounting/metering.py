@@ -6,6 +6,7 @@ from typing import Self
 
 from stackllm import (
     CircuitOpenError,
+    Delivery,
     Handler,
     IncompleteStreamError,
     InvalidResponseError,
@@ -26,7 +27,6 @@ _BYTES_PER_TOKEN = 4
 _TOKENS_PER_ATTACHMENT = 1600
 _OUTPUT_EXTRAS = ("max_completion_tokens", "max_output_tokens")
 _NEVER_CONNECTED = ("ConnectError", "ConnectTimeout", "PoolTimeout", "ConnectionRefusedError")
-_USAGE = "_usage"
 
 
 def estimate_tokens(request: Request) -> Tokens:
@@ -59,61 +59,54 @@ def estimated(request: Request, estimate: Estimate | None) -> tuple[int, int | N
 class Usage:
     """What became of one call. Until it is made, it has used nothing.
 
-    An error that leaves its `with` block takes it along, so that a budget further out knows that a
-    call cancelled in the queue cost nothing, and what one cancelled while settling did cost.
+    An error that leaves its `with` block gets the `delivery`. A budget further out then knows
+    that a call cancelled in the queue cost nothing, and what one cancelled while settling cost.
     """
 
-    sent = _generated = _whole = False
-    _tokens = Tokens()
+    delivery = Delivery()
 
     async def measure(self, request: Request, call_next: Handler) -> Response:
-        tap = Tap(request.on_event) if request.on_event else None
+        tap = Tap(request.on_event)
         try:
-            response = await call_next(request.replace(on_event=tap) if tap else request)
+            response = await call_next(tap.on(request))
         except BaseException as error:
-            self._failed(error, emitted=tap is not None and tap.emitted)
+            self.delivery = _delivery_of(error, tap.emitted)
             raise
-        self.sent = self._generated = not response.cached
-        self._read(response)
+        self.delivery = _with_reply(not response.cached, not response.cached, response)
         return response
 
     def charge(self, reserved: Tokens) -> Tokens:
         """The reported usage, with the reservation standing in for whatever is unknown."""
-        if not self._generated:
+        if not self.delivery.billed:
             return Tokens(0, 0)
-        input, output = self._tokens.input, self._tokens.output
-        if output is None or not self._whole:  # a cut reply's count is only a floor
+        tokens = self.delivery.tokens
+        input, output = tokens.input, tokens.output
+        if output is None or not self.delivery.whole:  # a cut reply's count is a lower bound
             output = max(output or 0, reserved.output or 0)
-        return replace(
-            self._tokens, input=reserved.input if input is None else input, output=output
-        )
+        return replace(tokens, input=reserved.input if input is None else input, output=output)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is not None:
-            vars(error)[_USAGE] = self
-
-    def _failed(self, error: BaseException, emitted: bool) -> None:
-        inner = vars(error).get(_USAGE)
-        # After an event, the error may be from a call of the sink's, and say nothing of this one.
-        if inner and (inner._generated or not emitted):
-            vars(self).update(vars(inner))
-            return
-        self.sent = emitted or not _unsent(error)
-        self._generated = emitted or (self.sent and not _rejected(error))
-        if isinstance(error, ProviderError) and error.response:
-            self._read(error.response)
-
-    def _read(self, response: Response) -> None:
-        self._tokens, self._whole = response.total_tokens, response.finish_reason != "error"
+        if error is not None and isinstance(getattr(error, "delivery", None), Delivery | None):
+            vars(error)["delivery"] = self.delivery
 
 
-def stopped_in_a_queue(error: BaseException) -> bool:
-    """Whether `error` left a limit or a budget that hadn't let the call through."""
-    usage: Usage | None = vars(error).get(_USAGE)
-    return usage is not None and not usage.sent
+def _delivery_of(error: BaseException, emitted: bool) -> Delivery:
+    inner = getattr(error, "delivery", None)
+    # After an event, the error may be from a call that the sink made, and not from this one.
+    if isinstance(inner, Delivery) and (inner.billed or not emitted):
+        return inner
+    sent = emitted or not _unsent(error)
+    billed = emitted or (sent and not _rejected(error))
+    return _with_reply(sent, billed, error.response if isinstance(error, ProviderError) else None)
+
+
+def _with_reply(sent: bool, billed: bool, reply: Response | None) -> Delivery:
+    if reply is None:
+        return Delivery(sent, billed)
+    return Delivery(sent, billed, reply.finish_reason != "error", reply.total_tokens)
 
 
 def _unsent(error: BaseException) -> bool:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import traceback
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from stackllm import ProviderError, StackLLMError
@@ -20,17 +19,11 @@ if TYPE_CHECKING:
 
 _T = TypeVar("_T")
 
-collector: ContextVar[Span | None] = ContextVar("collector", default=None)
-"""The recording span that takes the layers' events, and whose settings tool spans follow.
-
-OpenTelemetry's current span won't do: it may be the application's, or a user's layer's.
-"""
-
 
 class Span:
-    """Current inside `with`. Without a tracer it does nothing but hide an outer call's span.
+    """Current inside `with`. Without a tracer it does nothing.
 
-    `attributes` are those that a sampler sees. A span that doesn't `collect` takes no events.
+    `attributes` are those that a sampler sees.
     """
 
     def __init__(
@@ -41,9 +34,8 @@ class Span:
         attributes: Attributes | None = None,
         *,
         kind: str = "INTERNAL",
-        collect: bool = True,
     ) -> None:
-        self.tracer, self.capture, self._collect = tracer, capture, collect
+        self.tracer, self.capture = tracer, capture
         self._span: trace.Span | None = None
         self._attached: Any = None
         if tracer is not None:
@@ -53,7 +45,6 @@ class Span:
                 self._span = tracer.start_span(name, kind=SpanKind[kind], attributes=attributes)
 
     def __enter__(self) -> Self:
-        self._token = collector.set(self if self._collect and self.recording else None)
         if self._span is not None:  # recording or not, so that its children are sampled alike
             from opentelemetry import context, trace
 
@@ -61,8 +52,6 @@ class Span:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, frames: object) -> None:
-        with guard:  # an abandoned coroutine is closed in whichever context collects it
-            collector.reset(self._token)
         if self._span is None:
             return
         from opentelemetry import context

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 from stackllm import Clock, Handler, Request, Response, StoreUnavailableError, replay
 
-from .._otel import note
 from .._shared.per_process import PerProcess
 from .._shared.settings import require_positive
 from .._shared.tenant import Key, check_key, tenant_of
@@ -51,7 +50,7 @@ class Cache:
         name = f"cache:{tenant}:{request.provider.fingerprint(request)}"
         response, hit = await self._share(name, request, call_next)
         if hit:  # after the flight is over, so that this caller's sink holds nobody up
-            note("cache_hit")
+            request.observer.note("cache_hit")
             await replay(response, request.on_event)
         return response
 
@@ -84,7 +83,7 @@ class Cache:
     async def _fetch(
         self, name: str, flight: Flight, request: Request, call_next: Handler
     ) -> tuple[Response, bool]:
-        stored = await self._get(name)
+        stored = await self._get(name, request)
         if hit := self._usable(stored, request):
             flight.entry = stored
             return hit, True
@@ -92,7 +91,7 @@ class Cache:
         if _is_whole(response) and request.accepts(response):
             flight.entry = dump_entry(response, self.clock.time())
             if flight.entry:
-                await self._put(name, flight.entry)
+                await self._put(name, flight.entry, request)
         return response, False
 
     def _usable(self, entry: bytes | None, request: Request) -> Response | None:
@@ -100,20 +99,20 @@ class Cache:
         hit = load_entry(entry, self.clock.time() - (self.ttl or math.inf)) if entry else None
         return hit if hit and _is_whole(hit) and request.accepts(hit) else None
 
-    async def _get(self, name: str) -> bytes | None:
+    async def _get(self, name: str, request: Request) -> bytes | None:
         try:
             return await self._store.get(name, self.clock.time())
         except StoreUnavailableError as error:
-            self._outages.report(error)
+            self._outages.report(error, request.observer)
             return None
 
-    async def _put(self, name: str, entry: bytes) -> None:
+    async def _put(self, name: str, entry: bytes, request: Request) -> None:
         now = self.clock.time()
         try:
             await self._store.put(name, entry, now + (self.ttl or math.inf), now)
             self._outages.ongoing = False
         except StoreUnavailableError as error:
-            self._outages.report(error)
+            self._outages.report(error, request.observer)
 
 
 def _is_whole(response: Response) -> bool:

@@ -1,13 +1,11 @@
 """A call that identical calls are waiting for."""
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterator
 from concurrent.futures import Future
-from contextlib import nullcontext
+from contextlib import contextmanager, suppress
 
 from stackllm import Event, Request
-
-from .._shared.provider_timeout import paused
 
 
 class Flight:
@@ -35,7 +33,7 @@ class Flight:
     async def follow(self, request: Request) -> None:
         await asyncio.wrap_future(self.begun)
         # On its own, a streamed call would have had its first event by now.
-        with paused() if request.on_event else nullcontext():
+        with _paused(request.provider_timeout if request.on_event else None):
             await asyncio.wrap_future(self.over)
 
     def end(self) -> None:
@@ -45,3 +43,20 @@ class Flight:
     def _begin(self) -> None:
         if not self.begun.done():
             self.begun.set_result(None)
+
+
+@contextmanager
+def _paused(scope: asyncio.Timeout | None) -> Iterator[None]:
+    """Stop a provider's timeout, for a wait during which the provider is known to be answering."""
+    due, now = scope.when() if scope else None, asyncio.get_running_loop().time
+    if scope is None or due is None:
+        yield
+        return
+    left = due - now()
+    with suppress(RuntimeError):  # the timeout may have ended already
+        scope.reschedule(None)
+    try:
+        yield
+    finally:
+        with suppress(RuntimeError):
+            scope.reschedule(now() + left)

@@ -15,7 +15,6 @@ from stackllm import (
 
 from .._accounting.ledger import Ledger, OnStoreError, Reservation
 from .._accounting.metering import Estimate, Usage, estimated
-from .._otel import note
 from .._shared.per_process import PerProcess
 from .._shared.settings import require_positive
 from .._shared.tenant import EVERYONE, Key, check_key, digest, tenant_of
@@ -72,13 +71,15 @@ class RateLimit:
             if limits := self._limits_of(request.provider):
                 quota = Quota(f"{request.provider.key}:{tenant_of(request, self.key)}", limits)
                 return await self._within(quota, usage, request, call_next)
-            while held := await self._ledger.reserve((), {hold_meter(request): 0}):
+            while held := await self._ledger.reserve(
+                request.observer, (), {hold_meter(request): 0}
+            ):
                 await self.clock.sleep(self._wait_for(held, request, announce=True))
         try:
             return await call_next(request)
         except RateLimitError as error:
             if hold := hold_after(error, request, self.clock.time()):
-                await self._ledger.record(hold)
+                await self._ledger.record(request.observer, hold)
             raise
 
     async def remaining(self, provider: Provider, key: object = None) -> dict[str, int]:
@@ -114,7 +115,7 @@ class RateLimit:
         self, quota: Quota, usage: Usage, request: Request, call_next: Handler
     ) -> Response:
         wanted = estimated(request, self.estimate) if quota.counts_tokens else (0, 0)
-        reservation, reserved = Reservation(self._ledger), quota.fit(*wanted)
+        reservation, reserved = Reservation(self._ledger, request.observer), quota.fit(*wanted)
         admitted: float | None = None
         hold: list[Entry] = []
         try:
@@ -126,7 +127,7 @@ class RateLimit:
                 hold = hold_after(error, request, self.clock.time())
             raise
         finally:
-            sent = admitted if usage.sent else None
+            sent = admitted if usage.delivery.sent else None
             closing = quota.closing(reservation.id, usage.charge(reserved), sent, self.clock.time())
             try:  # in one write, so that whoever takes the freed room sees the hold
                 await reservation.settle([*closing, *hold])
@@ -158,7 +159,7 @@ class RateLimit:
         finally:
             lines.leave(quota.scope, line, waiter)
         if not waited and (wait := now - arrived) > _SLOWEST_POLL:
-            note("rate_limit_wait", limit="queue", wait=wait)
+            request.observer.note("rate_limit_wait", limit="queue", wait=wait)
 
     def _time_to_queue(self, line: WaitQueue, request: Request) -> float | None:
         if request.deadline is None:
@@ -184,7 +185,7 @@ class RateLimit:
         if waits[limit] >= left:
             raise _too_late(request, limit, waits[limit])
         if announce:
-            note("rate_limit_wait", limit=limit, wait=waits[limit])
+            request.observer.note("rate_limit_wait", limit=limit, wait=waits[limit])
         return waits[limit]
 
 

@@ -1,8 +1,6 @@
 """Telling callers and operators that a store is down."""
 
-from stackllm import StoreUnavailableError
-
-from .._otel import note
+from stackllm import Observer, StoreUnavailableError
 
 PAUSE = 1.0
 """Seconds to leave a store alone once it is down."""
@@ -22,10 +20,10 @@ class Outages:
         self._consequence = consequence
         self.ongoing = False
 
-    def report(self, error: StoreUnavailableError) -> None:
+    def report(self, error: StoreUnavailableError, observer: Observer) -> None:
         import logging
 
-        note("store_unavailable", message=str(error))
+        observer.note("store_unavailable", message=str(error))
         if not self.ongoing:
             logging.getLogger("stackllm").warning("%s; %s", error, self._consequence)
         self.ongoing = True

@@ -11,6 +11,7 @@ from stackllm import (
     Message,
     Request,
     Response,
+    Tap,
     Tokens,
     Tool,
     ToolCall,
@@ -18,13 +19,12 @@ from stackllm import (
     ToolMessage,
     ToolResult,
     TurnEnd,
+    keep_progress,
     replay,
 )
 
 from .._shared.declared_tools import declares
-from .._shared.partial_result import carry
 from .._shared.settings import require_callable, require_positive
-from .._shared.watched import Watched
 from ._runner import invoke, prepare, refusal, run
 
 Approval = Callable[[ToolCall, Request], bool | Awaitable[bool]]
@@ -95,7 +95,7 @@ class ToolLoop:
                 f"the model was still working after max_turns={self.max_turns}", response=response
             )
         except BaseException as error:
-            carry(error, done, spent)
+            keep_progress(error, done, spent)
             raise
 
     def _calls_to_answer(self, response: Response, request: Request) -> list[ToolCall]:
@@ -116,7 +116,9 @@ class ToolLoop:
         results: dict[str, ToolMessage] = {}
 
         async def settle(call: ToolCall, plan: Callable[[], Any] | ToolMessage) -> None:
-            results[call.id] = plan if isinstance(plan, ToolMessage) else await run(call, plan)
+            results[call.id] = (
+                plan if isinstance(plan, ToolMessage) else await run(call, plan, request)
+            )
 
         tasks: list[asyncio.Task[None]] = []
         try:
@@ -159,7 +161,7 @@ def _as_tool(tool: Callable[..., Any] | FunctionTool) -> FunctionTool:
 
 
 async def _ask(request: Request, call_next: Handler) -> Response:
-    sink = Watched(request.on_event)
+    sink = Tap(request.on_event)
     try:
         response = await call_next(sink.on(request))
     except InvalidToolCallError as error:

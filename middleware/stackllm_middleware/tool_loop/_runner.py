@@ -19,8 +19,6 @@ from stackllm import (
     ToolMessage,
 )
 
-from .._otel import tool_span
-
 _BLOCKS = (TextBlock, ImageBlock, DocumentBlock)
 
 
@@ -39,9 +37,9 @@ def prepare(
         return refusal(call, f"The call wasn't run: its arguments are wrong: {error}")
 
 
-async def run(call: ToolCall, function: Callable[[], Any]) -> ToolMessage:
+async def run(call: ToolCall, function: Callable[[], Any], request: Request) -> ToolMessage:
     try:
-        with tool_span(call) as record:
+        with request.observer.tool_span(call) as record:
             result = ToolMessage(tool_call_id=call.id, content=_content(await invoke(function)))
             record(result)
             return result

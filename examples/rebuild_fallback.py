@@ -1,0 +1,89 @@
+"""A fallback layer with a timeout, written from public names alone.
+
+It works with the built-in layers as `Fallback` does, because all that they tell each other is on
+the request, the response or the error.
+"""
+
+import asyncio
+from dataclasses import dataclass
+
+from stackllm import (
+    Anthropic,
+    Client,
+    Event,
+    Handler,
+    OpenAI,
+    Provider,
+    Request,
+    Response,
+    StackLLMError,
+    Tap,
+    Tokens,
+    UnavailableError,
+    keep_progress,
+)
+from stackllm.middleware import CircuitBreaker, default_layers
+from stackllm.testing import Simulator, check_layer, forever, say
+
+
+@dataclass
+class MyFallback:
+    backup: Provider
+    timeout: float
+
+    place = "Fallback"
+    max_calls = 2
+
+    async def __call__(self, request: Request, call_next: Handler) -> Response:
+        tap, spent = Tap(request.on_event), Tokens()
+        try:
+            return await self.timed(tap.on(request), call_next)
+        except StackLLMError as error:
+            if tap.emitted or tap.failed or not error.transient:
+                raise
+            spent = error.total_tokens
+            request.observer.note("fallback", provider=self.backup.name, category=error.category)
+        try:
+            response = await self.timed(request.route(self.backup), call_next)
+        except BaseException as error:
+            keep_progress(error, tokens=spent)
+            raise
+        return response.replace(earlier_tokens=spent + response.earlier_tokens)
+
+    async def timed(self, request: Request, call_next: Handler) -> Response:
+        """Limit the time to the first event, or to the reply if the call isn't streamed."""
+        sink, scope = request.on_event, asyncio.timeout(self.timeout)
+
+        async def stop_timeout(event: Event) -> None:
+            assert sink is not None
+            if not scope.expired():
+                scope.reschedule(None)
+            await sink(event)
+
+        # With the scope on the request, CircuitBreaker counts its expiry against the provider.
+        request = request.replace(on_event=sink and stop_timeout, provider_timeout=scope)
+        try:
+            async with scope:
+                return await call_next(request)
+        except TimeoutError:
+            if not scope.expired():
+                raise
+            raise UnavailableError(f"{request.provider.name} timed out") from None
+
+
+async def main() -> None:
+    hung = Simulator(forever(say("Too late.").delayed(60)))
+    backup = OpenAI("gpt-5", transport=Simulator(forever("From the backup.")))
+    layers = default_layers().add(MyFallback(backup, timeout=0.5)).add(CircuitBreaker(failures=1))
+    async with Client(Anthropic("claude-opus-4-6", transport=hung), layers=layers) as client:
+        for _ in range(3):
+            response = await client.complete("Hello", max_tokens=100)
+            print(response.text)
+            assert response.provider == "openai"
+    assert len(hung.calls) == 1  # the timeout opened the circuit
+
+    await check_layer(lambda: MyFallback(backup, timeout=600))
+
+
+if __name__ == "__main__":
+    asyncio.run(main())
