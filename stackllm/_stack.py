@@ -10,7 +10,7 @@ Slot = Literal["call", "turn", "provider", "wire", "attempt"]
 
 ORDER = (
     *("CallSpan", "call", "Logging", "Timeout", "ToolLoop"),
-    *("turn", "Fallback", "Reask"),
+    *("turn", "Compact", "Fallback", "Balance", "Reask"),
     *("provider", "Validate", "StructuredOutput", "WireMapping"),
     *("wire", "Cache", "CircuitBreaker", "Retry"),
     *("attempt", "Budget", "RateLimit", "Tracing"),

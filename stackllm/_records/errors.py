@@ -131,6 +131,13 @@ class ContextOverflowError(InvalidRequestError):
     """The request doesn't fit the model's context window."""
 
 
+class MalformedToolCallError(InvalidRequestError):
+    """The service refused the model's own tool call or structured answer, and returned a 400.
+
+    The request was fine, so `ToolLoop` and `Reask` tell the model and ask again.
+    """
+
+
 class UnsupportedContentBlockError(ProviderError):
     """The provider or model can't take one of the content blocks."""
 

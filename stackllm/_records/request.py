@@ -56,6 +56,11 @@ class Request:
     attempt: int = 0
     deadline: float | None = None
     """When the whole call must be over, on the monotonic clock."""
+    max_wait: float | None = None
+    """The longest that an inner layer may wait, in seconds, before it raises instead.
+
+    `Fallback` and `Balance` set it while they have another provider to try.
+    """
     output: Output | None = None
     wire: Wire | None = field(default=None, repr=False)
     checks: tuple[Callable[[Response], object], ...] = field(default=(), repr=False)
