@@ -4,6 +4,7 @@ from ._chain import Handler, Layer
 from ._client.client import Client
 from ._client.stream import Stream
 from ._client.sync import SyncClient, SyncStream
+from ._records.approval import Defer, Deny
 from ._records.blocks import OpaqueBlock, RedactedThinkingBlock, TextBlock, ThinkingBlock, ToolCall
 from ._records.config import Reasoning, RuntimeConfig
 from ._records.errors import (
@@ -27,6 +28,7 @@ from ._records.errors import (
     StackLLMError,
     StoreUnavailableError,
     StructuredOutputError,
+    ToolError,
     ToolLoopError,
     UnavailableError,
     UnknownPriceError,
@@ -81,7 +83,9 @@ __all__ = [
     "Clock",
     "ContextOverflowError",
     "DeadlineExceededError",
+    "Defer",
     "Delivery",
+    "Deny",
     "DocumentBlock",
     "Event",
     "FinishReason",
@@ -140,6 +144,7 @@ __all__ = [
     "ToolCallEnd",
     "ToolCallStart",
     "ToolChoice",
+    "ToolError",
     "ToolLoopError",
     "ToolMessage",
     "ToolResult",

@@ -216,6 +216,12 @@ class ToolLoopError(StackLLMError):
     category = "tool_loop"
 
 
+class ToolError(StackLLMError):
+    """Raise this in a tool to fail the call with a message that is meant for the model."""
+
+    category = "tool_error"
+
+
 class AllProvidersFailedError(UnavailableError):
     """Every provider of a `Fallback` failed. `errors` holds their errors, in order."""
 

@@ -8,6 +8,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self
 
 from .._util.json import Json
+from .approval import Approvals, parse_approvals
 from .config import ConfigLike, RuntimeConfig, parse_config
 from .errors import InvalidRequestError, StackLLMError
 from .events import Sink
@@ -51,6 +52,8 @@ class Request:
     headers: Mapping[str, str] = field(repr=False)
     context: Mapping[str, Any] = field(repr=False)
     """The caller's own data, for layers and tools. It is never sent."""
+    approvals: Approvals = field(repr=False)
+    """The caller's decisions on the deferred tool calls of the history's last turn."""
     on_event: Sink | None = field(repr=False)
     """Set for a streamed call."""
     attempt: int = 0
@@ -60,6 +63,11 @@ class Request:
     """The longest that an inner layer may wait, in seconds, before it raises instead.
 
     `Fallback` and `Balance` set it while they have another provider to try.
+    """
+    edited: bool = False
+    """A layer has cut or rewritten earlier messages, so thinking that is bound to them is stale.
+
+    Each codec then does what its service needs in order to accept the history.
     """
     output: Output | None = None
     wire: Wire | None = field(default=None, repr=False)
@@ -86,6 +94,7 @@ class Request:
         headers: Mapping[str, str] | None = None,
         context: Mapping[str, Any] | None = None,
         on_event: Sink | None = None,
+        approvals: Approvals | None = None,
     ) -> None:
         own = parse_config(config)
         self.__dict__.update(
@@ -97,6 +106,7 @@ class Request:
             tool_choice=parse_tool_choice(tool_choice),
             headers=parse_headers(headers),
             context=_parse_context(context),
+            approvals=parse_approvals(approvals),
             on_event=on_event,
             _own_config=own,
             _validated=False,
@@ -180,5 +190,6 @@ _PARSERS: dict[str, Callable[[Any], object]] = {
     "tool_choice": parse_tool_choice,
     "headers": parse_headers,
     "context": _parse_context,
+    "approvals": parse_approvals,
 }
-_CONTENT = _PARSERS.keys() - {"context"}
+_CONTENT = _PARSERS.keys() - {"context", "approvals"} | {"edited"}

@@ -56,6 +56,10 @@ class Response(Record, Generic[Parsed]):
     """What the call's earlier turns used."""
     tool_results: Items[ToolMessage] = Field(default=(), repr=False)
     """`ToolLoop`'s answers to its own calls, in a turn that also has calls for the caller."""
+    deferred: Items[ToolCall] = ()
+    """The calls that `ToolLoop` left unrun, until `approvals=` decides them."""
+    problem: str | None = None
+    """Set when the model botched a tool call that isn't in `tool_calls`: what to tell the model."""
 
     @property
     def text(self) -> str:

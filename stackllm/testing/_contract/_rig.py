@@ -129,6 +129,6 @@ class Rig:
 
 def contents(record: Request | Response) -> dict[str, Any]:
     """A deep copy of the fields, less those that are live objects or the caller's to change."""
-    live = ("provider", "on_event", "context", "observer", "provider_timeout")
+    live = ("provider", "on_event", "context", "approvals", "observer", "provider_timeout")
     fields = {k: v for k, v in vars(record).items() if k not in live and not k.startswith("_")}
     return copy.deepcopy(fields | {"headers": dict(record.headers)})
