@@ -8,6 +8,7 @@ from contextlib import AsyncExitStack
 from typing import Any, NoReturn, Self, Unpack
 
 from .._chain import Layer, compose
+from .._records.approval import Approvals
 from .._records.config import DECLARED, ConfigFields, ConfigLike, RuntimeConfig, parse_config
 from .._records.errors import InvalidRequestError
 from .._records.events import Event, Sink, Tap, replay
@@ -30,6 +31,8 @@ class CallOptions(ConfigFields, total=False):
     headers: Mapping[str, str] | None
     context: Mapping[str, Any] | None
     """Your own data, for layers and tools. It is never sent."""
+    approvals: Approvals | None
+    """Decisions on the deferred tool calls of the history's last turn, by `ToolCall.digest`."""
 
 
 class Client:
@@ -78,6 +81,7 @@ class Client:
         fields: dict[str, Any] = dict(options)
         provider = _checked(fields.pop("provider", None) or self.provider)
         headers, context = fields.pop("headers", None), fields.pop("context", None)
+        approvals = fields.pop("approvals", None)
         tap = None if on_event is None else Tap(_as_sink(on_event))
         request = Request(
             provider,
@@ -89,6 +93,7 @@ class Client:
             headers=headers,
             context=context,
             on_event=tap,
+            approvals=approvals,
         )
         response = await self._handler(request)
         if tap and not tap.emitted:  # a layer answered by itself
