@@ -1,38 +1,43 @@
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from stackllm import Handler, Request, Response
 
-from ._otel import attributes, names
-from ._otel.backend import find_tracer
-from ._otel.capture import Capture
-from ._otel.observer import observed
+from ._otel import attributes, content, names
+from ._otel.backend import find_instruments, find_tracer
+from ._otel.observer import RecordingObserver
+from ._otel.reporting import Reporting, custom_attributes, new_tally
 from ._otel.span import Span
-
-if TYPE_CHECKING:
-    from opentelemetry.trace import TracerProvider
 
 
 @dataclass(frozen=True, kw_only=True)
-class CallSpan(Capture):
+class CallSpan(Reporting):
     """One parent span for the whole call. It is outermost, so that every attempt is under it.
 
-    The other layers' events go on it, and tool spans use its provider and its content settings,
-    which mean what they do for `Tracing`. It has no token counts, so that none is counted twice.
+    It sets `request.observer`, through which the other layers' events become span events and
+    metrics, and tool runs become spans. Its settings mean what they do for `Tracing`. The span has
+    no token counts, so that none is counted twice.
     """
-
-    tracer_provider: TracerProvider | None = None
 
     place = "CallSpan"
 
     async def __call__(self, request: Request, call_next: Handler) -> Response:
         tracer = find_tracer(self.tracer_provider)
-        if tracer is None:
+        instruments = find_instruments(self.meter_provider)
+        if tracer is None and instruments is None:
             return await call_next(request)
-        with Span(tracer, self, names.CALL_SPAN) as span:
+        tally = new_tally(request, instruments, custom_attributes(self, request))
+        with Span(tracer, self, names.CALL_SPAN, tally.custom) as span:
             span.describe(attributes.of_call, request)
-            response = await call_next(observed(request, span))
+            span.quote(content.of_input, request)
+            try:
+                response = await call_next(request.replace(observer=RecordingObserver(span, tally)))
+            except BaseException as error:
+                tally.count_call(error)
+                raise
+            finally:
+                if tally.usd is not None:
+                    span.describe(dict, {names.COST: tally.usd})
+            tally.count_call(response)
             span.describe(attributes.of_answer, response)
+            span.quote(content.of_response, response)
             return response

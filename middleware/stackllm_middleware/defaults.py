@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from stackllm import Stack
 
 from ._otel.capture import MAX_CONTENT_CHARS
+from ._otel.reporting import CustomAttributes
 from .call_span import CallSpan
 from .rate_limit import RateLimit
 from .retry import Retry
@@ -28,10 +29,13 @@ def default_layers(
     content: bool | None = None,
     redact: Callable[[str], str] | None = None,
     max_content_chars: int = MAX_CONTENT_CHARS,
+    attributes: CustomAttributes | None = None,
 ) -> Stack:
     """Seven new layers, outermost first. The arguments are `Tracing`'s, and reach every span."""
     shared: dict[str, Any] = {
         "tracer_provider": tracer_provider,
+        "meter_provider": meter_provider,
+        "attributes": attributes,
         "content": content,
         "redact": redact,
         "max_content_chars": max_content_chars,
@@ -44,6 +48,6 @@ def default_layers(
             WireMapping(),
             Retry(),
             RateLimit(),
-            Tracing(meter_provider=meter_provider, **shared),
+            Tracing(**shared),
         ]
     )

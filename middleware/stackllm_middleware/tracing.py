@@ -3,37 +3,30 @@ from __future__ import annotations
 import time
 from collections.abc import Awaitable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from stackllm import Event, Handler, Request, Response, Sink
 
 from ._otel import attributes, content
 from ._otel.backend import find_instruments, find_tracer
-from ._otel.capture import Capture
 from ._otel.guard import guard
-from ._otel.observer import observed
+from ._otel.observer import RecordingObserver
+from ._otel.reporting import Reporting, custom_attributes, new_tally
 from ._otel.span import Span
 
-if TYPE_CHECKING:
-    from opentelemetry.metrics import MeterProvider
-    from opentelemetry.trace import TracerProvider
-
-# The other events are made up on our side, so they say nothing of the server's pace.
+# The other events are produced by the client, so they say nothing of the server's pace.
 _CHUNKS = frozenset({"text_delta", "thinking_delta", "tool_call_start", "tool_call_delta"})
 
 
 @dataclass(frozen=True, kw_only=True)
-class Tracing(Capture):
+class Tracing(Reporting):
     """A GenAI client span and metrics per attempt. It is innermost, to time the provider alone.
 
     Placed outside `Retry`, it gives one per call. The providers default to the global ones.
     Messages, tools and error texts are recorded only with `content=True`, or if that is None and
     OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT asks. Each text then goes through `redact`,
-    and no attribute is longer than `max_content_chars`.
+    and no attribute is longer than `max_content_chars`. `attributes(request)` returns your own
+    attributes, for every span and metric.
     """
-
-    tracer_provider: TracerProvider | None = None
-    meter_provider: MeterProvider | None = None
 
     place = "Tracing"
 
@@ -42,11 +35,19 @@ class Tracing(Capture):
         instruments = find_instruments(self.meter_provider)
         if tracer is None and instruments is None:
             return await call_next(request)
-        target = attributes.target(request.provider)
+        custom = custom_attributes(self, request)
+        target = custom | attributes.target(request.provider)
         name = f"{request.provider.operation} {request.provider.model}"
         with Span(tracer, self, name, target, kind="CLIENT") as span:
             span.describe(attributes.of_attempt, request)
             span.quote(content.of_request, request)
+            # Any layers further in report to this span, and to the call's metrics.
+            outer = request.observer
+            if isinstance(outer, RecordingObserver):
+                tally = outer.tally
+            else:
+                tally = new_tally(request, instruments, custom)
+            request = request.replace(observer=RecordingObserver(span, tally))
             watch = _Stopwatch()
             if request.on_event and (instruments or span.recording):
                 request = request.replace(on_event=watch.timing(request.on_event))
@@ -62,7 +63,7 @@ class Tracing(Capture):
                     span.quote(content.of_response, response)
 
             try:
-                response = await call_next(observed(request, span))
+                response = await call_next(request)
             except BaseException as error:
                 report(error)
                 raise

@@ -145,7 +145,7 @@ def _event_row(event: Event) -> _Row:
     if isinstance(wait := facts.get("wait"), int | float):
         facts["wait"] = _duration(wait)
     detail = ", ".join(f"{key} {value}" for key, value in facts.items())
-    name = event.name.removeprefix(names.EVENT_PREFIX)
+    name = event.name.removeprefix(names.PREFIX)
     return _Row("", name, one_line(detail), "yellow", event.timestamp)
 
 

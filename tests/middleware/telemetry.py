@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import textwrap
+from collections import Counter
 
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
@@ -61,6 +62,14 @@ class Telemetry:
         data = self._reader.get_metrics_data()
         scopes = data.resource_metrics[0].scope_metrics if data else []
         return {m.name.removeprefix("gen_ai.client."): m for s in scopes for m in s.metrics}
+
+    def counts(self, name, *split_by):
+        """The sums of the metric `stackllm.<name>`, by the values of some attributes."""
+        sums = Counter()
+        for point in self.metrics()[f"stackllm.{name}"].data.data_points:
+            amount = point.value if hasattr(point, "value") else point.sum
+            sums[tuple(map(point.attributes.get, split_by))] += amount
+        return dict(sums)
 
     def everything(self):
         """All that an exporter would send, as text."""

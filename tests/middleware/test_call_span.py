@@ -119,6 +119,7 @@ async def test_a_tool_span_names_its_call_and_records_its_failure(otel):
         "gen_ai.tool.name": "broken",
         "gen_ai.tool.type": "function",
         "gen_ai.tool.call.id": response.new_messages[0].tool_calls[0].id,
+        "stackllm.tool.outcome": "error",
         "error.type": "KeyError",
     }
     assert span.status.status_code is StatusCode.ERROR

@@ -132,6 +132,7 @@ async def test_a_stream_gives_the_four_histograms(otel):
     await otel.client(step).complete("Hi", on_event=chunks.append)
 
     metrics = otel.metrics()
+    del metrics["stackllm.calls"]
     tokens = metrics.pop("token.usage")
     assert tokens.unit == "{token}"
     points = {p.attributes["gen_ai.token.type"]: p for p in tokens.data.data_points}
@@ -167,7 +168,12 @@ async def test_metrics_need_no_tracer_and_a_buffered_call_times_no_chunks(otel):
     client = otel.client(fail(529), say("Hi."), tracer_provider=NoOpTracerProvider())
     await client.complete("Hi")
 
-    assert otel.metrics().keys() == {"token.usage", "operation.duration"}
+    assert otel.metrics().keys() == {
+        "token.usage",
+        "operation.duration",
+        "stackllm.calls",
+        "stackllm.retries",
+    }
     assert sum(point.count for point in otel.metrics()["operation.duration"].data.data_points) == 2
 
 

@@ -221,3 +221,19 @@ async def later(text):
 def test_a_wrong_setting_is_refused_by_name(settings):
     with pytest.raises((TypeError, ValueError), match=next(iter(settings))):
         default_layers(**settings)
+
+
+async def test_the_calls_span_holds_the_first_input_and_the_final_output(otel):
+    steps = call("weather", city="Oslo"), say("It is 18.")
+    await otel.client(*steps, add=[ToolLoop([weather])], content=True).complete("Weather?")
+
+    assert recorded(otel.call, "input.messages") == [
+        {"role": "user", "parts": [{"type": "text", "content": "Weather?"}]}
+    ]
+    assert recorded(otel.call, "output.messages") == [
+        {
+            "role": "assistant",
+            "parts": [{"type": "text", "content": "It is 18."}],
+            "finish_reason": "stop",
+        }
+    ]

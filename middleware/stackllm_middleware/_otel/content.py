@@ -26,16 +26,19 @@ from .capture import Capture, as_json, as_json_list, as_text, redacted
 _Json = dict[str, Any]
 
 
-def of_request(capture: Capture, request: Request) -> Attributes:
+def of_input(capture: Capture, request: Request) -> Attributes:
     last_first = request.messages[::-1]
     system = (_text(capture, m.text) for m in last_first if m.role == "system")
     turns = (_message(capture, m) for m in last_first if m.role != "system")
-    tools = (_tool(capture, tool) for tool in request.tools[::-1])
     return {
         names.SYSTEM_INSTRUCTIONS: as_json_list(capture, system),
         names.INPUT_MESSAGES: as_json_list(capture, turns),
-        names.TOOL_DEFINITIONS: as_json_list(capture, tools),
     }
+
+
+def of_request(capture: Capture, request: Request) -> Attributes:
+    tools = (_tool(capture, tool) for tool in request.tools[::-1])
+    return of_input(capture, request) | {names.TOOL_DEFINITIONS: as_json_list(capture, tools)}
 
 
 def of_response(capture: Capture, response: Response) -> Attributes:

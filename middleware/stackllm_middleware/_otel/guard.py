@@ -12,7 +12,8 @@ class _Guard:
             return False
         # The class alone: a redaction hook's error may quote the text that it was given.
         logging.getLogger("stackllm.tracing").warning(
-            "some telemetry was left out: a redaction hook or OpenTelemetry raised %s",
+            "some telemetry was left out: a redaction hook, the attributes= function or "
+            "OpenTelemetry raised %s",
             type(error).__name__,
         )
         return True

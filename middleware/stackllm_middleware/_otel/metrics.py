@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING
 
 from . import names
 from .attributes import Attributes, Outcome, error_type, response_of, tokens_of, without_gaps
+from .operations import SECONDS_BUCKETS, Operations
 
 if TYPE_CHECKING:
     from opentelemetry.metrics import Histogram, Meter
 
-_BUCKETS = {"s": [0.01 * 2**n for n in range(14)], "{token}": [4.0**n for n in range(14)]}
+_BUCKETS = {"s": SECONDS_BUCKETS, "{token}": [4.0**n for n in range(14)]}
 
 
 class Instruments:
@@ -22,6 +23,7 @@ class Instruments:
                 name, unit, description, explicit_bucket_boundaries_advisory=_BUCKETS[unit]
             )
 
+        self.operations = Operations(meter)
         self._tokens = histogram(names.TOKEN_USAGE_METRIC, "{token}", "Tokens used by a request.")
         self._duration = histogram(names.DURATION_METRIC, "s", "Duration of a request.")
         self._first = histogram(names.FIRST_CHUNK_METRIC, "s", "Wait for a stream's first chunk.")
