@@ -1,10 +1,14 @@
 """The blocks that a conversation's text, reasoning and tool calls are made of."""
 
+import hashlib
+import json
 from typing import Any, Literal
 
 from pydantic import Field
 
+from .._util.json import loads
 from .record import CacheHint, Record
+from .wire import dumps
 
 
 class TextBlock(Record):
@@ -47,6 +51,15 @@ class ToolCall(Record):
     """Why the call can't be run, in words meant for the model."""
     cache: CacheHint = False
     extras: dict[str, Any] = Field(default_factory=dict)
+
+    @property
+    def digest(self) -> str:
+        """A hash of the id, name and arguments, which is the same in every process and release.
+
+        Key order doesn't count, because a database that stores JSON may change it.
+        """
+        plain = loads(dumps([self.id, self.name, self.arguments], "the tool call"))
+        return hashlib.sha256(json.dumps(plain, sort_keys=True).encode()).hexdigest()
 
 
 class OpaqueBlock(Record):

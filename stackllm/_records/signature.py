@@ -1,5 +1,6 @@
 """A Python function, read as a tool: its parameters' schema, and a way to call it from JSON."""
 
+import copy
 import functools
 import inspect
 import re
@@ -12,11 +13,15 @@ from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, Validation
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 
-from .._util.json import Json
+from .._util.json import PARSER_DEPTH, Json
+from .blocks import ToolCall
 from .errors import InvalidRequestError
+from .limits import Limits
 from .record import describe
+from .schema import Schema
 from .wire import dumps
 
+_ANY_DEPTH = Limits(max_schema_depth=PARSER_DEPTH)  # the provider has applied its own limit
 _SECTION = re.compile(
     r"^(?:(?:Args|Arguments|Parameters|Returns|Raises|Yields)(?::|\n-+)$|:(?:param|return|raise))",
     re.MULTILINE,
@@ -37,8 +42,6 @@ class _WithoutFieldTitles(GenerateJsonSchema):
 
 class Signature:
     def __init__(self, function: Callable[..., Any]) -> None:
-        from .request import Request  # which imports tools, which import this module
-
         self.function = function
         target = _documented(function)
         named = function if hasattr(function, "__name__") else target
@@ -55,9 +58,8 @@ class Signature:
             p for p in inspect.signature(function).parameters.values() if p.name not in bound
         ]
         try:
-            annotated = target if inspect.isroutine(target) else type(target).__call__
-            hints = typing.get_type_hints(annotated, include_extras=True)
-            self._injected = {name for name, hint in hints.items() if _holds(hint, Request)}
+            hints = typing.get_type_hints(_annotated(function), include_extras=True)
+            self._injected = _injected(hints)
             fields: dict[str, Any] = {
                 _field_name(p): self._field(p, hints.get(p.name, Any), doc)
                 for p in self._parameters
@@ -70,14 +72,15 @@ class Signature:
             raise InvalidRequestError(f"can't make a tool of {self.name}: {reason}") from None
         del self.schema["title"]
 
-    def bind(self, arguments: Json, request: object) -> Callable[[], Any]:
+    def bind(self, arguments: Json, supplied: Json) -> Callable[[], Any]:
         try:
             values = self._model.model_validate_json(dumps(arguments, "arguments"))
         except ValidationError as error:
             raise ValueError(describe(error, arguments, "$")) from None
         positional, named = [], {}
         for p in self._parameters:
-            value = request if p.name in self._injected else _argument(p, values)
+            kind = self._injected.get(p.name)
+            value = supplied[kind] if kind else _argument(p, values)
             if p.kind is p.POSITIONAL_ONLY:
                 positional.append(value)
             else:
@@ -98,6 +101,65 @@ class Signature:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Signature, (self.function,)
+
+
+class SchemaSignature:
+    """A function whose arguments are described by a JSON Schema, and passed on as they came."""
+
+    def __init__(self, function: Callable[..., Any], schema: Json) -> None:
+        self.function, self.schema = function, schema
+        try:
+            self._parameters = inspect.signature(function).parameters
+        except ValueError:  # a built-in may have no signature
+            self._parameters = types.MappingProxyType({})
+        scope = getattr(_annotated(function), "__globals__", {})
+        self._injected = _injected(
+            {name: _resolve(p.annotation, scope) for name, p in self._parameters.items()}
+        )
+
+    def bind(self, arguments: Json, supplied: Json) -> Callable[[], Any]:
+        Schema(self.schema, "parameters", _ANY_DEPTH).check(arguments)
+        positional, named = [], copy.deepcopy(arguments)  # the history holds the original
+        for name, kind in self._injected.items():
+            if self._parameters[name].kind is inspect.Parameter.POSITIONAL_ONLY:
+                positional.append(supplied[kind])
+            else:
+                named[name] = supplied[kind]
+        return functools.partial(self.function, *positional, **named)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, SchemaSignature) and other.function == self.function
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SchemaSignature, (self.function, self.schema)
+
+
+def _resolve(annotation: Any, scope: Json) -> Any:
+    """Evaluate a string annotation. None if it names a type imported only for type checkers."""
+    holder = types.SimpleNamespace(__annotations__={"hint": annotation})
+    try:
+        return typing.get_type_hints(holder, scope, include_extras=True)["hint"]
+    except NameError:
+        return None
+
+
+def _injected(hints: Json) -> dict[str, str]:
+    """The parameters that the library fills, each with what it gets: "request" or "call"."""
+    from .request import Request  # which imports tools, which import this module
+
+    kinds = {"request": Request, "call": ToolCall}
+    return {
+        name: kind
+        for name, hint in hints.items()
+        for kind, cls in kinds.items()
+        if name != "return" and _holds(hint, cls)
+    }
+
+
+def _annotated(function: Callable[..., Any]) -> Any:
+    """The routine that holds a callable's annotations."""
+    target = _documented(function)
+    return target if inspect.isroutine(target) else type(target).__call__
 
 
 def _field_name(parameter: inspect.Parameter) -> str:

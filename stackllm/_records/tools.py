@@ -11,9 +11,10 @@ from pydantic import Field
 from .errors import InvalidRequestError
 from .record import CacheHint, Record
 from .schema import Schema
-from .signature import Signature
+from .signature import SchemaSignature, Signature
 
 if TYPE_CHECKING:
+    from .blocks import ToolCall
     from .request import Request
 
 
@@ -38,6 +39,23 @@ class Tool(Record):
         return FunctionTool(**derived | fields, signature=signature)
 
     @staticmethod
+    def from_schema(
+        function: Callable[..., Any],
+        *,
+        name: str,
+        description: str = "",
+        parameters: Mapping[str, Any],
+        **fields: Any,
+    ) -> FunctionTool:
+        """A tool with a ready-made JSON Schema. It is run as `function(**arguments)`."""
+        if not callable(function):
+            raise InvalidRequestError(
+                f"Tool.from_schema takes the function first, not a {type(function).__name__}"
+            )
+        tool = Tool(name=name, description=description, parameters=parameters, **fields)
+        return FunctionTool(**dict(tool), signature=SchemaSignature(function, tool.parameters))
+
+    @staticmethod
     def from_model(model: type[Any], **fields: Any) -> Tool:
         """A tool whose arguments are the fields of a pydantic model, dataclass or TypedDict."""
         schema = Schema(model, model.__name__).json()
@@ -48,7 +66,7 @@ class Tool(Record):
 
 
 class FunctionTool(Tool):
-    """A tool that knows its function. Made by `Tool.from_function`."""
+    """A tool that knows its function. Made by `Tool.from_function` or `Tool.from_schema`."""
 
     signature: Any = Field(exclude=True, repr=False)
 
@@ -57,12 +75,17 @@ class FunctionTool(Tool):
         function: Callable[..., Any] = self.signature.function
         return function
 
-    def bind(self, arguments: dict[str, Any], request: Request) -> Callable[[], Any]:
+    def bind(
+        self, arguments: dict[str, Any], request: Request, call: ToolCall | None = None
+    ) -> Callable[[], Any]:
         """The function with a call's arguments converted to its types, ready to run.
 
-        A parameter annotated `Request` gets `request`. Raises ValueError for bad arguments.
+        A parameter annotated `Request` gets `request`, and one annotated `ToolCall` gets `call`.
+        Raises ValueError for bad arguments.
         """
-        bound: Callable[[], Any] = self.signature.bind(arguments, request)
+        bound: Callable[[], Any] = self.signature.bind(
+            arguments, {"request": request, "call": call}
+        )
         return bound
 
 

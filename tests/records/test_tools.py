@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 import pytest
 from pydantic import BaseModel, Field
 
-from stackllm import Anthropic, InvalidRequestError, NamedTool, Request, ServerTool, Tool
+from stackllm import Anthropic, InvalidRequestError, NamedTool, Request, ServerTool, Tool, ToolCall
 
 REQUEST = Request(Anthropic("m"), "Hi")
 
@@ -194,3 +194,42 @@ def test_a_default_is_the_functions_own_object():
 
     Tool.from_function(remember).bind({"note": "a"}, REQUEST)()
     assert notes == ["a"]
+
+
+def test_a_function_may_take_its_call():
+    def refund(order: str, call: ToolCall, request: Request):
+        return order, call, request
+
+    tool, call = Tool.from_function(refund), ToolCall(id="c1", name="refund")
+    assert list(tool.parameters["properties"]) == ["order"]
+    assert tool.bind({"order": "A"}, REQUEST, call)() == ("A", call, REQUEST)
+
+
+def test_a_ready_made_schema_checks_the_arguments_and_passes_a_copy():
+    def run(call: "ToolCall", /, *, request: Request, note: "Unknown" = None, **given):  # noqa: F821
+        given["tags"].append("seen")
+        return call, request, given
+
+    schema = {"type": "object", "properties": {"tags": {"type": "array"}}}
+    tool, call = Tool.from_schema(run, name="tag", parameters=schema), ToolCall(id="c", name="tag")
+    arguments = {"tags": [], "call": 1, "max-age": 2, "request": "forged"}
+    expected = {"tags": ["seen"], "call": 1, "max-age": 2}
+    assert tool.bind(arguments, REQUEST, call)() == (call, REQUEST, expected)
+    assert (tool.parameters, arguments["tags"]) == (schema, [])
+    with pytest.raises(ValueError, match=r"\$\.tags: 1 is not of type 'array'"):
+        tool.bind({"tags": 1}, REQUEST)
+
+
+def test_a_tool_with_a_ready_made_schema_pickles():
+    tool = Tool.from_schema(dict, name="echo", parameters={"type": "object"})
+    copy = pickle.loads(pickle.dumps(tool))
+    assert copy == tool
+    assert copy.bind({"a": 1}, REQUEST)() == {"a": 1}
+
+
+def test_a_calls_digest_covers_what_an_approver_sees():
+    call = ToolCall(id="c1", name="refund", arguments={"order": "é", "cents": 5})
+    assert call.digest == "097194a640f5710d451cab0cc70fdde6ab6d2f13cce7a9f44728a2041d5fa722"
+    assert call.replace(arguments={"cents": 5, "order": "é"}, cache=True).digest == call.digest
+    changes = [{"id": "c2"}, {"name": "pay"}, {"arguments": {"order": "é", "cents": "5"}}]
+    assert call.digest not in [call.replace(**change).digest for change in changes]
