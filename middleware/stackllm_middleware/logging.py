@@ -1,5 +1,4 @@
 import asyncio
-import dataclasses
 import logging
 import time
 from dataclasses import dataclass
@@ -74,12 +73,12 @@ def _success(response: Response) -> dict[str, Any]:
         "outcome": response.finish_reason,
         "request_id": response.request_id,
         "cached": response.cached,
-        "tokens": dataclasses.asdict(response.total_tokens),
+        "tokens": response.total_tokens.to_dict(),
     }
 
 
 def _failure(error: BaseException) -> dict[str, Any]:
-    facts: dict[str, Any] = {"tokens": dataclasses.asdict(progress_of(error)[1])}
+    facts: dict[str, Any] = {"tokens": progress_of(error)[1].to_dict()}
     if isinstance(error, ProviderError):
         facts |= {"status": error.status, "request_id": error.request_id}
         facts |= {"provider": error.provider, "model": error.model} if error.provider else {}

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 from .tokens import Tokens
 
 if TYPE_CHECKING:
+    from decimal import Decimal
+
     from .messages import Message
     from .progress import Delivery
     from .response import Response
@@ -44,6 +46,11 @@ class StackLLMError(Exception):
         if response is not None:
             self.response = response
             self.total_tokens = response.total_tokens
+
+    @property
+    def total_cost(self) -> Decimal | None:
+        """The dollars that the call had cost when it failed, from the `Cost` layer."""
+        return self.total_tokens.cost
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The default calls the class with `args` alone, which keyword-only arguments break.

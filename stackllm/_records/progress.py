@@ -39,7 +39,7 @@ def keep_progress(
     later_tokens = getattr(error, "total_tokens", _NO_TOKENS)
     if not (isinstance(later_messages, tuple) and isinstance(later_tokens, Tokens)):
         return  # another library's exception, which uses one of the names for something else
-    if messages or tokens != _NO_TOKENS or isinstance(error, StackLLMError):
+    if messages or tokens != _NO_TOKENS or tokens.cost or isinstance(error, StackLLMError):
         vars(error).update(
             new_messages=(*messages, *later_messages), total_tokens=tokens + later_tokens
         )

@@ -1,6 +1,5 @@
 """The base of all records: frozen, validated, and wrong only by way of `InvalidRequestError`."""
 
-import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
@@ -78,7 +77,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, tuple):
         return [_plain(item) for item in value]
     if isinstance(value, Tokens):
-        return dataclasses.asdict(value)
+        return value.to_dict()
     return value.to_dict() if isinstance(value, Record) else value
 
 

@@ -1,6 +1,7 @@
 """What a call returns."""
 
 from collections.abc import Mapping
+from decimal import Decimal
 from typing import Any, Generic, Literal
 
 from pydantic import Field
@@ -91,3 +92,13 @@ class Response(Record, Generic[Parsed]):
     def total_tokens(self) -> Tokens:
         """`tokens`, added up over tool loops and reasks."""
         return self.earlier_tokens + self.tokens
+
+    @property
+    def cost(self) -> Decimal | None:
+        """Dollars for this turn, from the `Cost` layer. None if the price is unknown."""
+        return self.tokens.cost
+
+    @property
+    def total_cost(self) -> Decimal | None:
+        """`cost`, added up over tool loops, reasks and fallbacks."""
+        return self.total_tokens.cost

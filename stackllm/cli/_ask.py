@@ -141,7 +141,7 @@ async def _complete(client: Client, echo: "_Echo", call: dict[str, Any]) -> Resp
 
 def _summary(response: Response) -> Json:
     fields = ("text", "reasoning", "parsed", "finish_reason", "provider", "model", "request_id")
-    tokens = dataclasses.asdict(response.tokens)
+    tokens = response.tokens.to_dict()
     return {**{name: getattr(response, name) for name in fields}, "tokens": tokens}
 
 

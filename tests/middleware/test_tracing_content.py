@@ -237,3 +237,45 @@ async def test_the_calls_span_holds_the_first_input_and_the_final_output(otel):
             "finish_reason": "stop",
         }
     ]
+
+
+# What the conventions' JSON schemas require of each kind of part. Those schemas also let any part
+# pass as a generic one, which would hide a missing field.
+REQUIRED = {
+    "text": {"content": str},
+    "reasoning": {"content": str},
+    "tool_call": {"name": str, "id": str},
+    "tool_call_response": {"response": object, "id": str},
+    "blob": {"modality": str, "content": str},
+    "uri": {"modality": str, "uri": str},
+    "function": {"name": str, "parameters": dict},
+}
+
+
+@pytest.mark.parametrize("max_content_chars", [400, 16_384])
+async def test_content_has_the_shapes_that_the_conventions_require(otel, max_content_chars):
+    media = [
+        ImageBlock.from_bytes(b"\x89PNG\r\n\x1a\n", "image/png"),
+        DocumentBlock.from_url("https://example.com/a.pdf"),
+    ]
+    client = otel.client(
+        think("Hm. " * 200) + call("weather", city="Oslo"),
+        say("It is 18."),
+        add=[ToolLoop([weather])],
+        content=True,
+        max_content_chars=max_content_chars,
+    )
+    await client.complete([SystemMessage(content="Hi"), UserMessage(content=["Look", *media])])
+
+    parts = []
+    for span in (otel.call, *otel.attempts):
+        [output] = recorded(span, "output.messages")
+        assert output["finish_reason"] in ("stop", "tool_call")
+        for message in (*recorded(span, "input.messages"), output):
+            assert message["role"] in ("user", "assistant", "tool")
+            parts += message["parts"]
+        parts += recorded(span, "system_instructions")
+    parts += recorded(otel.attempts[0], "tool.definitions")
+    assert {part["type"] for part in parts} == REQUIRED.keys()
+    for part in parts:
+        assert all(isinstance(part[name], kind) for name, kind in REQUIRED[part["type"]].items())
