@@ -1,66 +1,27 @@
-"""Error replies. The vendors' envelopes are alike enough to share one reader and most rules."""
+"""Reading an error reply. The vendors' envelopes are alike enough to share one reader."""
 
-import math
 import re
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from email.utils import mktime_tz, parsedate_tz
 from functools import cached_property
 from typing import Any
 
 from ..._records.errors import (
-    AuthenticationError,
     BillingError,
-    ContextOverflowError,
-    InvalidModelError,
     InvalidRequestError,
     InvalidResponseError,
-    ModelNotLoadedError,
+    MalformedToolCallError,
     ProviderError,
     RateLimitError,
-    UnavailableError,
-    UnsupportedContentBlockError,
 )
+from ..._records.messages import AssistantMessage
+from ..._records.response import Response
 from ..._util.json import Json, excerpt
 from .._mapping.reading import label
+from .retry_after import wait_in_duration, wait_in_headers, wait_in_message
+from .wordings import NO_STATUS, OVER_WHOLE_LIMIT, RULES, STATUSES, Rule
+from .wordings import Kind as Kind
 
-Kind = type[ProviderError]
-
-_BY_STATUS: dict[int, Kind] = {
-    401: AuthenticationError,
-    402: BillingError,
-    403: AuthenticationError,
-    407: AuthenticationError,
-    408: UnavailableError,
-    409: UnavailableError,
-    429: RateLimitError,
-}
-_OVERFLOW = (
-    r"prompt is too long|exceeds? (the )?(available )?context|maximum context length"
-    r"|input token count.*exceeds|context[ _](length|size)[ _]exceeded|exceed_context_size"
-    r"|maximum (prompt|model) length|input is too long|reduce the length of the messages"
-)
-_NO_CREDIT = (
-    r"insufficient[ _](account )?(balance|credits?|funds)|credit balance is too low"
-    r"|credits are depleted|used all available credits"
-)
-_WRONG_KEY = r"api key (not valid|expired)|(incorrect|invalid)[ _]api[ _]key"
-_MEDIA = r"\b(images?|image_url|media[ _]?type|mime[ _]?type|documents?|pdf|vision)(\b|_)"
-_REJECTED = (
-    r"not[ _]support|unsupported|only supported|(not|unable to) process|does not match"
-    r"|media_type: input should be|unknown variant"
-)
-# Patterns for the labels and the message together; all of a row's patterns must be found.
-_BY_WORDS: tuple[tuple[tuple[int, ...], tuple[str, ...], Kind], ...] = (
-    ((400, 413, 422, 500), (_OVERFLOW,), ContextOverflowError),
-    ((400, 403, 429), (_NO_CREDIT,), BillingError),
-    ((400,), (_WRONG_KEY,), AuthenticationError),
-    ((400, 415, 422, 500), (_MEDIA, _REJECTED), UnsupportedContentBlockError),
-    ((404,), (_MEDIA, r"no endpoints found"), UnsupportedContentBlockError),
-    ((404,), (r"model",), InvalidModelError),
-    ((503,), (r"not[ _]loaded|(?<![a-z])loading",), ModelNotLoadedError),
-)
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]+")
 
 
@@ -74,6 +35,10 @@ class Failure:
     headers: Mapping[str, str]
     body: Any
     """Parsed JSON if it was JSON, else text."""
+    code: str | None = None
+    """The error's name, from a host that sends it outside the body."""
+    request_id: str | None = None
+    """From a host that sends it in a header of its own."""
 
     @cached_property
     def fields(self) -> Json:
@@ -81,15 +46,17 @@ class Failure:
         body = self.body[0] if isinstance(self.body, list) and self.body else self.body
         if not isinstance(body, dict):
             return {}
+        if not body.get("error") and (base := failed_base_resp(body)):
+            return {"message": base.get("status_msg"), "code": str(base["status_code"])}
         inner = body.get("error") or body
         if isinstance(inner, dict):
             return inner
-        # Beside a message, a bare `error` is only the status's name.
+        # When there is a message too, a string in `error` is only the name of the status.
         return {**body, "message": body.get("message") or inner}
 
     @cached_property
     def message(self) -> str:
-        message = self.fields.get("message") or self.fields.get("detail")
+        message = next(filter(None, map(self.fields.get, ("message", "Message", "detail"))), None)
         if not message:
             return excerpt(str(self.body)) if self.body else "no message"
         metadata = self.fields.get("metadata")
@@ -107,7 +74,7 @@ class Failure:
     def labels(self) -> list[str]:
         """The error's machine-readable names, the most specific first."""
         found = [detail.get(key) for detail in self.details for key in ("error_code", "reason")]
-        found += [self.fields.get(key) for key in ("code", "type", "status")]
+        found += [self.code, *map(self.fields.get, ("code", "type", "status"))]
         return list(filter(None, map(label, found)))
 
     def error(
@@ -119,45 +86,81 @@ class Failure:
         of the shared rules. `statuses` maps a label to the HTTP status that it stands for, for
         errors that arrive under 200.
         """
-        status = self.status if self.status >= 300 else self._implied_status(statuses or {})
-        kind = self._kind(status, kinds or {})
+        rule = self._rule(kinds or {}, statuses or {})
+        kind = rule.kind
         where = f"HTTP {self.status}" if self.status >= 300 else "an error in its reply"
         code = f" ({_CONTROL.sub(' ', self.labels[0][:100])})" if self.labels else ""
         request_id = label(self.body.get("request_id")) if isinstance(self.body, dict) else None
         error = kind(
             f"{self.source} answered {where}{code}: {self.message}{self._hint(kind)}",
             status=self.status,
-            # A 200 may carry retry-after too, but it says nothing about this error.
-            retry_after=_retry_after(self.headers) if self.status >= 300 else None,
-            request_id=request_id_in(self.headers) or request_id,
+            # Zero is no advice: proxies send it during an outage, and a skewed clock gives it too.
+            retry_after=self._retry_after(kind) or None,
+            request_id=self.request_id or request_id_in(self.headers) or request_id,
             raw=self.body,
+            response=self._refused_turn() if kind is MalformedToolCallError else None,
         )
         advice = self.headers.get("x-should-retry")
-        if advice in ("true", "false") and self.status >= 300 and kind is not BillingError:
+        if rule.retryable is False:
+            error.retryable = False
+        elif advice in ("true", "false") and self.status >= 300 and kind is not BillingError:
             error.retryable = advice == "true"
+        elif rule.retryable:
+            error.transient = error.retryable = True
         return error
+
+    @cached_property
+    def _words(self) -> str:
+        """What the shared rules are matched against."""
+        if isinstance(self.body, str) and "<" in self.body:
+            return ""  # a proxy's page isn't the vendor's message, whatever words it holds
+        quotas = re.findall(r"'quotaId': '([\w-]+)", str(self.details))
+        marks = [key for key in ("failed_generation",) if key in self.fields]
+        return " ".join([*self.labels, *quotas, *marks, self.message]).lower()
+
+    def _rule(self, kinds: Mapping[str, Kind], statuses: Mapping[str, int]) -> Rule:
+        if 300 <= self.status < 400:
+            return Rule(InvalidResponseError, ())
+        status = self.status if self.status >= 400 else self._implied_status(statuses)
+        for pattern, kind in kinds.items():
+            if any(re.fullmatch(pattern, name) for name in self.labels):
+                return Rule(kind, ())
+        for pattern, kind in kinds.items():
+            if 400 <= status < 500 and re.search(pattern, self.message):
+                return Rule(kind, ())
+        return next(
+            rule
+            for rule in RULES
+            if status in rule.statuses and all(re.search(p, self._words) for p in rule.patterns)
+        )
 
     def _implied_status(self, statuses: Mapping[str, int]) -> int:
         for key in ("code", "status_code", "status"):
             if re.fullmatch(r"[45][0-9][0-9]", code := str(self.fields.get(key))):
                 return int(code)
-        return next((statuses[name] for name in self.labels if name in statuses), 500)
+        named = (statuses.get(name) or STATUSES.get(name.lower()) for name in self.labels)
+        return next(filter(None, named), NO_STATUS)
 
-    def _kind(self, status: int, kinds: Mapping[str, Kind]) -> Kind:
-        if status < 400:
-            return InvalidResponseError
-        for pattern, kind in kinds.items():
-            if any(re.fullmatch(pattern, name) for name in self.labels):
-                return kind
-        for pattern, kind in kinds.items():
-            if status < 500 and re.search(pattern, self.message):
-                return kind
-        # A proxy's page is no vendor's message, whatever words it holds.
-        words = " ".join([*self.labels, self.message]).lower() if self.fields else ""
-        for statuses, patterns, kind in _BY_WORDS:
-            if status in statuses and all(re.search(pattern, words) for pattern in patterns):
-                return kind
-        return _BY_STATUS.get(status, UnavailableError if status >= 500 else InvalidRequestError)
+    def _retry_after(self, kind: Kind) -> float | None:
+        limited = issubclass(kind, RateLimitError)
+        if limited and re.search(OVER_WHOLE_LIMIT, self._words):
+            return None  # and RateLimit would hold back the smaller requests, which can succeed
+        # A 200 may carry retry-after too, but it says nothing about this error.
+        waits = [wait_in_headers(self.headers) if self.status >= 300 else None]
+        waits += [wait_in_duration(detail.get("retryDelay")) for detail in self.details]
+        waits += [wait_in_message(self.message) if limited else None]
+        return next((wait for wait in waits if wait is not None), None)
+
+    def _refused_turn(self) -> Response:
+        """What the model wrote, if the service quotes it, and the service's objection."""
+        written = label(self.fields.get("failed_generation")) or ""
+        return Response(
+            message=AssistantMessage(content=written),
+            finish_reason="error",
+            problem=self.message,
+            provider=self.source,
+            raw=self.body,
+        )
 
     def _hint(self, kind: Kind) -> str:
         if 300 <= self.status < 400:
@@ -168,27 +171,11 @@ class Failure:
         return ""
 
 
+def failed_base_resp(body: Json) -> Json | None:
+    """MiniMax's status object, if it reports an error. Its successful replies have one too."""
+    base = body.get("base_resp")
+    return base if isinstance(base, dict) and base.get("status_code") else None
+
+
 def request_id_in(headers: Mapping[str, str]) -> str | None:
     return headers.get("request-id") or headers.get("x-request-id")
-
-
-def seconds_in(text: object) -> float | None:
-    """A wait written as a number, if it is a usable one."""
-    try:
-        seconds = float(str(text))
-    except ValueError:
-        return None
-    return seconds if math.isfinite(seconds) and seconds >= 0 else None
-
-
-def _retry_after(headers: Mapping[str, str]) -> float | None:
-    if (milliseconds := seconds_in(headers.get("retry-after-ms"))) is not None:
-        return milliseconds / 1000
-    text = headers.get("retry-after", "")
-    if (seconds := seconds_in(text)) is not None:
-        return seconds
-    try:
-        date = parsedate_tz(text)
-        return max(0.0, mktime_tz(date) - time.time()) if date else None
-    except (ValueError, OverflowError):
-        return None

@@ -1,39 +1,15 @@
-"""The errors of OpenAI and compatible servers, where they go beyond what the status says."""
+"""Where OpenAI-compatible servers put an error inside a reply whose status is 200."""
 
 from dataclasses import replace
 
-from ..._records.errors import (
-    BillingError,
-    InvalidModelError,
-    ModelNotLoadedError,
-    ProviderError,
-    UnsupportedContentBlockError,
-)
+from ..._records.errors import ProviderError
 from ..._util.json import Json
-from .._http.failure import Failure, Kind
-
-_KINDS: dict[str, Kind] = {
-    r"insufficient_quota|credit_balance_exhausted|billing_not_active": BillingError,
-    r"\w+_spend_limit_exceeded|billing_hard_limit_reached": BillingError,
-    r"exceeded_current_quota_error": BillingError,
-    r"model_not_found|model_decommissioned": InvalidModelError,
-    r"model_not_loaded": ModelNotLoadedError,
-    r"invalid_image\w*|image_parse_error": UnsupportedContentBlockError,
-}
-
-_STATUSES = {
-    "invalid_api_key": 401,
-    "rate_limit_exceeded": 429,
-    "rate_limit_error": 429,
-    "context_length_exceeded": 400,
-    "invalid_request_error": 400,
-    "authentication_error": 401,
-}
+from .._http.failure import Failure, failed_base_resp
 
 
 def holder(payload: Json) -> Json | None:
     """The object that holds an error sent under status 200: the body, or its first choice."""
-    if payload.get("error"):
+    if payload.get("error") or ("base_resp" in payload and failed_base_resp(payload)):
         return payload
     if choices := payload.get("choices"):
         first = choices[0] if type(choices) is list else None
@@ -44,7 +20,7 @@ def holder(payload: Json) -> Json | None:
 
 def error(failure: Failure) -> ProviderError:
     inner = holder(failure.body) if isinstance(failure.body, dict) else None
-    result = replace(failure, body=inner or failure.body).error(_KINDS, _STATUSES)
+    result = replace(failure, body=inner or failure.body).error()
     result.raw = failure.body
     return result
 

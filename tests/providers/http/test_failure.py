@@ -129,7 +129,9 @@ async def test_what_is_retryable(vendor, code, advice, retryable):
     [
         ({"retry-after-ms": "1500", "retry-after": "9"}, 1.5),
         ({"retry-after-ms": "soon", "retry-after": "2.5"}, 2.5),
-        ({"retry-after": "Wed, 21 Oct 2015 07:28:00 GMT"}, 0),
+        ({"x-amz-retry-after": "2500"}, 2.5),
+        ({"retry-after": "Wed, 21 Oct 2015 07:28:00 GMT"}, None),
+        ({"retry-after": "0"}, None),
         *[({"retry-after": junk}, None) for junk in ("", "soon", "-1", "nan", "inf")],
     ],
 )
