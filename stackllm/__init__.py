@@ -12,6 +12,7 @@ from ._records.errors import (
     AuthenticationError,
     BillingError,
     BudgetExceededError,
+    CheckpointError,
     CircuitOpenError,
     ContextOverflowError,
     DeadlineExceededError,
@@ -66,6 +67,7 @@ from ._transports import fast_transport, pooled_transport
 from ._util.clock import Clock
 from ._util.headers import is_secret_header
 from ._util.loop_local import LoopLocal
+from ._util.threads import run_in_thread
 from .providers import Anthropic, Capabilities, Gemini, OpenAI, Provider, messages_from_anthropic
 
 _register_old_names()
@@ -78,6 +80,7 @@ __all__ = [
     "BillingError",
     "BudgetExceededError",
     "Capabilities",
+    "CheckpointError",
     "CircuitOpenError",
     "Client",
     "Clock",
@@ -165,4 +168,5 @@ __all__ = [
     "messages_from_anthropic",
     "pooled_transport",
     "replay",
+    "run_in_thread",
 ]

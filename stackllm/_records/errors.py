@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from .tokens import Tokens
@@ -221,6 +222,14 @@ class ToolLoopError(StackLLMError):
     """A tool loop couldn't go on. `response` is the turn that it didn't act on."""
 
     category = "tool_loop"
+
+
+class CheckpointError(StackLLMError):
+    """A bulk job's checkpoint can't be opened, read or written."""
+
+    category = "checkpoint"
+    unsaved: Mapping[Any, Response] = MappingProxyType({})
+    """Replies that were paid for but couldn't be written, by row id."""
 
 
 class ToolError(StackLLMError):
