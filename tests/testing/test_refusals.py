@@ -104,7 +104,9 @@ def new_version(s):
 
 TEXT = {"type": "text", "text": "x"}
 BUDGET = {"type": "enabled", "budget_tokens": 1024}
+DROP_BLOCK = {"type": "adaptive", "block_binding": {"prefix_mismatch_behavior": "drop_block"}}
 REFUSED = [
+    (Messages, field(thinking=DROP_BLOCK), "block_binding: Extra inputs"),
     (Messages, lambda s: s.body.pop("max_tokens"), "max_tokens: Field required"),
     (Messages, field(max_tokens="9"), "valid integer"),
     (Messages, field(messages=[]), "at least one message"),
@@ -203,13 +205,17 @@ def unsigned_in_an_earlier_turn(s):
     del s.turn[1]["thoughtSignature"]
 
 
-DROP_BLOCK = {"type": "adaptive", "block_binding": {"prefix_mismatch_behavior": "drop_block"}}
+def dropping_stale_thinking(s):
+    s.headers = s.headers | {"anthropic-beta": "thinking-binding-controls-2026-08-01"}
+    s.body.update(system="New.", thinking=DROP_BLOCK)
+
+
 ACCEPTED = [
     *((service, field()) for service in (Messages, Chat, Generate)),
     (Messages, split_results),
     (Messages, another_model),
     (Messages, with_beta),
-    (Messages, field(system="New.", thinking=DROP_BLOCK)),
+    (Messages, dropping_stale_thinking),
     (Messages, field(system="New.", model="claude-opus-4-6")),
     (
         Messages,

@@ -8,7 +8,8 @@ from typing import Any
 from ..._records.wire import dumps
 from ..._util.json import Json
 
-_MAPS = ("properties", "$defs", "definitions")
+_DEFINITIONS = ("$defs", "definitions")
+_MAPS = ("properties", *_DEFINITIONS)
 _LISTS = ("anyOf", "oneOf", "allOf", "prefixItems")
 _SINGLES = ("items", "additionalProperties")
 _TYPED_BY = ("type", "$ref", "anyOf", "allOf", "enum", "const")
@@ -16,7 +17,7 @@ _STRUCTURE = {
     *(*_MAPS, *_LISTS, *_SINGLES),
     *("patternProperties", "propertyNames", "$dynamicRef", "$id", "$anchor"),
 }
-_UNSPOKEN = ("$schema", "$comment", "discriminator", "readOnly", "writeOnly")
+_NOT_WORTH_DESCRIBING = ("$schema", "$comment", "discriminator", "readOnly", "writeOnly")
 _PHRASES = {
     "minimum": "At least {}.",
     "maximum": "At most {}.",
@@ -39,22 +40,29 @@ class _MeaningLostError(Exception):
 @dataclass(frozen=True)
 class Dialect:
     keywords: frozenset[str]
-    """Taken as they are. Other limits move to the description, and are enforced locally."""
+    """The keywords that the vendor takes. Others move to the description, and are checked here."""
     conditions: Mapping[str, Callable[[Any], bool]] = field(default_factory=dict)
     """Keywords that are taken for some values only."""
     closed: bool = True
     """Objects must list their properties, and every value must have a type."""
     all_required: bool = False
     recursion: bool = True
+    max_unions: int | None = None
+    """The most properties that may have several types, counting each use of a definition."""
+    max_optional: int | None = None
+    """The most properties that may be optional, counted in the same way."""
 
     def adapt(self, schema: Json) -> Json | None:
         """A copy in this dialect, or None if the dialect can't say what the schema means."""
         if not self.recursion and _is_recursive(schema):
             return None
         try:
-            return self._adapt(schema)
+            adapted = self._adapt(schema)
         except _MeaningLostError:
             return None
+        limits = ((self.max_unions, _union_properties), (self.max_optional, _optional_properties))
+        fits = all(most is None or _total(adapted, count) <= most for most, count in limits)
+        return adapted if fits else None
 
     def takes(self, keyword: str, value: Any) -> bool:
         if keyword in self.conditions:
@@ -66,11 +74,11 @@ class Dialect:
             raise _MeaningLostError
         result: Json = {}
         notes = []
-        for key, value in self._respell(schema).items():
+        for key, value in self._with_equivalent_keywords(schema).items():
             if not self.takes(key, value):
                 if key in _STRUCTURE:
                     raise _MeaningLostError
-                if key not in _UNSPOKEN:
+                if key not in _NOT_WORTH_DESCRIBING:
                     notes.append(_note(key, value))
             elif key in _MAPS:
                 result[key] = {name: self._adapt(child) for name, child in value.items()}
@@ -90,7 +98,7 @@ class Dialect:
             result["anyOf"] = [{"$ref": result.pop("$ref")}]
         return result
 
-    def _respell(self, schema: Json) -> Json:
+    def _with_equivalent_keywords(self, schema: Json) -> Json:
         schema = dict(schema)
         if "oneOf" in schema and "oneOf" not in self.keywords and "anyOf" not in schema:
             schema["anyOf"] = schema.pop("oneOf")
@@ -102,7 +110,7 @@ class Dialect:
         if not any(key in schema for key in _TYPED_BY) or {"anyOf", "type"} <= schema.keys():
             raise _MeaningLostError
         if is_object(schema):
-            # Closed, a map could only ever be {}.
+            # With additionalProperties false, an object that lists no properties could only be {}.
             if schema.setdefault("additionalProperties", "properties" not in schema) is not False:
                 raise _MeaningLostError
             if self.all_required:
@@ -134,17 +142,47 @@ def _note(keyword: str, value: Any) -> str:
     return _PHRASES[keyword].format(shown) if keyword in _PHRASES else f"{keyword}: {shown}."
 
 
-def _is_recursive(schema: Json) -> bool:
-    """Whether it refers to itself, or may: by a path that leads to no whole definition."""
-    targets = {"#": schema} | {
+def _union_properties(schema: Json) -> int:
+    properties = schema.get("properties", {}).values()
+    return sum("anyOf" in each or isinstance(each.get("type"), list) for each in properties)
+
+
+def _optional_properties(schema: Json) -> int:
+    return len(schema.get("properties", {}).keys() - set(schema.get("required", ())))
+
+
+def _total(schema: Json, count: Callable[[Json], int]) -> int:
+    """The sum of `count` over the schema's nodes, as if each reference were written out."""
+    targets, totals = _targets(schema), dict[str, int]()
+
+    def total_of(target: str) -> int:
+        if target not in totals:
+            totals[target] = 0  # ends a cycle
+            used = {k: v for k, v in targets.get(target, {}).items() if k not in _DEFINITIONS}
+            totals[target] = sum(
+                count(node) + (total_of(node["$ref"]) if "$ref" in node else 0)
+                for node, _ in subschemas(used)
+            )
+        return totals[target]
+
+    return total_of("#")
+
+
+def _targets(schema: Json) -> dict[str, Any]:
+    """The schema and its top-level definitions and properties, by the `$ref` that names each."""
+    return {"#": schema} | {
         f"#/{key}/{name}": child for key in _MAPS for name, child in schema.get(key, {}).items()
     }
+
+
+def _is_recursive(schema: Json) -> bool:
+    """Whether the schema has a cycle. A `$ref` into the middle of a definition counts as one."""
     uses = {
         target: {node["$ref"] for node, _ in subschemas(child) if "$ref" in node}
-        for target, child in targets.items()
+        for target, child in _targets(schema).items()
     }
-    # Peel off whatever refers only to what is already peeled. A cycle is what remains.
-    peeled: set[str] = set()
-    while leaves := {target for target, used in uses.items() if used <= peeled} - peeled:
-        peeled |= leaves
-    return len(peeled) < len(uses)
+    # A topological sort: whatever is left unsorted is part of a cycle, or refers to one.
+    acyclic: set[str] = set()
+    while leaves := {target for target, used in uses.items() if used <= acyclic} - acyclic:
+        acyclic |= leaves
+    return len(acyclic) < len(uses)

@@ -16,4 +16,7 @@ def finish_by_content(response: Response) -> FinishReason:
     """
     if response.finish_reason not in ("stop", "tool_calls"):
         return response.finish_reason
-    return "tool_calls" if response.message.tool_calls else "stop"
+    calls = response.message.tool_calls
+    if any(call.arguments is None and call.problem is None for call in calls):
+        return "error"  # it was cut off, whatever the server says
+    return "tool_calls" if calls else "stop"

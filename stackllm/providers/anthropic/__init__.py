@@ -4,15 +4,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Unpack
 
-from ..._records.errors import ProviderError
 from ..._records.request import Request
 from ..._records.wire import parse_headers
 from ..._util.json import Json
 from .._codec import Codec
-from .._http.failure import Failure
+from .._mapping.claude import output
+from .._mapping.claude.thinking import betas
 from .._mapping.listing import path_segment
 from .._provider import Provider, ProviderOptions
-from . import _errors, _output, _request, _response, _stream
+from . import _request, _response, _stream
 from ._import import messages_from_anthropic
 
 __all__ = ["Anthropic", "messages_from_anthropic"]
@@ -39,9 +39,9 @@ class AnthropicCodec(Codec):
     encode = staticmethod(_request.encode)
     decode = staticmethod(_response.decode)
     assembler = staticmethod(_stream.MessageAssembler)
-    capabilities = staticmethod(_output.capabilities)
-    output_strategies = staticmethod(_output.strategies)
-    adapt_schema = staticmethod(_output.DIALECT.adapt)
+    capabilities = staticmethod(output.capabilities)
+    output_strategies = staticmethod(output.strategies)
+    adapt_schema = staticmethod(output.DIALECT.adapt)
 
     def path(self, model: str, streaming: bool) -> str:
         return "/v1/messages"
@@ -49,20 +49,22 @@ class AnthropicCodec(Codec):
     def headers(self) -> Mapping[str, str]:
         return parse_headers({"anthropic-version": self.version})
 
+    def request_headers(self, request: Request) -> Mapping[str, str]:
+        needed = betas(request)
+        return {"anthropic-beta": ",".join(needed)} if needed else {}
+
     def credentials(self, key: str, variable: str | None) -> Mapping[str, str]:
         if variable == "ANTHROPIC_AUTH_TOKEN":
             return super().credentials(key, variable)
         return {"x-api-key": key}
-
-    def error(self, failure: Failure) -> ProviderError:
-        return failure.error(_errors.KINDS, _errors.STATUSES)
 
     def probe_paths(self, model: str) -> Sequence[str]:
         # Only the first resolves aliases, but compatible servers have only the second.
         return (f"/v1/models/{path_segment(model)}", "/v1/models")
 
     def encode_count(self, request: Request) -> tuple[str, Json]:
-        body = self.encode(request)
+        # A count has no max_tokens, so none may rule out the request's thinking budget.
+        body = self.encode(request.replace(config=request.config.replace(max_tokens=None)))
         return "/v1/messages/count_tokens", {k: v for k, v in body.items() if k in _COUNTED}
 
 

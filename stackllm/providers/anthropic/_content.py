@@ -25,13 +25,15 @@ def encode_turns(messages: Sequence[Message], *, hosted: bool) -> list[Json]:
     results: list[Json] | None = None
     for message in messages:
         if message.role == "tool":
-            if results is None:  # a run of them is one user turn
+            if results is None:  # consecutive results share one user turn
                 turns.append({"role": "user", "content": (results := [])})
             results.append(_result(message))
         elif (role := message.role) != "system":
             results = None
-            if content := _content(message, hosted):  # it sends empty turns, but takes none
+            if content := _content(message, hosted):  # the service refuses its own empty turns
                 turns.append({"role": role, "content": content})
+    if turns and turns[-1]["role"] == "assistant":
+        _trim_end(turns[-1])
     return turns
 
 
@@ -41,6 +43,15 @@ def cache_control(hint: CacheHint) -> Json:
 
 def with_cache(wire: Json, hint: CacheHint) -> Json:
     return {**wire, "cache_control": cache_control(hint)} if hint else wire
+
+
+def _trim_end(turn: Json) -> None:
+    """The service refuses to continue a turn that ends in white space."""
+    content = turn["content"]
+    if isinstance(content, str):
+        turn["content"] = content.rstrip()
+    elif content[-1].get("type") == "text":
+        content[-1] = content[-1] | {"text": content[-1]["text"].rstrip()}
 
 
 def _content(message: Message, hosted: bool) -> str | list[Json]:
@@ -59,7 +70,11 @@ def _content(message: Message, hosted: bool) -> str | list[Json]:
 
 def _result(message: ToolMessage) -> Json:
     given = message.content
-    content = given if isinstance(given, str) else _blocks(given, message, hosted=True)
+    content: str | list[Json]
+    if isinstance(given, str):
+        content = "" if given.isspace() else given  # blank text is refused, and no text isn't
+    else:
+        content = _blocks(given, message, hosted=True)
     wire: Json = {"type": "tool_result", "tool_use_id": message.tool_call_id, "content": content}
     if message.is_error:
         wire["is_error"] = True
@@ -73,7 +88,7 @@ def _blocks(blocks: Sequence[UserBlock | AssistantBlock], of: Message, hosted: b
     encoded = []
     wire: Json
     for block in blocks:
-        # A long history is nearly all text and calls, so those come first, and cost no call.
+        # A long history is nearly all text and calls, so those are encoded inline, for speed.
         if block.type == "text":
             if not (text := block.text) or text.isspace():
                 continue
@@ -96,7 +111,10 @@ def _blocks(blocks: Sequence[UserBlock | AssistantBlock], of: Message, hosted: b
 
 
 def _takes_unsigned(turn: Message, hosted: bool) -> bool:
-    """Anthropic refuses unsigned thinking, as of a cut-off turn. Compatible servers sign none."""
+    """Whether unsigned thinking may go back. Compatible servers never sign theirs.
+
+    Anthropic leaves it unsigned only in a turn that was cut off, and then refuses it.
+    """
     return not hosted and turn.role == "assistant" and turn.origin is not None
 
 

@@ -2,23 +2,26 @@
 
 import re
 
-from ..._records.config import Reasoning
 from ..._records.errors import InvalidRequestError
 from ..._records.request import Request
 from ..._records.tools import NamedTool, ServerTool, Tool
 from ..._util.json import Json
+from .._mapping.claude.models import claude_model
+from .._mapping.claude.output import OUTPUT_TOOL, output_tool
+from .._mapping.claude.thinking import must_strip_thinking, thinking_fields, without_thinking
 from .._mapping.extras import merge_config_extras, merge_extras
 from .._mapping.history import history, is_hosted
 from .._mapping.rules import refuse
+from .._mapping.tool_schema import ToolSchemaRules
+from ._container import container_field
 from ._content import cache_control, encode_system, encode_turns, with_cache
-from ._output import OUTPUT_TOOL
 
 IDENTIFIER = re.compile(r"[A-Za-z0-9_-]+")
 
 _SAME_NAME = ("max_tokens", "temperature", "top_p", "seed", "stop_sequences")
 _TOOL_CHOICES = {"auto": "auto", "required": "any", "none": "none"}
 _MAX_CACHE_HINTS = 4
-_ANSWER = "Give your final answer by calling this tool."
+_TOOL_SCHEMAS = ToolSchemaRules()
 
 
 def check(request: Request) -> None:
@@ -31,8 +34,11 @@ def check(request: Request) -> None:
     for name in ("frequency_penalty", "presence_penalty"):
         if getattr(config, name) is not None:
             raise InvalidRequestError(f"Anthropic doesn't support {name}; leave it unset")
-    if config.reasoning and config.reasoning.effort == "minimal":
-        raise InvalidRequestError("Anthropic has no reasoning effort 'minimal'; use 'low'")
+    blank_stop = any(not stop.strip() for stop in config.stop_sequences or ())
+    if blank_stop and claude_model(request.provider.model):
+        raise InvalidRequestError(
+            "stop_sequences has an entry that is only white space, which Claude refuses; remove it"
+        )
     for position, message in enumerate(request.messages):
         blank = message.role == "user" and not message.text.strip()
         if blank and all(block.type == "text" for block in message.blocks):
@@ -41,6 +47,8 @@ def check(request: Request) -> None:
 
 def encode(request: Request) -> Json:
     config, messages = request.config, history(request, IDENTIFIER)
+    if must_strip_thinking(request):
+        messages = without_thinking(messages)
     body: Json = {"model": request.provider.model}
     if system := encode_system(messages):
         body["system"] = system
@@ -49,20 +57,22 @@ def encode(request: Request) -> Json:
         body["tools"] = [_tool(tool) for tool in request.tools]
     if isinstance(choice := request.tool_choice, NamedTool):
         body["tool_choice"] = {"type": "tool", "name": choice.name}
-    elif choice:
+    elif choice and (choice == "none" or request.tools or "tools" in config.extras):
+        # "auto" is refused when there are no tools to choose from.
         body["tool_choice"] = {"type": _TOOL_CHOICES[choice]}
     for name in _SAME_NAME:
         if (value := getattr(config, name)) is not None:
             body[name] = list(value) if name == "stop_sequences" else value
-    if config.reasoning:
-        body |= _reasoning(config.reasoning)
+    if config.reasoning or request.edited:
+        body |= thinking_fields(request)
     if config.prompt_cache:
         body["cache_control"] = cache_control(config.prompt_cache)
     _ask_for_output(request, body)
     _check_cache_hints(body)
     body["stream"] = request.on_event is not None
+    extras = config.extras | container_field(messages, config.extras.get("container"))
     return merge_config_extras(
-        body, config.extras, stop_key="stop_sequences", nested=("output_config", "thinking")
+        body, extras, stop_key="stop_sequences", nested=("output_config", "thinking")
     )
 
 
@@ -72,18 +82,10 @@ def _tool(tool: Tool | ServerTool) -> Json:
     wire: Json = {"name": tool.name}
     if tool.description:
         wire["description"] = tool.description
-    wire["input_schema"] = tool.parameters
+    wire["input_schema"] = _TOOL_SCHEMAS.repair(tool.parameters)
     if tool.extras:
         merge_extras(wire, tool.extras, f"tool {tool.name!r}: extras")
     return with_cache(wire, tool.cache)
-
-
-def _reasoning(reasoning: Reasoning) -> Json:
-    if reasoning.budget_tokens:
-        return {"thinking": {"type": "enabled", "budget_tokens": reasoning.budget_tokens}}
-    if reasoning.effort == "none":
-        return {"thinking": {"type": "disabled"}}
-    return {"thinking": {"type": "adaptive"}, "output_config": {"effort": reasoning.effort}}
 
 
 def _ask_for_output(request: Request, body: Json) -> None:
@@ -92,20 +94,33 @@ def _ask_for_output(request: Request, body: Json) -> None:
         format = {"type": "json_schema", "schema": output.schema}
         body.setdefault("output_config", {})["format"] = format
     elif output and output.strategy == "tool":
-        body["tools"] = [
-            _tool(Tool(name=OUTPUT_TOOL, description=_ANSWER, parameters=output.schema))
-        ]
+        body["tools"] = [_tool(output_tool(output.schema))]
         body["tool_choice"] = {"type": "tool", "name": OUTPUT_TOOL}
 
 
 def _check_cache_hints(body: Json) -> None:
-    lists = [turn["content"] for turn in body["messages"]]
-    lists += [[body], body.get("system"), body.get("tools")]
-    hints = len(
-        [p for parts in lists if type(parts) is list for p in parts if "cache_control" in p]
-    )
-    if hints > _MAX_CACHE_HINTS:
+    # In the order in which the service reads a prompt. The body's own hint applies to its end.
+    lists = [
+        body.get("tools"),
+        body.get("system"),
+        *[t["content"] for t in body["messages"]],
+        [body],
+    ]
+    hints = [
+        part["cache_control"]
+        for parts in lists
+        if type(parts) is list
+        for part in parts
+        if "cache_control" in part
+    ]
+    if len(hints) > _MAX_CACHE_HINTS:
         raise InvalidRequestError(
-            f"there are {hints} cache hints, and Anthropic takes {_MAX_CACHE_HINTS}; "
+            f"there are {len(hints)} cache hints, and Anthropic takes {_MAX_CACHE_HINTS}; "
             "for a growing conversation, use prompt_cache=True in place of a hint on each turn"
+        )
+    hour_long = [hint.get("ttl") == "1h" for hint in hints if isinstance(hint, dict)]
+    if hour_long != sorted(hour_long, reverse=True) and claude_model(body["model"]):
+        raise InvalidRequestError(
+            "a '1h' cache hint comes after a shorter one, which Claude refuses; make the earlier "
+            "hints '1h' too (the order is tools, system, messages, prompt_cache)"
         )

@@ -9,23 +9,31 @@ from ..._records.blocks import (
 )
 from ..._records.messages import AssistantBlock, AssistantMessage
 from ..._records.request import Request
-from ..._records.response import FinishReason, Response, Usage
-from ..._records.tokens import Tokens
+from ..._records.response import FinishReason, Response
 from ..._records.wire import dumps
 from ..._util.json import Json
-from .._mapping.reading import CallIds, counter, label, read_arguments, unknown_fields
-from ._output import OUTPUT_TOOL, is_coerced
+from .._mapping.claude.output import OUTPUT_TOOL, is_coerced
+from .._mapping.finish import MALFORMED_CALL
+from .._mapping.reading import CallIds, label, read_arguments, unknown_fields
+from ._container import container_extras
+from ._usage import read_usage
 
+_PAUSES = ("pause_turn", "compaction")
 _FINISH_REASONS: dict[str | None, FinishReason] = {
     "end_turn": "stop",
     "stop_sequence": "stop",
-    "pause_turn": "stop",
+    **dict.fromkeys(_PAUSES, "stop"),
     "max_tokens": "length",
     "model_context_window_exceeded": "length",
     "tool_use": "tool_calls",
     "refusal": "content_filter",
+    # Gateways that translate from Chat Completions may pass its reasons through.
+    "stop": "stop",
+    "length": "length",
+    "tool_calls": "tool_calls",
 }
-NATURAL_ENDS = ("tool_use", "end_turn", "pause_turn")
+NATURAL_ENDS = ("tool_use", "end_turn", "stop", "tool_calls", *_PAUSES)
+"""The stop reasons that mean that the model itself ended its last block."""
 
 
 def decode(request: Request, body: Json) -> Response:
@@ -46,13 +54,17 @@ def decode(request: Request, body: Json) -> Response:
         thinking = [b for b in blocks if b.type not in ("text", "tool_use")]
         blocks = [*thinking, TextBlock(text=answer)]
         finish = "stop" if finish == "tool_calls" else finish
-    usage, tokens = _usage(body.get("usage"))
+    botched = stop == "schema_enforcement_failed" and any(b.type == "tool_use" for b in blocks)
+    usage, tokens = read_usage(body.get("usage"))
     return Response(
-        message=AssistantMessage(content=blocks, origin=request.provider.name),
+        message=AssistantMessage(
+            content=blocks, origin=request.provider.name, extras=container_extras(body)
+        ),
         finish_reason=finish,
         usage=usage,
         tokens=tokens,
-        paused=stop == "pause_turn",
+        paused=stop in _PAUSES,
+        problem=MALFORMED_CALL if botched else None,
         model=label(body.get("model")),
         id=label(body.get("id")),
     )
@@ -81,11 +93,12 @@ def decode_call(wire: Json, **fields: object) -> ToolCall:
 
 
 def _is_cut_off(call: Json, stop: str | None, *, is_last: bool) -> bool:
-    # The assembler leaves the text of an input that didn't end, or didn't parse, in its place.
+    # For an input that didn't end or didn't parse, the assembler gives the text that arrived.
     given = call.get("input")
     if given == "" or stop == "schema_enforcement_failed":
         return True
-    # A server closes the input of the call that it cuts, so a last one that parses proves nothing.
+    # A server may add the closing braces to a call that it cuts, so a last call that parses may
+    # still be incomplete.
     return stop not in NATURAL_ENDS and (is_last or isinstance(given, str))
 
 
@@ -97,20 +110,3 @@ def _coerced_answer(content: list[Json], blocks: list[AssistantBlock]) -> str | 
             # A cut-off input that the server has closed for us must not pass for an answer.
             return wire["input"] if isinstance(wire.get("input"), str) else ""
     return None
-
-
-def _usage(usage: object) -> tuple[Usage, Tokens]:
-    fresh, output = counter(usage, "input_tokens"), counter(usage, "output_tokens")
-    read = counter(usage, "cache_read_input_tokens") or 0
-    written = counter(usage, "cache_creation_input_tokens") or 0
-    total = None if fresh is None or output is None else fresh + output
-    return (
-        Usage(prompt_tokens=fresh, completion_tokens=output, total_tokens=total),
-        Tokens(
-            input=None if fresh is None else fresh + read + written,
-            output=output,
-            cache_read=read,
-            cache_write=written,
-            reasoning=counter(usage, "output_tokens_details", "thinking_tokens") or 0,
-        ),
-    )

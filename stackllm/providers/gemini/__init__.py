@@ -9,7 +9,7 @@ from .._codec import Codec
 from .._mapping.listing import path_segment
 from .._mapping.reading import token_count
 from .._provider import Provider
-from . import _errors, _output, _request, _response, _stream
+from . import _output, _request, _response, _stream
 
 __all__ = ["Gemini"]
 
@@ -28,7 +28,6 @@ class GeminiCodec(Codec):
     encode = staticmethod(_request.encode)
     decode = staticmethod(_response.decode)
     assembler = staticmethod(_stream.CandidateAssembler)
-    error = staticmethod(_errors.error)
     output_strategies = staticmethod(_output.strategies)
     adapt_schema = staticmethod(_output.DIALECT.adapt)
 

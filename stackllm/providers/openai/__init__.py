@@ -9,8 +9,9 @@ from ..._records.request import Request
 from ..._records.response import Strategy
 from ..._util.json import Json
 from .._codec import Codec
+from .._mapping.strict_schema import DIALECT
 from .._provider import Provider, ProviderOptions
-from . import _errors, _output, _request, _response, _stream
+from . import _errors, _request, _response, _stream
 
 __all__ = ["OpenAI"]
 
@@ -46,7 +47,7 @@ class OpenAICodec(Codec):
 
     def adapt_schema(self, schema: Json) -> Json:
         # What can't be made strict still works natively, as a schema that isn't enforced.
-        return _output.DIALECT.adapt(schema) or schema
+        return DIALECT.adapt(schema) or schema
 
 
 class OpenAI(Provider):

@@ -14,7 +14,7 @@ from ..._util.json import Json
 from .._mapping.extras import merge_config_extras, merge_extras
 from .._mapping.history import history, titled_text
 from .._mapping.rules import inputs_of, refuse_block, refuse_citations
-from ._output import response_format
+from .._mapping.strict_schema import named_schema
 
 _CALL_ID = re.compile(r"[\x21-\x7e]{1,40}")
 _MISTRAL_CALL_ID = re.compile(r"[A-Za-z0-9]{9}")
@@ -65,7 +65,10 @@ def encode(request: Request, max_tokens_field: str | None, reasoning_field: str 
     if config.reasoning:
         body["reasoning_effort"] = config.reasoning.effort
     if request.output and request.output.strategy == "native":
-        body["response_format"] = response_format(request.output.schema)
+        body["response_format"] = {
+            "type": "json_schema",
+            "json_schema": named_schema(request.output.schema),
+        }
     if request.on_event is not None:
         body |= {"stream": True, "stream_options": {"include_usage": True}}
     return merge_config_extras(body, extras, stop_key="stop")

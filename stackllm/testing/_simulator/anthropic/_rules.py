@@ -1,4 +1,4 @@
-"""What the Messages API refuses."""
+"""What the Messages API refuses in a request's fields and messages."""
 
 import itertools
 import re
@@ -8,9 +8,10 @@ from dataclasses import dataclass
 import httpx
 
 from ...._util.json import Json
-from ..vendor import Route, reject, schema_nodes
+from ..vendor import Route, reject
 from . import _signing
 from ._reading import blocks_of
+from ._settings_rules import binds_thinking, check_settings, release
 
 _FIELDS = {
     *("model", "messages", "max_tokens", "system", "stream", "tools", "tool_choice", "thinking"),
@@ -21,11 +22,6 @@ _FIELDS = {
 _VERSIONS = ("2023-06-01", "2026-10-21")
 _IDENTIFIER = re.compile(r"[a-zA-Z0-9_-]+")
 _THINKING = ("thinking", "redacted_thinking")
-_RELEASE = re.compile(r"claude-(?:opus|sonnet|haiku|fable|mythos)-(\d+)(?:-(\d)\b)?")
-_UNSUPPORTED_KEYWORDS = {
-    *("oneOf", "not", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
-    *("minLength", "maxLength", "maxItems", "uniqueItems"),
-}
 
 
 @dataclass(frozen=True)
@@ -49,9 +45,7 @@ class _Turn:
 
 def check(route: Route, headers: httpx.Headers, body: Json) -> None:
     _check_fields(route, headers, body)
-    _check_tools(body)
-    _check_thinking_settings(body)
-    _check_schema(body)
+    check_settings(headers, body)
     turns = list(_turns(body["messages"]))
     for turn in turns:
         _check_blocks(turn)
@@ -82,39 +76,6 @@ def _check_fields(route: Route, headers: httpx.Headers, body: Json) -> None:
         reject("temperature: range: 0..1")
 
 
-def _check_tools(body: Json) -> None:
-    names = [tool["name"] for tool in body.get("tools", ()) if "name" in tool]
-    if len(set(names)) < len(names):
-        reject("tools: Tool names must be unique.")
-    for position, name in enumerate(names):
-        if not _IDENTIFIER.fullmatch(name) or len(name) > 128:
-            reject(f"tools.{position}.name: String should match pattern '^[a-zA-Z0-9_-]{{1,128}}$'")
-    choice = body.get("tool_choice") or {}
-    if choice.get("type") == "tool" and choice["name"] not in names:
-        reject(f"Tool '{choice['name']}' not found in provided tools")
-
-
-def _check_thinking_settings(body: Json) -> None:
-    thinking = body.get("thinking") or {}
-    if thinking.get("type") != "enabled":
-        return
-    if thinking["budget_tokens"] < 1024:
-        reject("thinking.enabled.budget_tokens: Input should be greater than or equal to 1024")
-    if (body.get("tool_choice") or {}).get("type") in ("any", "tool"):
-        reject("Thinking may not be enabled when tool_choice forces tool use.")
-
-
-def _check_schema(body: Json) -> None:
-    where = "output_config.format.schema"
-    for node in schema_nodes(((body.get("output_config") or {}).get("format") or {}).get("schema")):
-        if node.get("type") == "object" and node.get("additionalProperties") is not False:
-            reject(f"{where}: For 'object' type, 'additionalProperties' must be set to false")
-        if refused := sorted(node.keys() & _UNSUPPORTED_KEYWORDS):
-            reject(f"{where}: property '{refused[0]}' is not allowed")
-        if node.get("minItems", 0) > 1:
-            reject(f"{where}: 'minItems' values other than 0 or 1 are not allowed")
-
-
 def _turns(messages: list[Json]) -> Iterator[_Turn]:
     for position, message in enumerate(messages):
         if message["role"] not in ("user", "assistant", *(["system"] if position else [])):
@@ -139,6 +100,8 @@ def _check_blocks(turn: _Turn) -> None:
             reject(f"{block.where}: text content blocks must contain non-whitespace text")
         if wire["type"] == "tool_use" and not _IDENTIFIER.fullmatch(wire["id"]):
             reject(f"{block.where}.tool_use.id: String should match pattern '^[a-zA-Z0-9_-]+$'")
+        if wire["type"] == "tool_use" and not _IDENTIFIER.fullmatch(wire["name"]):
+            reject(f"{block.where}.tool_use.name: String should match pattern '^[a-zA-Z0-9_-]+$'")
         if wire["type"] == "tool_use" and not isinstance(wire["input"], dict):
             reject(f"{block.where}.tool_use.input: Input should be a valid dictionary")
         if wire["type"] == "tool_result" and wire.get("is_error") and not wire.get("content"):
@@ -147,7 +110,7 @@ def _check_blocks(turn: _Turn) -> None:
 
 def _check_signatures(body: Json, turn: _Turn) -> None:
     binding = (body.get("thinking") or {}).get("block_binding") or {}
-    binds = _release(body) >= (5, 6) and binding.get("prefix_mismatch_behavior") != "drop_block"
+    binds = binds_thinking(body) and binding.get("prefix_mismatch_behavior") != "drop_block"
     for block in turn.blocks:
         wire = block.wire
         if wire["type"] == "redacted_thinking" and not _signing.is_genuine_data(wire["data"]):
@@ -193,22 +156,28 @@ def _check_last_turns(body: Json, turns: list[_Turn]) -> None:
     if latest is None:
         return
     thoughts = sum(block.wire["type"] in _THINKING for block in latest.blocks)
-    for call_id in latest.values("tool_use", "id"):
+    thinks = (body.get("thinking") or {}).get("type") != "disabled"
+    for call_id in latest.values("tool_use", "id") if thinks else ():
         if thoughts < _signing.thoughts_behind(call_id, body["model"]):
             reject(
                 f"messages.{latest.position}: `thinking` or `redacted_thinking` blocks in the "
                 "latest assistant message cannot be modified. These blocks must remain as they "
                 "were in the original response."
             )
-    is_prefill = latest is turns[-1] and not latest.values("server_tool_use", "id")
-    if is_prefill and _release(body) >= (4, 6):
+    callers = [block.wire.get("caller") or {} for block in latest.blocks]
+    if any("code_execution" in c.get("type", "") for c in callers) and not body.get("container"):
+        reject(
+            "container_id is required when there are pending tool uses generated by code execution "
+            "with tools."
+        )
+    if latest is not turns[-1]:
+        return
+    kinds = [block.wire["type"] for block in latest.blocks]
+    if kinds[-1:] == ["text"] and latest.blocks[-1].wire["text"][-1].isspace():
+        reject("messages: final assistant content cannot end with trailing whitespace")
+    is_paused = "server_tool_use" in kinds or "compaction" in kinds
+    if not is_paused and release(body) >= (4, 6):
         reject(
             "This model does not support assistant message prefill. "
             "The conversation must end with a user message."
         )
-
-
-def _release(body: Json) -> tuple[int, int]:
-    """The model's version. A name that isn't Claude's has none of the later restrictions."""
-    found = _RELEASE.search(body["model"])
-    return (int(found[1]), int(found[2] or 0)) if found else (0, 0)

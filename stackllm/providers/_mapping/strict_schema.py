@@ -1,9 +1,9 @@
-"""Structured output on Chat Completions: `response_format`, strict where the schema allows."""
+"""Structured output in OpenAI's formats: strict, wherever the schema allows it."""
 
 import re
 
 from ..._util.json import Json
-from .._mapping.dialect import Dialect, is_object, is_plain_pattern, subschemas
+from .dialect import Dialect, is_object, is_plain_pattern, subschemas
 
 _FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid"}
 _MAX_PROPERTIES = 5000
@@ -22,10 +22,10 @@ DIALECT = Dialect(
 _ALSO_STRICT = {"$schema", "minLength", "maxLength"}
 
 
-def response_format(schema: Json) -> Json:
+def named_schema(schema: Json) -> Json:
+    """The `name`, `schema` and `strict` fields that ask for an answer in this schema."""
     name = re.sub(r"[^A-Za-z0-9_-]", "_", schema.get("title") or "response")[:64]
-    described = {"name": name, "schema": schema, "strict": _allows_strict(schema)}
-    return {"type": "json_schema", "json_schema": described}
+    return {"name": name, "schema": schema, "strict": _allows_strict(schema)}
 
 
 def _allows_strict(schema: Json) -> bool:

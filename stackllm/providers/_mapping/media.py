@@ -1,0 +1,62 @@
+"""Images and documents, for formats that take them only in certain forms or places."""
+
+import itertools
+from collections.abc import Callable
+
+from ..._records.blocks import TextBlock
+from ..._records.media import DocumentBlock
+from ..._records.messages import Message, ToolMessage, UserBlock, UserMessage
+
+
+def data_uri(media_type: str | None, base64_data: str) -> str:
+    return f"data:{media_type};base64,{base64_data}"
+
+
+def pdf_filename(document: DocumentBlock) -> str:
+    """OpenAI needs a file name beside a PDF's bytes, and reads the type from its suffix."""
+    name = document.title or "document"
+    return name if name.lower().endswith(".pdf") else f"{name}.pdf"
+
+
+def is_media(block: UserBlock) -> bool:
+    """Whether a block can't be sent as text."""
+    return block.type != "text" and not (block.type == "document" and block.source.type == "text")
+
+
+def with_media_after_results(
+    messages: list[Message], must_move: Callable[[UserBlock], bool] = is_media
+) -> list[Message]:
+    """`messages`, with the media of each run of tool results in one user message after the run.
+
+    A numbered label stands in each block's place, and again before the block, so that the model
+    can tell which call returned it.
+    """
+    if not any(m.role == "tool" and not isinstance(m.content, str) for m in messages):
+        return messages
+    result: list[Message] = []
+    for is_results, run in itertools.groupby(messages, lambda message: message.role == "tool"):
+        moved: list[UserBlock] = []
+        for message in run:
+            result.append(
+                _without_media(message, must_move, moved) if message.role == "tool" else message
+            )
+        if is_results and moved:
+            result.append(UserMessage(content=moved))
+    return result
+
+
+def _without_media(
+    message: ToolMessage, must_move: Callable[[UserBlock], bool], moved: list[UserBlock]
+) -> ToolMessage:
+    """The result with labels in place of its media, which is appended to `moved`."""
+    if not any(map(must_move, message.blocks)):
+        return message
+    kept: list[UserBlock] = []
+    for block in message.blocks:
+        if must_move(block):
+            name = f"Attachment {len(moved) // 2 + 1}"
+            moved += [TextBlock(text=f"{name}, from the tool results above:"), block]
+            kept.append(TextBlock(text=f"[{name} follows in the next message.]"))
+        else:
+            kept.append(block)
+    return message.replace(content=kept)

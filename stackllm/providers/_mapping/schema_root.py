@@ -1,0 +1,132 @@
+"""Flattening a tool schema's root into the one plain object that services demand there."""
+
+from collections.abc import Collection
+from typing import Any
+from urllib.parse import unquote
+
+from ..._records.wire import dumps
+from ..._util.json import Json
+
+COMBINATORS = ("allOf", "anyOf", "oneOf")
+_HOW_MANY = {"anyOf": "at least one", "oneOf": "exactly one"}
+
+
+def flatten_root(schema: Json, also_refused: Collection[str] = ()) -> Json:
+    """A schema of type object, with every property that any branch of the root has.
+
+    It accepts all that `schema` does. The rules that it can no longer express are in its
+    description.
+    """
+    root = _Flattener(schema).flatten(schema)
+    for keyword in also_refused:
+        if keyword in root:
+            _describe(root, f"The arguments must also match: {_text({keyword: root.pop(keyword)})}")
+    root["type"] = "object"
+    return root
+
+
+def resolve(schema: Json, reference: str) -> Any:
+    """What a local JSON pointer such as `#/$defs/Item` leads to, or None."""
+    if reference != "#" and not reference.startswith("#/"):
+        return None
+    node: Any = schema
+    try:
+        for step in unquote(reference).split("/")[1:]:
+            key = step.replace("~1", "/").replace("~0", "~")
+            node = node[int(key) if isinstance(node, list) else key]
+    except (LookupError, TypeError, ValueError):
+        return None
+    return node
+
+
+class _Flattener:
+    def __init__(self, document: Json) -> None:
+        self._document = document
+        self._flattened: dict[str, Json] = {"#": {}}
+        """By reference. An entry is empty while it is being worked out, which ends a cycle."""
+
+    def flatten(self, schema: Any) -> Json:
+        if not isinstance(schema, dict):
+            return {}
+        flat = {k: v for k, v in schema.items() if k != "$ref" and k not in COMBINATORS}
+        if "$ref" in schema:
+            _intersect(flat, self._target(schema["$ref"]))
+        for part in schema.get("allOf", ()):
+            _intersect(flat, self.flatten(part))
+        for keyword in _HOW_MANY:
+            # Arguments are always an object, so a branch such as {"type": "null"} can't apply.
+            branches = [b for b in map(self.flatten, schema.get(keyword, ())) if _may_be_object(b)]
+            if branches:
+                _intersect(flat, _unite(branches, _HOW_MANY[keyword]))
+        return flat
+
+    def _target(self, reference: str) -> Json:
+        if reference not in self._flattened:
+            self._flattened[reference] = {}
+            self._flattened[reference] = self.flatten(resolve(self._document, reference))
+        return self._flattened[reference]
+
+
+def _intersect(schema: Json, part: Json) -> None:
+    """Add to `schema` a part that the arguments must match as well."""
+    for keyword, value in part.items():
+        known = schema.setdefault(keyword, value)
+        if known == value:
+            continue
+        if keyword == "properties":
+            shared = [name for name in value if known.get(name, value[name]) != value[name]]
+            schema[keyword] = known | value | {n: _both(known[n], value[n]) for n in shared}
+        elif keyword == "required":
+            schema[keyword] = list(dict.fromkeys([*known, *value]))
+        elif keyword == "description":
+            _describe(schema, value)
+
+
+def _both(first: Any, second: Any) -> Any:
+    plain = isinstance(first, dict) and isinstance(second, dict)
+    if plain and all(second.get(keyword, value) == value for keyword, value in first.items()):
+        return first | second
+    return {"allOf": [first, second]}
+
+
+def _unite(branches: list[Json], how_many: str) -> Json:
+    """One object that accepts what any of the branches does."""
+    if len(branches) == 1:
+        return branches[0]
+    variants: dict[str, list[Any]] = {}
+    for branch in branches:
+        for name, variant in branch.get("properties", {}).items():
+            if variant not in variants.setdefault(name, []):
+                variants[name].append(variant)
+    united: Json = {}
+    if variants:
+        united["properties"] = {
+            n: v[0] if len(v) == 1 else {"anyOf": v} for n, v in variants.items()
+        }
+    first, *others = (branch.get("required", []) for branch in branches)
+    if required := [name for name in first if all(name in other for other in others)]:
+        united["required"] = required
+    outlines = [_outline(branch, variants) for branch in branches]
+    _describe(united, f"The arguments must match {how_many} of these: {_text(outlines)}")
+    return united
+
+
+def _outline(branch: Json, variants: dict[str, list[Any]]) -> Json:
+    """A branch, without the property definitions that the united object repeats exactly."""
+    if "properties" not in branch:
+        return branch
+    own = {n: v if len(variants[n]) > 1 else {} for n, v in branch["properties"].items()}
+    return branch | {"properties": own}
+
+
+def _may_be_object(schema: Json) -> bool:
+    kind = schema.get("type", "object")
+    return "object" in kind if isinstance(kind, list) else bool(kind == "object")
+
+
+def _describe(schema: Json, sentence: str) -> None:
+    schema["description"] = f"{schema.get('description', '')}\n\n{sentence}".strip()
+
+
+def _text(value: object) -> str:
+    return dumps(value, "parameters").decode()
