@@ -3,122 +3,172 @@
 import asyncio
 import atexit
 import contextlib
-import inspect
 import os
+import sys
 import threading
-from collections.abc import Awaitable, Callable, Coroutine
-from concurrent.futures import Future
-from queue import SimpleQueue
+import time
+from collections.abc import Callable, Coroutine
+from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar
 
+from .._util import gevent_compat
+from .._util.gevent_compat import GreenletQueue
+from .._util.threads import run_in_thread
+
 _T = TypeVar("_T")
-_Answer = Future[tuple[object, Exception | None]]
-_UNWIND_SECONDS = 5
+UNWIND_SECONDS = 5
+"""How long a cancelled call is given to release what it holds."""
+
+if sys.platform == "win32":
+    _PlatformLoop = asyncio.ProactorEventLoop
+else:
+    _PlatformLoop = asyncio.SelectorEventLoop
+
+
+class _BackgroundLoop(_PlatformLoop):
+    def __init__(self) -> None:
+        super().__init__()
+        self.serving_thread = threading.get_ident()
+        self.jobs: set[Job[Any]] = set()
+
+    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> asyncio.Future[Any]:
+        # Name lookups come here. The default executor refuses work once the main thread has ended,
+        # though other threads may go on making calls for hours.
+        if executor is None:
+            return run_in_thread(func, *args)
+        return super().run_in_executor(executor, func, *args)
+
 
 # By process id, since a forked child inherits the loop but not its thread.
-_loops: dict[int, asyncio.AbstractEventLoop] = {}
+_loops: dict[int, _BackgroundLoop] = {}
+
+
+def new_queue() -> SimpleQueue[Any] | GreenletQueue[Any]:
+    """A queue that the background loop puts to, and the calling thread waits on."""
+    return GreenletQueue() if gevent_compat.is_patched() else SimpleQueue()
 
 
 class Job(Generic[_T]):
-    """A coroutine running on the background loop, with the caller's context variables."""
+    """A coroutine running on the background loop, with the caller's context variables.
 
-    def __init__(self, work: Coroutine[Any, Any, _T]) -> None:
-        self._loop = _background_loop()
-        self.future: Future[_T] = Future()
-        if _running_loop() is self._loop:
+    `on_done` is called on that loop when the coroutine has ended.
+    """
+
+    def __init__(
+        self, work: Coroutine[Any, Any, _T], on_done: Callable[[], object] | None = None
+    ) -> None:
+        try:
+            self._loop = _background_loop()
+        except BaseException:
             work.close()
-            raise RuntimeError(
-                "SyncClient was called from inside a layer, a sink or an async tool, where it "
-                "would wait for itself forever; await a Client there"
-            )
+            raise
+        self.done = self._cancelled = False
+        self.from_daemon_thread = threading.current_thread().daemon
+        self._pid = os.getpid()
+        self._callbacks = [on_done] if on_done else []
         self._loop.call_soon_threadsafe(self._start, work)
 
     def result(self) -> _T:
+        self.check_process()
         try:
-            return self.future.result()
+            self.wait()
         except BaseException:
             self.cancel()  # after Ctrl-C the work is still running
             raise
+        if self._task.cancelled():
+            raise RuntimeError("the call was cancelled before its end")
+        return self._task.result()
 
-    def cancel(self) -> None:
-        """Cancel the work, and give it a moment to release what it holds."""
-        if not self.future.done():
+    def cancel(self, patience: float = UNWIND_SECONDS) -> None:
+        """Cancel the work, and wait up to `patience` seconds for it to release what it holds."""
+        # Neither a forked child nor an interpreter that is being torn down has the loop's thread.
+        if self.done or self._pid != os.getpid() or sys.is_finalizing():
+            return
+        if not self._cancelled:  # a second cancellation would interrupt its cleanup
+            self._cancelled = True
             self._loop.call_soon_threadsafe(lambda: self._task.cancel())
-            if _running_loop() is not self._loop:  # a garbage collection can run this anywhere
-                with contextlib.suppress(TimeoutError):
-                    self.future.exception(_UNWIND_SECONDS)
+        # The garbage collector can close an iterator on any thread, the loop's own included.
+        if patience > 0 and threading.get_ident() != self._loop.serving_thread:
+            self.wait(patience)
+
+    def wait(self, timeout: float | None = None) -> None:
+        finished = new_queue()
+        self._callbacks.append(lambda: finished.put(None))
+        if not self.done:
+            with contextlib.suppress(Empty):
+                finished.get(timeout=timeout)
+
+    def check_process(self) -> None:
+        """Raise if waiting would never end, because the work runs in this process's parent."""
+        if not self.done and self._pid != os.getpid():
+            raise RuntimeError(
+                "this call was started before a fork, so only the parent can read it"
+            )
 
     def _start(self, work: Coroutine[Any, Any, _T]) -> None:
         self._task = self._loop.create_task(work)
         self._task.add_done_callback(self._finish)
+        self._loop.jobs.add(self)
 
     def _finish(self, task: asyncio.Task[_T]) -> None:
-        if task.cancelled():
-            self.future.set_exception(RuntimeError("the call was cancelled before its end"))
-        elif (error := task.exception()) is not None:
-            self.future.set_exception(error)
-        else:
-            self.future.set_result(task.result())
+        self._loop.jobs.discard(self)
+        if not task.cancelled():
+            task.exception()  # retrieved, so that asyncio doesn't log it if the caller has left
+        self.done = True
+        for callback in self._callbacks:
+            callback()
 
 
-def run_calling_back(
-    work: Callable[[Callable[[Any], Awaitable[None]]], Coroutine[Any, Any, _T]],
-    callback: Callable[[Any], object],
-) -> _T:
-    """Run `work(ask)`, where `await ask(value)` waits for `callback(value)` in this thread."""
-    asked: SimpleQueue[tuple[Any, _Answer] | None] = SimpleQueue()
-
-    async def ask(value: Any) -> None:
-        answer: _Answer = Future()
-        asked.put((value, answer))
-        result, error = await asyncio.wrap_future(answer)
-        if error is not None:
-            raise error
-        if inspect.isawaitable(result):
-            await result
-
-    job = Job(work(ask))
-    job.future.add_done_callback(lambda _: asked.put(None))
-    try:
-        for value, answer in iter(asked.get, None):
-            if answer.set_running_or_notify_cancel():
-                try:
-                    answer.set_result((callback(value), None))
-                except Exception as error:
-                    answer.set_result((None, error))
-        return job.result()
-    finally:
-        job.cancel()
+def cancel_all(jobs: list[Job[Any]]) -> None:
+    """Cancel the jobs together, and wait for them under one deadline."""
+    deadline = time.monotonic() + UNWIND_SECONDS
+    for job in jobs:
+        job.cancel(patience=0)
+    for job in jobs:
+        job.cancel(deadline - time.monotonic())
 
 
-def _background_loop() -> asyncio.AbstractEventLoop:
+def _background_loop() -> _BackgroundLoop:
+    if sys.is_finalizing():
+        raise RuntimeError("SyncClient can't make a call while the interpreter shuts down")
     pid = os.getpid()
     if pid not in _loops:
-        loop = asyncio.new_event_loop()
-        # setdefault is atomic, where a lock could be inherited, held, by a forked child.
-        if _loops.setdefault(pid, loop) is loop:
-            threading.Thread(target=_serve, args=[loop], name="stackllm", daemon=True).start()
+        started = new_queue()
+        if gevent_compat.is_patched():
+            gevent_compat.start_os_thread(lambda: _serve(started.put))
         else:
-            loop.close()
+            threading.Thread(
+                target=_serve, args=[started.put], name="stackllm", daemon=True
+            ).start()
+        if error := started.get():
+            raise error
+    if threading.get_ident() == _loops[pid].serving_thread:
+        raise RuntimeError(
+            "SyncClient was called from inside a layer, a sink or an async tool, where it "
+            "would wait for itself forever; await a Client there"
+        )
     return _loops[pid]
 
 
-def _serve(loop: asyncio.AbstractEventLoop) -> None:
-    while True:
+def _serve(report_start: Callable[[Exception | None], None]) -> None:
+    try:
+        loop = _BackgroundLoop()  # made here, because gevent ties a selector to its first thread
+    except Exception as error:  # such as having no file descriptors left
+        return report_start(error)
+    # setdefault is atomic, where a lock could be inherited, held, by a forked child.
+    is_first = _loops.setdefault(os.getpid(), loop) is loop
+    report_start(None)
+    while is_first:
         # asyncio lets these two escape from a task. The task keeps them for its own caller.
         with contextlib.suppress(SystemExit, KeyboardInterrupt):
             loop.run_forever()
-
-
-def _running_loop() -> asyncio.AbstractEventLoop | None:
-    try:
-        return asyncio.get_running_loop()
-    except RuntimeError:
-        return None
+    return loop.close()
 
 
 @atexit.register
-def _close_connections() -> None:
+def _shut_down() -> None:
+    """Cancel the calls of iterators that were left open, and close the connections."""
     if loop := _loops.get(os.getpid()):
-        with contextlib.suppress(TimeoutError):
-            Job(loop.shutdown_asyncgens()).future.exception(_UNWIND_SECONDS)
+        # A daemon thread is about to be stopped silently. An error would print its traceback.
+        cancel_all([job for job in loop.jobs.copy() if not job.from_daemon_thread])
+        Job(loop.shutdown_asyncgens()).wait(UNWIND_SECONDS)

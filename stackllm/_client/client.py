@@ -2,32 +2,46 @@
 
 from __future__ import annotations
 
+import asyncio
 import inspect
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from typing import Any, NoReturn, Self, Unpack
 
 from .._chain import Layer, compose
 from .._records.approval import Approvals
+from .._records.blocks import TextBlock
 from .._records.config import DECLARED, ConfigFields, ConfigLike, RuntimeConfig, parse_config
-from .._records.errors import InvalidRequestError
 from .._records.events import Event, Sink, Tap, replay
-from .._records.messages import Messages
+from .._records.messages import Messages, SystemMessage, parse_messages
 from .._records.request import Request
 from .._records.response import Parsed, Response
 from .._records.tools import ToolChoice, Tools
 from .._stack import Stack, check_layers
+from .._util.fork_guard import ForkGuard
 from ..providers import Provider
 from .explain import explain
-from .map_runner import Input, MapRunner, Outcome, Progress, map_in_order
+from .keywords import unknown_keyword
+from .map_runner import MapRunner, map_in_order
+from .progress import Progress
+from .row_arguments import Input, Outcome
 from .stream import Stream
+
+_MOST_NAMED_PROVIDERS = 256
+"""A gateway may pass on any model string that its users send, so they aren't all kept."""
 
 
 class CallOptions(ConfigFields, total=False):
     """The keyword-only arguments of a call."""
 
-    provider: Provider | None
-    """Answers this call in place of the client's."""
+    provider: Provider | str | None
+    """Answers this call in place of the client's. A string is a model string, as for `Client`."""
+    model: str | None
+    """Another model of the same provider, by the service's own name for it."""
+    timeout: float | None
+    """The provider's `timeout` for this call: the longest silence, in seconds."""
+    system: str | Sequence[TextBlock | Mapping[str, Any]] | None
+    """A system message to put before `messages`."""
     headers: Mapping[str, str] | None
     context: Mapping[str, Any] | None
     """Your own data, for layers and tools. It is never sent."""
@@ -36,20 +50,26 @@ class CallOptions(ConfigFields, total=False):
 
 
 class Client:
-    """`layers` are outermost first, and None means `default_layers()`. Safe to share."""
+    """A provider with layers around it. Tasks, threads and processes can share one.
+
+    `provider` may be a model string, such as "openai:gpt-5". `layers` are outermost first, and
+    None means `default_layers()`.
+    """
 
     def __init__(
         self,
-        provider: Provider,
+        provider: Provider | str,
         *,
         layers: Iterable[Layer] | None = None,
         config: ConfigLike | None = None,
     ) -> None:
         if layers is None:
-            from stackllm_middleware import default_layers  # the layers import this package
+            with ForkGuard():
+                from stackllm_middleware import default_layers  # the layers import this package
 
-            layers = default_layers()
-        self.provider = _checked(provider)
+                layers = default_layers()
+        self.provider = _as_provider(provider)
+        self._named_providers: dict[str, Provider] = {}
         self._layers = layers if isinstance(layers, Stack) else Stack(layers)
         self.config = parse_config(config)
         check_layers(self.layers)
@@ -78,27 +98,8 @@ class Client:
 
         Settings merge by key, the later winning: the provider's, the client's, `config`, keywords.
         """
-        fields: dict[str, Any] = dict(options)
-        provider = _checked(fields.pop("provider", None) or self.provider)
-        headers, context = fields.pop("headers", None), fields.pop("context", None)
-        approvals = fields.pop("approvals", None)
-        tap = None if on_event is None else Tap(_as_sink(on_event))
-        request = Request(
-            provider,
-            messages,
-            tools,
-            self._settings(provider, config, fields),
-            response_schema,
-            tool_choice,
-            headers=headers,
-            context=context,
-            on_event=tap,
-            approvals=approvals,
-        )
-        response = await self._handler(request)
-        if tap and not tap.emitted:  # a layer answered by itself
-            await replay(response, tap)
-        return response
+        arguments = (messages, tools, config, response_schema, tool_choice)
+        return await self._send(self._request(*arguments, on_event=on_event, **options))
 
     def stream(
         self,
@@ -113,7 +114,8 @@ class Client:
         return Stream(
             lambda sink: self.complete(
                 messages, tools, config, response_schema, tool_choice, on_event=sink, **options
-            )
+            ),
+            response_schema,
         )
 
     def map(
@@ -140,9 +142,9 @@ class Client:
         return explain(self.layers, self.provider)
 
     async def aclose(self) -> None:
-        """Close the provider's connections and every layer that has an `aclose()`."""
+        """Close the providers' connections and every layer that has an `aclose()`."""
         async with AsyncExitStack() as closing:
-            for part in (self.provider, *reversed(self.layers)):
+            for part in (self.provider, *self._named_providers.values(), *reversed(self.layers)):
                 if hasattr(part, "aclose"):
                     closing.push_async_callback(part.aclose)
 
@@ -156,10 +158,70 @@ class Client:
         return f"Client({self.provider!r}, layers={self.layers!r})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in self.__dict__.items() if name != "_handler"}
+        rebuilt = ("_handler", "_named_providers")
+        return {name: value for name, value in self.__dict__.items() if name not in rebuilt}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _handler=compose(state["_layers"]))
+        layers = state.pop("layers") if "layers" in state else state["_layers"]  # the old name
+        self.__dict__.update(state, _layers=layers, _handler=compose(layers), _named_providers={})
+
+    def _request(
+        self,
+        messages: Messages,
+        tools: Tools | None = None,
+        config: ConfigLike | None = None,
+        response_schema: Any = None,
+        tool_choice: ToolChoice | Mapping[str, str] | None = None,
+        *,
+        on_event: Callable[[Event], object] | None = None,
+        provider: Provider | str | None = None,
+        model: str | None = None,
+        timeout: float | None = None,
+        system: object = None,
+        headers: Mapping[str, str] | None = None,
+        context: Mapping[str, Any] | None = None,
+        approvals: Approvals | None = None,
+        **settings: Any,
+    ) -> Request:
+        """The request for `complete()`'s arguments."""
+        provider = self._provider_for(provider, model, timeout)
+        if system:
+            first = SystemMessage.parse({"content": system}, "system")
+            messages = (first, *parse_messages(messages))
+        return Request(
+            provider,
+            messages,
+            tools,
+            self._settings(provider, config, settings),
+            response_schema,
+            tool_choice,
+            headers=headers,
+            context=context,
+            on_event=None if on_event is None else Tap(_as_sink(on_event)),
+            approvals=approvals,
+        )
+
+    async def _send(self, request: Request) -> Response:
+        with ForkGuard(asyncio.get_running_loop()):
+            response = await self._handler(request)
+        tap = request.on_event
+        if isinstance(tap, Tap) and not tap.emitted:  # a layer answered by itself
+            await replay(response, tap)
+        return response
+
+    def _provider_for(
+        self, given: Provider | str | None, model: str | None, timeout: float | None
+    ) -> Provider:
+        if isinstance(given, str):
+            # Kept, so that its connections are reused.
+            provider = self._named_providers.get(given) or _as_provider(given)
+            if len(self._named_providers) < _MOST_NAMED_PROVIDERS:
+                self._named_providers[given] = provider
+        else:
+            provider = self.provider if given is None else _as_provider(given)
+        if model is not None and model != provider.model:
+            provider = provider.replace(model=model)
+        return provider if timeout is None else provider.replace(timeout=timeout)
 
     def _settings(
         self, provider: Provider, config: ConfigLike | None, keywords: dict[str, Any]
@@ -169,12 +231,11 @@ class Client:
             settings = settings.replace(extras={})
         if config is not None:
             settings = settings.merge(parse_config(config))
-        for name in keywords:
+        if not keywords.get("stream"):  # as in the vendors' SDKs, stream=False is the default
+            keywords.pop("stream", None)
+        for name, value in keywords.items():
             if name not in DECLARED:
-                raise InvalidRequestError(
-                    f"{name!r} isn't an argument; the settings are {', '.join(DECLARED)}, "
-                    f"and a vendor's own field goes in config={{{name!r}: ...}}"
-                )
+                raise unknown_keyword(name, value)
         return settings.merge(parse_config(keywords)) if keywords else settings
 
 
@@ -186,10 +247,13 @@ def refuse_new_layers(client: object) -> NoReturn:
     )
 
 
-def _checked(provider: Provider) -> Provider:
+def _as_provider(provider: Provider | str) -> Provider:
+    if isinstance(provider, str):
+        return Provider.from_string(provider)
     if not isinstance(provider, Provider):
         raise TypeError(
-            f"a provider is an object such as Anthropic('model'), not {type(provider).__name__}"
+            "a provider is an object such as Anthropic('model') or a string such as "
+            f"'anthropic:model', not {type(provider).__name__}"
         )
     return provider
 

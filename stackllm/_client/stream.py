@@ -1,12 +1,19 @@
 """A streamed call, as an async iterator of its events."""
 
+from __future__ import annotations
+
 import asyncio
+import contextlib
+import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator
 from typing import Any, Generic, Self
 
-from .._records.events import Event, Sink
+from .._records.events import Event
+from .._records.messages import Message
 from .._records.response import Parsed, Response
+from .background_loop import UNWIND_SECONDS
+from .streamed_call import Call, StreamedCall
 
 
 class Stream(Generic[Parsed]):
@@ -16,8 +23,8 @@ class Stream(Generic[Parsed]):
     handler has sent its 200. Leaving, from any task, cancels the call and waits for it.
     """
 
-    def __init__(self, call: Callable[[Sink], Coroutine[Any, Any, Response[Parsed]]]) -> None:
-        self._call = call
+    def __init__(self, call: Call[Parsed], response_schema: object = None) -> None:
+        self._call = StreamedCall(call, response_schema)
         self._task: asyncio.Task[Response[Parsed]] | None = None
         # Unbounded: with a bound, a consumer that makes a call of its own can deadlock with a
         # limiter slot that this call holds. The reply size limit bounds it all the same.
@@ -27,7 +34,7 @@ class Stream(Generic[Parsed]):
     async def __aenter__(self) -> Self:
         if self._task is not None:
             raise RuntimeError("a stream runs once; call client.stream() again")
-        self._task = asyncio.create_task(self._call(self._put))
+        self._task = asyncio.create_task(self._call.run(self._put))
         self._task.add_done_callback(lambda _: self._changed.set())
         try:
             await self._changed.wait()
@@ -59,6 +66,23 @@ class Stream(Generic[Parsed]):
             if event.type == "text_delta":
                 yield event.text
 
+    async def partial(self) -> AsyncIterator[Any]:
+        """The JSON answer so far, as plain and unvalidated values, each time that it grows.
+
+        Successive values share their finished parts, so copy one before changing it.
+        """
+        answer = self._call.partial_answer()
+        async for event in self:
+            for value in answer.read(event):
+                yield value
+        for value in answer.flush():
+            yield value
+
+    @property
+    def new_messages(self) -> tuple[Message, ...]:
+        """The turns finished so far, to append to the history, also after an error or a close."""
+        return self._call.new_messages
+
     async def response(self) -> Response[Parsed]:
         """Wait for the end of the call. Events not yet read stay readable."""
         task = self._running()
@@ -71,10 +95,11 @@ class Stream(Generic[Parsed]):
     async def aclose(self) -> None:
         if self._task is not None:
             self._task.add_done_callback(_mark_as_seen)
-            if self._task.cancel():
-                await asyncio.wait([self._task])
+            if not self._task.cancelling():  # a second cancellation would interrupt its cleanup
+                self._task.cancel()
+            await _wait_through_cancellation(self._task)
 
-    async def _put(self, event: Event) -> None:
+    def _put(self, event: Event) -> None:
         if not self._events:
             self._changed.set()
         self._events.append(event)
@@ -85,7 +110,24 @@ class Stream(Generic[Parsed]):
         return self._task
 
 
+async def _wait_through_cancellation(task: asyncio.Task[Any]) -> None:
+    """Wait for `task`. If the waiter is cancelled, wait a moment longer before re-raising.
+
+    When a browser disconnects, Starlette cancels every `await` of the handler, this one included.
+    The call must have unwound by the time that the handler's `finally` reads `new_messages`.
+    """
+    try:
+        if not task.done():
+            await asyncio.wait([task])
+    except asyncio.CancelledError:
+        deadline = time.monotonic() + UNWIND_SECONDS
+        while not task.done() and (remaining := deadline - time.monotonic()) > 0:
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.wait([task], timeout=remaining)
+        raise
+
+
 def _mark_as_seen(task: asyncio.Task[Any]) -> None:
-    """Whoever leaves early has no use for a later error, and asyncio would log it as lost."""
+    """Retrieve the exception, so that asyncio doesn't log one that came after the reader left."""
     if not task.cancelled():
         task.exception()

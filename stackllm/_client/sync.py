@@ -3,79 +3,26 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections import deque
-from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator, Mapping
-from queue import SimpleQueue
-from typing import Any, Generic, Self, Unpack
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from typing import Any, Self, Unpack
 
 from .._chain import Layer
 from .._records.config import ConfigLike, RuntimeConfig
-from .._records.events import Event, Sink
+from .._records.events import Event
 from .._records.messages import Messages
 from .._records.response import Parsed, Response
 from .._records.tools import ToolChoice, Tools
 from .._stack import Stack
 from ..providers import Provider
-from .background_loop import Job, run_calling_back
+from .background_loop import Job, cancel_all
+from .caller_thread import run_calling_back
 from .client import CallOptions, Client, refuse_new_layers
-from .map_runner import Input, MapRunner, Outcome, Progress, reporter
-
-
-class SyncStream(Generic[Parsed]):
-    """`Stream`, for a `with` block and a `for` loop."""
-
-    def __init__(self, call: Callable[[Sink], Coroutine[Any, Any, Response[Parsed]]]) -> None:
-        self._call = call
-        self._job: Job[Response[Parsed]] | None = None
-        self._queue: SimpleQueue[Event | None] = SimpleQueue()
-        self._first: Event | None = None
-
-    def __enter__(self) -> Self:
-        if self._job is not None:
-            raise RuntimeError("a stream runs once; call client.stream() again")
-        self._job = Job(self._call(self._put))
-        self._job.future.add_done_callback(lambda _: self._queue.put(None))
-        try:
-            self._first = next(self, None)
-        except BaseException:
-            self.close()
-            raise
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Event:
-        job = self._running()
-        event, self._first = self._first or self._queue.get(), None
-        if event is None:
-            self._queue.put(None)  # for whoever asks again
-            job.result()
-            raise StopIteration
-        return event
-
-    def text(self) -> Iterator[str]:
-        """Only the pieces of visible text."""
-        return (event.text for event in self if event.type == "text_delta")
-
-    def response(self) -> Response[Parsed]:
-        """Wait for the end of the call. Events not yet read stay readable."""
-        return self._running().result()
-
-    def close(self) -> None:
-        if self._job is not None:
-            self._job.cancel()
-
-    async def _put(self, event: Event) -> None:
-        self._queue.put(event)
-
-    def _running(self) -> Job[Response[Parsed]]:
-        if self._job is None:
-            raise RuntimeError("enter the stream first: `with client.stream(...) as stream`")
-        return self._job
+from .map_runner import MapRunner
+from .progress import Progress, reporter
+from .row_arguments import Input, Outcome
+from .sync_stream import SyncStream
 
 
 class SyncClient:
@@ -83,7 +30,7 @@ class SyncClient:
 
     def __init__(
         self,
-        provider: Provider,
+        provider: Provider | str,
         *,
         layers: Iterable[Layer] | None = None,
         config: ConfigLike | None = None,
@@ -136,7 +83,10 @@ class SyncClient:
     ) -> SyncStream[Parsed]:
         """The same call as `complete()`, as events: `with client.stream(...) as stream`."""
         arguments = (messages, tools, config, response_schema, tool_choice)
-        return SyncStream(lambda sink: self._client.complete(*arguments, on_event=sink, **options))
+        return SyncStream(
+            lambda sink: self._client.complete(*arguments, on_event=sink, **options),
+            response_schema,
+        )
 
     def map(
         self,
@@ -147,11 +97,11 @@ class SyncClient:
         **shared: Any,
     ) -> Generator[Outcome]:
         """See `Client.map`. Inputs are read in this thread, so a database cursor will do."""
-        batch = MapRunner(self._client.complete, inputs, concurrency, shared)
+        runner = MapRunner(self._client.complete, inputs, concurrency, shared)
         pending: deque[Job[Outcome]] = deque()
 
         def deliver(keep: int) -> Iterator[Outcome]:
-            while len(pending) > keep or (pending and pending[0].future.done()):
+            while len(pending) > keep or (pending and pending[0].done):
                 report(outcome := pending.popleft().result())
                 yield outcome
 
@@ -159,15 +109,15 @@ class SyncClient:
             with reporter(progress, inputs) as report:
                 try:
                     for item in inputs:
-                        pending.append(Job(batch.run(item)))
-                        yield from deliver(keep=batch.window - 1)
+                        pending.append(Job(runner.run(runner.arguments(item))))
+                        yield from deliver(keep=runner.window - 1)
                 except Exception:  # the calls already paid for are delivered first
                     yield from deliver(keep=0)
                     raise
                 yield from deliver(keep=0)
         finally:
-            while pending:
-                pending.pop().cancel()  # last first, or each would make room for the next
+            # The last first, or each cancellation would free a slot for the next call to start.
+            cancel_all([*reversed(pending)])
 
     def ready(self) -> None:
         Job(self._client.ready()).result()
@@ -176,7 +126,8 @@ class SyncClient:
         return self._client.explain()
 
     def close(self) -> None:
-        Job(self._client.aclose()).result()
+        if not sys.is_finalizing():  # by then the exit hook has closed the connections
+            Job(self._client.aclose()).result()
 
     def __enter__(self) -> Self:
         return self

@@ -1,11 +1,15 @@
 """What a streamed call tells its sink. Events are provisional; the `Response` is the truth."""
 
 from collections.abc import Awaitable, Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Literal
 
+from pydantic_core import to_jsonable_python
+
+from .._util.json import Json
 from .blocks import ToolCall
 from .messages import ToolMessage
+from .record import Record
 from .response import Response
 from .wire import dumps
 
@@ -13,34 +17,57 @@ if TYPE_CHECKING:
     from .request import Request
 
 
+@dataclass(frozen=True)
+class _Event:
+    def to_dict(self) -> Json:
+        """The event's type and fields, ready for `json.dumps`.
+
+        A response is reduced to its message, finish reason and tokens. Its headers and raw body
+        describe your account, and these dicts often go to a browser.
+        """
+        names = ["type", *(each.name for each in fields(self))]
+        plain: Json = to_jsonable_python({name: _plain(getattr(self, name)) for name in names})
+        return plain
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, Response):
+        return {
+            "message": value.message.to_dict(),
+            "finish_reason": value.finish_reason,
+            "tokens": value.tokens.to_dict(),
+        }
+    return value.to_dict() if isinstance(value, Record) else value
+
+
 @dataclass(frozen=True, init=False)
-class TextDelta:
+class TextDelta(_Event):
     text: str
     index: int = 0
     """The position of the block that this text belongs to."""
     type: Literal["text_delta"] = field(default="text_delta", init=False, repr=False)
 
     def __init__(self, text: str, index: int = 0) -> None:
-        fields = self.__dict__  # quicker than the generated __init__, and it runs for each token
-        fields["text"], fields["index"] = text, index
+        values = self.__dict__  # quicker than the generated __init__, and it runs for each token
+        values["text"], values["index"] = text, index
 
 
 @dataclass(frozen=True)
-class ThinkingDelta:
+class ThinkingDelta(_Event):
     text: str
     index: int = 0
     type: Literal["thinking_delta"] = field(default="thinking_delta", init=False, repr=False)
 
 
 @dataclass(frozen=True)
-class ToolCallStart:
+class ToolCallStart(_Event):
     id: str
     name: str
     type: Literal["tool_call_start"] = field(default="tool_call_start", init=False, repr=False)
 
 
 @dataclass(frozen=True)
-class ToolCallDelta:
+class ToolCallDelta(_Event):
     id: str
     partial_json: str
     """A fragment, for display. It doesn't parse."""
@@ -48,7 +75,7 @@ class ToolCallDelta:
 
 
 @dataclass(frozen=True)
-class ToolCallEnd:
+class ToolCallEnd(_Event):
     """Sent once the stop reason is known, since only that says whether the call is whole."""
 
     call: ToolCall
@@ -56,7 +83,7 @@ class ToolCallEnd:
 
 
 @dataclass(frozen=True)
-class TurnEnd:
+class TurnEnd(_Event):
     """From `ToolLoop`: the model finished a turn."""
 
     response: Response
@@ -64,7 +91,7 @@ class TurnEnd:
 
 
 @dataclass(frozen=True)
-class ToolResult:
+class ToolResult(_Event):
     """From `ToolLoop`: a call was answered."""
 
     call: ToolCall
@@ -73,7 +100,7 @@ class ToolResult:
 
 
 @dataclass(frozen=True)
-class TurnDiscarded:
+class TurnDiscarded(_Event):
     """From `Reask`: forget the turn that was just streamed; another follows."""
 
     response: Response

@@ -12,12 +12,14 @@ from . import gevent_compat
 _T = TypeVar("_T")
 
 
-def run_in_thread(function: Callable[..., _T], /, *args: Any) -> asyncio.Future[_T]:
+def run_in_thread(
+    function: Callable[..., _T], /, *args: Any, daemon: bool = True
+) -> asyncio.Future[_T]:
     """Start `function(*args)` in a thread of its own, with the caller's context variables.
 
     Unlike `asyncio.to_thread`, it never queues behind other work, and it still works after the
     main thread has ended, when Python's executors refuse new work. Cancelling the future doesn't
-    stop the function. The thread is a daemon, so one that hangs doesn't keep the process alive.
+    stop the function. With `daemon=False` the process waits for it before exiting.
     """
     loop, context = asyncio.get_running_loop(), contextvars.copy_context()
     future: asyncio.Future[_T] = loop.create_future()
@@ -42,5 +44,5 @@ def run_in_thread(function: Callable[..., _T], /, *args: Any) -> asyncio.Future[
     if gevent_compat.is_patched():
         gevent_compat.start_greenlet(run)
     else:
-        threading.Thread(target=run, name="stackllm-worker", daemon=True).start()
+        threading.Thread(target=run, name="stackllm-worker", daemon=daemon).start()
     return future
