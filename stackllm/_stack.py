@@ -13,7 +13,7 @@ ORDER = (
     *("turn", "Compact", "Fallback", "Balance", "Reask"),
     *("provider", "Validate", "StructuredOutput", "WireMapping"),
     *("wire", "Cache", "CircuitBreaker", "Retry"),
-    *("attempt", "Budget", "RateLimit", "Tracing"),
+    *("attempt", "Budget", "RateLimit", "Cost", "Tracing"),
 )
 """Outermost first. A layer names its position in a `place` attribute; slots are in lower case."""
 
@@ -27,6 +27,14 @@ _NEVER_OUTSIDE = {
     ("Budget", "ToolLoop"): "a call's many turns would run on one turn's reservation",
     ("Budget", "Reask"): "a call's many turns would run on one turn's reservation",
     ("Budget", "Fallback"): "a backup's tokens would be priced as the primary's",
+    ("Budget", "Balance"): "one member's tokens would be priced as another's",
+    ("Cost", "ToolLoop"): "several turns would be priced as one long one",
+    ("Cost", "Reask"): "several turns would be priced as one long one",
+    ("Cost", "Compact"): "a summary would be priced as part of the turn",
+    ("Cost", "Fallback"): "a backup's tokens would be priced as the primary's",
+    ("Cost", "Balance"): "one member's tokens would be priced as another's",
+    ("StructuredOutput", "Balance"): "every member would get the strategy chosen for the first",
+    ("Balance", "ToolLoop"): "moving to another member would run the tools again",
 }
 
 

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from decimal import Decimal
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from .tokens import Tokens
 
 if TYPE_CHECKING:
-    from decimal import Decimal
-
     from .messages import Message
     from .progress import Delivery
     from .response import Response
@@ -51,7 +50,10 @@ class StackLLMError(Exception):
     @property
     def total_cost(self) -> Decimal | None:
         """The dollars that the call had cost when it failed, from the `Cost` layer."""
-        return self.total_tokens.cost
+        spent = self.total_tokens
+        if spent.cost is None and not spent.total and self.delivery and not self.delivery.billed:
+            return Decimal(0)
+        return spent.cost
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The default calls the class with `args` alone, which keyword-only arguments break.
