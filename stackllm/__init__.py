@@ -54,7 +54,7 @@ from ._records.media import DocumentBlock, ImageBlock, InlineSource, TextSource,
 from ._records.messages import AssistantMessage, Message, SystemMessage, ToolMessage, UserMessage
 from ._records.observer import Observer
 from ._records.old_names import register_old_names as _register_old_names
-from ._records.progress import Delivery, keep_progress
+from ._records.progress import Delivery, SkippedWait, keep_progress
 from ._records.request import Output, Request
 from ._records.response import FinishReason, Response, Strategy, Usage
 from ._records.schema import Schema
@@ -125,6 +125,7 @@ __all__ = [
     "Schema",
     "ServerTool",
     "Sink",
+    "SkippedWait",
     "Stack",
     "StackLLMError",
     "StoreUnavailableError",

@@ -11,7 +11,7 @@ from .tokens import Tokens
 
 if TYPE_CHECKING:
     from .messages import Message
-    from .progress import Delivery
+    from .progress import Delivery, SkippedWait
     from .response import Response
 
 
@@ -33,6 +33,8 @@ class StackLLMError(Exception):
     """What the call had used when it failed."""
     delivery: Delivery | None = None
     """How far the last request got, if it passed through `RateLimit` or `Budget`."""
+    skipped_wait: SkippedWait | None = None
+    """Set if a layer raised this instead of waiting longer than `request.max_wait`."""
 
     def __init__(
         self,

@@ -27,6 +27,21 @@ class Delivery:
     tokens: Tokens = _NO_TOKENS
 
 
+@dataclass(frozen=True)
+class SkippedWait:
+    """Marks an error that was raised only because a wait would have passed `request.max_wait`.
+
+    A layer with no other provider left can send the call again with the error as `request.resumes`.
+    """
+
+    attempt: int = 0
+    """The attempt that would have followed the wait."""
+    until: float | None = None
+    """When `Retry`'s wait ends, on its monotonic clock. None for a hold or a queue."""
+    provider_key: str | None = None
+    """The `key` of the provider that the wait was for. `Fallback` and `Balance` fill it in."""
+
+
 def keep_progress(
     error: BaseException, messages: Sequence[Message] = (), tokens: Tokens = _NO_TOKENS
 ) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 SchemaLike = Mapping[str, Any] | type[Any]
 _NO_CONTEXT: Mapping[str, Any] = MappingProxyType({})
 _UNOBSERVED = Observer()
+_CALL_IDS = itertools.count(1)
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,10 @@ class Request:
 
     `Fallback` and `Balance` set it while they have another provider to try.
     """
+    resumes: StackLLMError | None = field(default=None, repr=False)
+    """An earlier error of this call, whose `skipped_wait` is now to be waited out."""
+    call_id: int = field(default=0, repr=False, compare=False)
+    """Equal for all the turns and attempts of one call, and unique in the process."""
     edited: bool = False
     """A layer has cut or rewritten earlier messages, so thinking that is bound to them is stale.
 
@@ -114,6 +120,7 @@ class Request:
             context=_parse_context(context),
             approvals=parse_approvals(approvals),
             on_event=on_event,
+            call_id=next(_CALL_IDS),
             _own_config=own,
             _validated=False,
         )
