@@ -1,7 +1,9 @@
 """A helper for layers that rewrite the model's text, in its events and its response alike."""
 
+import asyncio
+import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any
 
@@ -21,7 +23,8 @@ from stackllm import (
 
 from .structured_output import parse_output
 
-Rewrite = Callable[[str], str]
+Rewrite = Callable[[str], str | Awaitable[str]]
+_TextRewriter = Callable[[str], Awaitable[str]]
 
 
 async def map_text(
@@ -32,22 +35,18 @@ async def map_text(
     A delta can end in the middle of whatever `rewrite` looks for, so text is held back until one of
     the characters in `boundaries`, and `rewrite` gets the same segments whether or not the call is
     streamed. Thinking and tool calls are left alone. If the text changes, `raw` is emptied, and
-    `parsed` is made anew.
+    `parsed` is made anew. An async `rewrite` is awaited once for each distinct segment.
     """
-    segment = re.compile(f"[^{re.escape(boundaries)}]+") if boundaries else re.compile(r"(?s).+")
-
-    def by_segment(text: str) -> str:
-        return segment.sub(lambda match: rewrite(match[0]), text)
-
+    by_segment = _by_segment(rewrite, boundaries)
     held = _HeldText(request.on_event, by_segment, boundaries) if request.on_event else None
     try:
         response = await call_next(request.replace(on_event=held))
-    except StackLLMError as error:
-        _rewrite_error(error, by_segment)
+    except (Exception, asyncio.CancelledError) as error:  # any of them may hold finished turns
+        await _rewrite_error(error, by_segment)
         raise
     if held:
         await held.flush()
-    mapped = _rewritten(response, by_segment)
+    mapped = await _rewritten(response, by_segment)
     if (
         mapped.parsed is not response.parsed
         and request.response_schema
@@ -58,8 +57,32 @@ async def map_text(
     return mapped
 
 
+def _by_segment(rewrite: Rewrite, boundaries: str) -> _TextRewriter:
+    segment = re.compile(f"([^{re.escape(boundaries)}]+)" if boundaries else r"(?s)(.+)")
+    # The same text passes as events and again in the response. A remote service would be paid
+    # twice for it, and might answer differently.
+    awaited: dict[str, str] = {}
+
+    async def rewrite_segment(text: str) -> str:
+        if text in awaited:
+            return awaited[text]
+        result = rewrite(text)
+        if inspect.isawaitable(result):
+            result = awaited[text] = await result
+        return result
+
+    async def rewrite_text(text: str) -> str:
+        pieces = segment.split(text)  # boundaries and segments, in turn
+        pieces[1::2] = [await rewrite_segment(piece) or "" for piece in pieces[1::2]]
+        return "".join(pieces)
+
+    return rewrite_text
+
+
 class _HeldText:
-    def __init__(self, sink: Sink, rewrite: Rewrite, boundaries: str) -> None:
+    """A sink that holds text back until a boundary, and passes it on rewritten."""
+
+    def __init__(self, sink: Sink, rewrite: _TextRewriter, boundaries: str) -> None:
         self._sink, self._rewrite, self._boundaries = sink, rewrite, boundaries
         self._pieces: list[str] = []
         self._index = 0
@@ -69,9 +92,9 @@ class _HeldText:
             if event.type != "thinking_delta":  # which some servers interleave with the text
                 await self.flush()
             if event.type == "turn_end" or event.type == "turn_discarded":
-                event = replace(event, response=_rewritten(event.response, self._rewrite))
+                event = replace(event, response=await _rewritten(event.response, self._rewrite))
             if event.type == "turn_discarded":
-                event = replace(event, reason=self._rewrite(event.reason))
+                event = replace(event, reason=await self._rewrite(event.reason))
             await self._sink(event)
             return
         if event.index != self._index:
@@ -84,34 +107,38 @@ class _HeldText:
         self._pieces.append(event.text[cut:])
 
     async def flush(self) -> None:
-        text, self._pieces = self._rewrite("".join(self._pieces)), []
-        if text:
+        held, self._pieces = "".join(self._pieces), []
+        if text := await self._rewrite(held):
             await self._sink(TextDelta(text, self._index))
 
 
-def _rewritten(response: Response, rewrite: Rewrite) -> Response:
-    message = _rewritten_turn(response.message, rewrite)
+async def _rewritten(response: Response, rewrite: _TextRewriter) -> Response:
+    message = await _rewritten_turn(response.message, rewrite)
     outdated: dict[str, Any] = {} if message == response.message else {"raw": {}, "parsed": None}
-    earlier = [_rewritten_turn(turn, rewrite) for turn in response.earlier_messages]
+    earlier = [await _rewritten_turn(turn, rewrite) for turn in response.earlier_messages]
     return response.replace(message=message, earlier_messages=earlier, **outdated)
 
 
-def _rewritten_turn(message: Message, rewrite: Rewrite) -> Message:
+async def _rewritten_turn(message: Message, rewrite: _TextRewriter) -> Message:
     if message.role != "assistant":
         return message
-    blocks = [b.replace(text=rewrite(b.text)) if b.type == "text" else b for b in message.blocks]
+    blocks = [
+        block.replace(text=await rewrite(block.text)) if block.type == "text" else block
+        for block in message.blocks
+    ]
     return message.replace(content=blocks)
 
 
-def _rewrite_error(error: StackLLMError, rewrite: Rewrite) -> None:
-    error.new_messages = tuple(_rewritten_turn(turn, rewrite) for turn in error.new_messages)
-    if error.response is not None:
-        error.response = _rewritten(error.response, rewrite)
+async def _rewrite_error(error: BaseException, rewrite: _TextRewriter) -> None:
+    turns = getattr(error, "new_messages", None)
+    if turns and isinstance(turns, tuple) and isinstance(turns[0], Message):
+        rewritten = [await _rewritten_turn(turn, rewrite) for turn in turns]
+        vars(error)["new_messages"] = tuple(rewritten)
+    if isinstance(error, StackLLMError) and error.response is not None:
+        error.response = await _rewritten(error.response, rewrite)
         if isinstance(error, ProviderError) and not error.response.raw:
             error.raw = None
     if isinstance(error, StructuredOutputError):  # its message, and its cause's, quote the answer
-        error.output_content, error.error_message = (
-            error.response.text,
-            rewrite(error.error_message),
-        )
-        error.args, error.__cause__, error.__context__ = (rewrite(str(error)),), None, None
+        error.output_content = error.response.text
+        error.error_message = await rewrite(error.error_message)
+        error.args, error.__cause__, error.__context__ = (await rewrite(str(error)),), None, None

@@ -3,9 +3,12 @@ from dataclasses import dataclass
 
 from stackllm import (
     Handler,
+    InvalidToolCallError,
+    MalformedToolCallError,
     Message,
     Request,
     Response,
+    Schema,
     StructuredOutputError,
     Tap,
     Tokens,
@@ -14,7 +17,16 @@ from stackllm import (
     keep_progress,
 )
 
+from ._shared.correction import (
+    ModelMistake,
+    after_corrections,
+    correction,
+    problem_of,
+    refused_turn,
+)
 from ._shared.settings import require_callable, require_positive
+
+_NO_TOOLS = "It calls a tool, but there are none. Answer directly."
 
 
 def ask_for_valid_json(error: StructuredOutputError) -> str:
@@ -25,7 +37,8 @@ def ask_for_valid_json(error: StructuredOutputError) -> str:
 class Reask:
     """Shows the model its invalid structured answer, with your correction, and asks again.
 
-    `max_attempts` includes the first. It sits outside `StructuredOutput`, whose error it acts on.
+    It does the same for a tool call too malformed to be returned as one. `max_attempts` includes
+    the first. It sits outside `StructuredOutput`, whose error it acts on.
     """
 
     build_correction: Callable[[StructuredOutputError], str] = ask_for_valid_json
@@ -42,38 +55,61 @@ class Reask:
         return self.max_attempts
 
     async def __call__(self, request: Request, call_next: Handler) -> Response:
-        detour: list[Message] = []
-        spent, sink = Tokens(), Tap(request.on_event)
+        corrections: list[Message] = []
+        asked, attempt, spent, sink = request, 1, Tokens(), Tap(request.on_event)
         try:
             while True:
-                asked = (
-                    request.replace(messages=[*request.messages, *detour]) if detour else request
-                )
                 try:
-                    response = await call_next(sink.on(asked))
-                    return _after(response, detour, spent) if detour else response
-                except StructuredOutputError as error:
-                    attempts = len(detour) // 2 + 1
-                    if attempts >= self.max_attempts or sink.failed:
+                    response = _unless_botched(await call_next(sink.on(asked)), request)
+                    break
+                except (
+                    InvalidToolCallError,
+                    MalformedToolCallError,
+                    StructuredOutputError,
+                ) as error:
+                    if attempt >= self.max_attempts or sink.failed:
                         raise
-                    correction = UserMessage(content=self.build_correction(error))
-                    detour += [error.response.message, correction]
+                    turn = refused_turn(error)
+                    if not (told := self._correct(error, turn, request)):
+                        raise
                     spent += error.total_tokens
-                    request.observer.note("reask", attempt=attempts)
-                    if request.on_event:
-                        await request.on_event(TurnDiscarded(error.response, error.error_message))
+                reason, messages = told
+                corrections += messages
+                request.observer.note("reask", attempt=attempt)
+                if request.on_event:
+                    await sink(TurnDiscarded(turn, reason))
+                asked = request.replace(messages=[*request.messages, *corrections])
+                attempt += 1
         except BaseException as error:
             keep_progress(error, tokens=spent)
             raise
+        if corrections:
+            response = response.replace(earlier_tokens=spent + response.earlier_tokens)
+        return after_corrections(response, corrections)
+
+    def _correct(
+        self, error: ModelMistake, turn: Response, request: Request
+    ) -> tuple[str, list[Message]] | None:
+        """What was wrong, and the messages that say so. None if the turn's calls need results."""
+        problem = problem_of(turn, request)
+        if problem and request.response_schema is not None and not request.tools:
+            # With no tools on offer, what the service refused was the answer itself.
+            schema = Schema(request.response_schema, limits=request.provider.limits).json()
+            error = StructuredOutputError(problem, response=turn, response_schema=schema)
+            shown = correction(turn, problem)[:-1]
+            return problem, [*shown, UserMessage(content=self.build_correction(error))]
+        if problem:
+            return problem, correction(turn, problem)
+        if isinstance(error, StructuredOutputError):
+            told = UserMessage(content=self.build_correction(error))
+            return error.error_message, [turn.message, told]
+        return None if request.tools else (_NO_TOOLS, correction(turn, _NO_TOOLS))
 
 
-def _after(response: Response, detour: list[Message], spent: Tokens) -> Response:
-    # The failed answers are no use to the history, unless the good one has thinking: a vendor may
-    # bind that to every message before it, and refuse the next call if any is missing.
-    bound = any(
-        block.type in ("thinking", "redacted_thinking") for block in response.message.blocks
-    )
-    return response.replace(
-        earlier_messages=[*(detour if bound else ()), *response.earlier_messages],
-        earlier_tokens=spent + response.earlier_tokens,
-    )
+def _unless_botched(response: Response, request: Request) -> Response:
+    if problem := problem_of(response, request):
+        raise InvalidToolCallError(
+            f"the model botched a tool call: {problem!r}",
+            response=response.replace(problem=problem),
+        )
+    return response

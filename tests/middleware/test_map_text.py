@@ -74,3 +74,34 @@ async def test_a_broken_stream_leaks_nothing():
         await client.complete("Hi", on_event=events.append)
     assert text_of(events) == "Call\n"
     assert "0100" not in repr(vars(caught.value))
+
+
+async def test_an_async_function_is_awaited_once_for_each_segment():
+    seen = []
+
+    async def translate(text):
+        await asyncio.sleep(0)
+        seen.append(text)
+        return f"{len(seen)}:{text}"
+
+    async def layer(request, call_next):
+        return await map_text(request, call_next, translate)
+
+    events = []
+    client = client_for(Simulator("One two.\nThree."), layer)
+    response = await client.complete("Hi", on_event=events.append)
+    assert text_of(events) == response.text == "1:One two.\n2:Three."
+    assert seen == ["One two.", "Three."]
+
+
+async def test_finished_turns_on_the_users_own_exception_are_rewritten():
+    def look() -> str:
+        return "ok"
+
+    def approve(call, request):
+        raise ConnectionError
+
+    model = Simulator(say("Is it 555 0100?") + call("look"))
+    with pytest.raises(ConnectionError) as caught:
+        await redacting("call", model, ToolLoop([look], approve=approve)).complete("Hi")
+    assert caught.value.new_messages[0].text == "Is it #?"

@@ -1,6 +1,9 @@
 import asyncio
+import dataclasses
 import datetime
 import threading
+import types
+from contextlib import nullcontext
 
 import pytest
 from pydantic import BaseModel
@@ -8,12 +11,15 @@ from pydantic import BaseModel
 from stackllm import (
     AuthenticationError,
     DeadlineExceededError,
+    Defer,
     ImageBlock,
     InvalidToolCallError,
     NamedTool,
+    Observer,
     Request,
     TextBlock,
     Tool,
+    ToolError,
     ToolLoopError,
     ToolMessage,
     UserMessage,
@@ -80,7 +86,7 @@ async def test_parallel_calls_run_together_and_answer_in_order():
 
     calls = sum((call("blocking", n=n) for n in range(1, count)), call("blocking", n=0))
     model = Simulator(calls + call("releasing"), "Done.")
-    await client_for(model, ToolLoop([blocking, releasing])).complete("Hi")
+    await client_for(model, ToolLoop([blocking, releasing], max_parallel=41)).complete("Hi")
     assert [m.text for m in model.calls[1].tool_results] == [*map(str, range(count)), "last"]
 
 
@@ -131,6 +137,32 @@ class Reading(BaseModel):
     on: datetime.date
 
 
+@dataclasses.dataclass
+class Upload:
+    digest: bytes
+
+
+class Order:
+    def __init__(self):
+        self.id, self._session, self.lines = 7, "private", [self]
+
+
+class Row:
+    def keys(self):
+        return ["id"]
+
+    def __getitem__(self, key):
+        return 7
+
+
+class Array:
+    def __str__(self):
+        return "[1 ... 3]"
+
+    def tolist(self):
+        return [1, 2, 3]
+
+
 IMAGE = ImageBlock.from_bytes(b"png", "image/png")
 
 
@@ -141,6 +173,14 @@ IMAGE = ImageBlock.from_bytes(b"png", "image/png")
         ("", ""),
         ({"é": [1.5, float("nan")]}, '{"é":[1.5,"NaN"]}'),
         (Reading(on=datetime.date(2026, 1, 2)), '{"on":"2026-01-02"}'),
+        ({"id": 7, "hash": b"\xff", "tag": b"a"}, '{"id":7,"hash":"base64:/w==","tag":"a"}'),
+        ([Upload(b"\xff"), memoryview(b"\xfe")], '[{"digest":"base64:/w=="},"base64:/g=="]'),
+        ("caf\udce9", "caf\\udce9"),
+        (["caf\udce9"], '["caf\\\\udce9"]'),
+        (Order(), '{"id":7,"lines":["<circular reference>"]}'),
+        ([Row(), Array()], '[{"id":7},[1,2,3]]'),
+        (types.SimpleNamespace(id=7), '"namespace(id=7)"'),
+        ([TextBlock(text=""), "", IMAGE], (IMAGE,)),
         (IMAGE, (IMAGE,)),
         (["The screen:", IMAGE], (TextBlock(text="The screen:"), IMAGE)),
     ],
@@ -321,3 +361,90 @@ async def test_a_sinks_own_bad_tool_call_is_not_taken_for_the_models(weather):
     with pytest.raises(InvalidToolCallError):
         await client_for(Simulator("Hello."), ToolLoop([weather])).complete("Hi", on_event=judge)
     assert weather.runs == []
+
+
+def crash():
+    raise KeyError("postgres://admin:secret@db")
+
+
+async def test_a_crash_is_logged_and_on_error_decides_what_the_model_sees(caplog):
+    result = await result_of(crash, on_error=lambda made, error: f"{made.name} failed.")
+    assert (result.content, result.is_error) == ("crash failed.", True)
+    assert "Traceback" in caplog.text
+    assert "in crash" in caplog.text
+
+
+async def test_a_tool_error_goes_to_the_model_as_it_is(caplog):
+    def refuse_politely():
+        raise ToolError("No such order.")
+
+    result = await result_of(refuse_politely, on_error=lambda made, error: "Hidden.")
+    assert (result.content, result.is_error, caplog.text) == ("No such order.", True, "")
+
+
+async def test_on_error_must_return_text():
+    with pytest.raises(TypeError, match="on_error must return the text"):
+        await result_of(crash, on_error=lambda made, error: None)
+
+
+async def test_on_error_can_end_the_call_and_nothing_more_is_started(weather):
+    async def hang():
+        await forever_pending()
+
+    async def give_up(made, error):
+        raise error
+
+    model = Simulator(PARIS, call("hang") + call("crash") + PARIS)
+    loop = ToolLoop([weather, hang, crash], max_parallel=2, on_error=give_up)
+    with pytest.raises(KeyError) as caught:
+        await client_for(model, loop).complete("Hi")
+    results = [m.text for m in caught.value.new_messages if m.role == "tool"]
+    assert results[0] == "18 in Paris"
+    assert ["may have run" in text for text in results[1:]] == [True, True, False]
+    assert weather.runs == ["Paris"]
+
+
+async def test_another_conversations_turns_dont_join_this_ones(weather):
+    async def sub_agent():
+        await client_for(Simulator(PARIS, fail(401)), ToolLoop([weather])).complete("Hi")
+
+    def give_up(made, error):
+        raise error
+
+    with pytest.raises(AuthenticationError) as caught:
+        await result_of(sub_agent, on_error=give_up)
+    assert [m.role for m in caught.value.new_messages] == ["assistant", "tool"]
+
+
+async def test_max_parallel_bounds_a_turn():
+    running, peaks = set(), []
+
+    async def work(n: int) -> int:
+        running.add(n)
+        await asyncio.sleep(0)
+        peaks.append(len(running))
+        running.remove(n)
+        return n
+
+    model = Simulator(sum((call("work", n=n) for n in range(1, 9)), call("work", n=0)), "Done.")
+    await client_for(model, ToolLoop([work], max_parallel=3)).complete("Hi")
+    assert (max(peaks), len(peaks)) == (3, 9)
+
+
+async def test_every_call_gets_a_span_that_says_why_it_didnt_run(weather):
+    spans = []
+
+    class Recorder(Observer):
+        def tool_span(self, made, not_run=None):
+            spans.append(not_run)
+            return nullcontext(lambda result: None)
+
+    async def observed(request, call_next):
+        return await call_next(request.replace(observer=Recorder()))
+
+    observed.place = "call"
+    verdicts = {"Paris": True, "Oslo": False, "Rome": Defer()}
+    loop = ToolLoop([weather], approve=lambda made, request: verdicts[made.arguments["city"]])
+    turn = sum((call("weather", city=city) for city in (5, *verdicts)), call("news"))
+    await client_for(Simulator(turn), loop, observed).complete("Hi")
+    assert spans == ["unknown_tool", "invalid", "denied", "deferred", None]

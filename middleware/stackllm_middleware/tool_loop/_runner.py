@@ -1,87 +1,178 @@
-"""Running one tool call, so that whatever happens the model gets a result that it can act on."""
+"""Answering one turn's tool calls: check, approve, run, and keep every result."""
 
 import asyncio
-import contextvars
-import inspect
-from collections.abc import AsyncIterator, Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+import logging
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from pydantic_core import to_json
-
 from stackllm import (
-    DocumentBlock,
+    Defer,
+    Deny,
     FunctionTool,
-    ImageBlock,
+    Message,
     Request,
-    TextBlock,
     ToolCall,
+    ToolError,
     ToolMessage,
+    ToolResult,
 )
 
-_BLOCKS = (TextBlock, ImageBlock, DocumentBlock)
+from ._approval import Verdict, as_verdict
+from ._callbacks import invoke, isolated
+from ._results import error_result, result_of
+
+Approval = Callable[[ToolCall, Request], Verdict | Awaitable[Verdict]]
+OnError = Callable[[ToolCall, BaseException], str | Awaitable[str]]
+_Plan = Callable[[], Any] | ToolMessage | Defer
+"""The bound function to run, the result of a call that won't run, or a deferral."""
+
+_log = logging.getLogger("stackllm")
 
 
-def refusal(call: ToolCall, reason: str) -> ToolMessage:
-    readable = reason.encode(errors="backslashreplace").decode()
-    return ToolMessage(tool_call_id=call.id, content=readable, is_error=True)
+@dataclass(frozen=True)
+class Runner:
+    """A loop's tools and settings, for the length of one model call."""
+
+    tools: Mapping[str, FunctionTool]
+    approve: Approval | None
+    on_error: OnError | None
+    max_parallel: int
+
+    async def answer(
+        self,
+        calls: Sequence[ToolCall],
+        request: Request,
+        done: list[Message],
+        *,
+        resuming: bool = False,
+    ) -> list[ToolCall]:
+        """Append the calls' results to `done`, in order, and return the calls that were deferred.
+
+        After an exception every call has a result, so that the history can be sent again.
+        """
+        results: dict[str, ToolMessage] = {}
+        try:
+            plans = [await self._plan(call, request, resuming) for call in calls]
+            due = [(c, p) for c, p in zip(calls, plans, strict=True) if not isinstance(p, Defer)]
+            await self._run_all(due, request, results)
+        except BaseException:
+            if results or not resuming:  # otherwise the same approvals can be given again
+                for call in calls:
+                    results.setdefault(call.id, error_result(call, "The call was interrupted."))
+            raise
+        finally:
+            done += [results[call.id] for call in calls if call.id in results]
+        return [call for call in calls if call.id not in results]
+
+    async def _plan(self, call: ToolCall, request: Request, resuming: bool) -> _Plan:
+        function = await self._bind(call, request, resuming)
+        if isinstance(function, ToolMessage):
+            return function
+        verdict: Verdict = Defer() if resuming else True
+        if self.approve is not None:
+            verdict = as_verdict(await isolated(invoke(partial(self.approve, call, request))))
+        if resuming and isinstance(verdict, Defer):
+            verdict = request.approvals[call.digest]
+        if isinstance(verdict, Defer):
+            with request.observer.tool_span(call, not_run="deferred"):
+                return verdict
+        if verdict:
+            return function
+        why = f" {verdict.reason}" if isinstance(verdict, Deny) else ""
+        return _not_run(call, request, "denied", f"The call wasn't run: it was not approved.{why}")
+
+    async def _bind(
+        self, call: ToolCall, request: Request, resuming: bool
+    ) -> Callable[[], Any] | ToolMessage:
+        """The function with its arguments bound, or the result that says why it can't be run."""
+        tool = self.tools.get(call.name)
+        refuse = partial(_not_run, call, request, "invalid" if tool else "unknown_tool")
+        if call.problem or call.arguments is None:
+            return refuse(f"The call wasn't run: {call.problem or 'it was cut off'}")
+        if request.tool_choice == "none" and not resuming:  # some servers ignore the choice
+            return refuse("The call wasn't run: answer without using tools.")
+        if tool is None:
+            return refuse(f"There is no such tool; the tools are {list(self.tools)}")
+        try:
+            return tool.bind(call.arguments, request, call)
+        except Exception as error:  # the tool's own validators may raise anything
+            reason = f"The call wasn't run: its arguments are wrong: {error}"
+            if not isinstance(error, ValueError):
+                reason = await self._explain(call, error, reason)
+            return refuse(reason)
+
+    async def _run_all(
+        self,
+        plans: Sequence[tuple[ToolCall, Callable[[], Any] | ToolMessage]],
+        request: Request,
+        results: dict[str, ToolMessage],
+    ) -> None:
+        """Fill in `results`, and emit them in order. The first exception cancels the rest."""
+        slots = asyncio.Semaphore(self.max_parallel)
+        failure: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
+
+        async def settle(call: ToolCall, plan: Callable[[], Any] | ToolMessage) -> None:
+            if isinstance(plan, ToolMessage):
+                results[call.id] = plan
+                return
+            async with slots:
+                if failure.done():
+                    return
+                results[call.id] = error_result(call, "The call was interrupted, and may have run.")
+                try:
+                    results[call.id] = await self._run(call, plan, request)
+                except BaseException as error:
+                    if not failure.done():
+                        failure.set_result(error)
+
+        tasks = [asyncio.create_task(settle(call, plan)) for call, plan in plans]
+        try:
+            for (call, _), task in zip(plans, tasks, strict=True):
+                # Awaiting the task itself would let a tool swallow our cancellation.
+                await asyncio.wait([task, failure], return_when=asyncio.FIRST_COMPLETED)
+                if failure.done():
+                    raise failure.result()
+                if request.on_event:
+                    await request.on_event(ToolResult(call, results[call.id]))
+        finally:
+            if running := [task for task in tasks if task.cancel()]:
+                await asyncio.wait(running)
+
+    async def _run(
+        self, call: ToolCall, function: Callable[[], Any], request: Request
+    ) -> ToolMessage:
+        try:
+            with request.observer.tool_span(call) as record:
+                result = result_of(call, await invoke(function))
+                record(result)
+                return result
+        except (Exception, asyncio.CancelledError) as error:
+            task = asyncio.current_task()
+            if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
+                raise  # otherwise only something inside the tool was cancelled
+            default = f"{type(error).__name__}: {error}"
+            return error_result(call, await self._explain(call, error, default))
+
+    async def _explain(self, call: ToolCall, error: BaseException, default: str) -> str:
+        """Log a tool's crash, and return what the model is told about it."""
+        if isinstance(error, ToolError):
+            return str(error)
+        _log.error("tool %r failed in call %r", call.name, call.id, exc_info=error)
+        if self.on_error is None:
+            return default
+        text = await isolated(invoke(partial(self.on_error, call, error)))
+        if not isinstance(text, str):
+            raise TypeError(
+                "ToolLoop's on_error must return the text for the model, or raise; "
+                f"it returned {type(text).__name__}"
+            )
+        return text
 
 
-def prepare(
-    tool: FunctionTool, call: ToolCall, request: Request
-) -> Callable[[], Any] | ToolMessage:
-    """The function with its arguments bound, or the result that says why they don't fit."""
-    try:
-        return tool.bind(call.arguments or {}, request)
-    except Exception as error:  # a validator of the tool's own may raise anything
-        return refusal(call, f"The call wasn't run: its arguments are wrong: {error}")
-
-
-async def run(call: ToolCall, function: Callable[[], Any], request: Request) -> ToolMessage:
-    try:
-        with request.observer.tool_span(call) as record:
-            result = ToolMessage(tool_call_id=call.id, content=_content(await invoke(function)))
-            record(result)
-            return result
-    except (Exception, asyncio.CancelledError) as error:
-        task = asyncio.current_task()
-        if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
-            raise  # otherwise only something inside the tool was cancelled
-        return refusal(call, f"{type(error).__name__}: {error}")
-
-
-async def invoke(function: Callable[[], Any]) -> Any:
-    """Await an async function, and run a plain one where it can't block the event loop."""
-    if inspect.iscoroutinefunction(function):
-        return await function()
-    # A thread of its own: the loop's shared pool is small, and name look-ups queue there too.
-    executor = ThreadPoolExecutor(1, "stackllm-tool")
-    try:
-        running = executor.submit(contextvars.copy_context().run, _in_thread, function)
-        result = await asyncio.wrap_future(running)
-    finally:
-        executor.shutdown(wait=False)
-    if isinstance(result, AsyncIterator):
-        return [item async for item in result]
-    return await result if inspect.isawaitable(result) else result
-
-
-def _in_thread(function: Callable[[], Any]) -> Any:
-    try:
-        result = function()
-        return list(result) if isinstance(result, Iterator) else result  # a generator's body blocks
-    except StopIteration as error:  # a future can't hold one, and would never finish
-        raise RuntimeError("the function raised StopIteration") from error
-
-
-def _content(value: Any) -> Any:
-    if isinstance(value, _BLOCKS):
-        return [value]
-    if isinstance(value, list | tuple) and any(isinstance(item, _BLOCKS) for item in value):
-        return [
-            item if isinstance(item, _BLOCKS) else _content(item) for item in value if item != ""
-        ]
-    if isinstance(value, str):
-        value.encode()  # a lone surrogate should fail this call, not the next request
-        return value
-    return to_json(value, fallback=str, inf_nan_mode="strings").decode()
+def _not_run(call: ToolCall, request: Request, outcome: str, reason: str) -> ToolMessage:
+    result = error_result(call, reason)
+    with request.observer.tool_span(call, not_run=outcome) as record:
+        record(result)
+    return result
