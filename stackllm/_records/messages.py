@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator
 from .blocks import OpaqueBlock, RedactedThinkingBlock, TextBlock, ThinkingBlock, ToolCall
 from .errors import InvalidRequestError
 from .media import DocumentBlock, ImageBlock
-from .record import CacheHint, Record
+from .record import CacheHint, Items, Record
 
 UserBlock = TextBlock | ImageBlock | DocumentBlock | OpaqueBlock
 AssistantBlock = TextBlock | ThinkingBlock | RedactedThinkingBlock | ToolCall | OpaqueBlock
@@ -51,10 +51,60 @@ def _text(content: str | Sequence[UserBlock | AssistantBlock]) -> str:
     return "".join([block.text for block in content if block.type == "text"])
 
 
+def _system_block(item: Any, where: str) -> TextBlock:
+    kind = item.get("type") if isinstance(item, Mapping) else getattr(item, "type", None)
+    if kind not in ("text", None):
+        raise ValueError(f"{where} is of type {kind!r}, but a system message holds only text")
+    return TextBlock.parse(item, where)
+
+
 class SystemMessage(Record):
+    """Instructions. Text blocks given as `content` are joined, with a blank line between them."""
+
     role: Literal["system"] = "system"
     content: str
     cache: CacheHint = False
+    name: str | None = None
+    """The speaker's name. Only the Chat Completions format has a place for it."""
+    sections: Items[TextBlock] = Field(default=(), repr=False)
+    """The blocks that `content` was joined from, kept only if a cache hint lies between them."""
+
+    if TYPE_CHECKING:
+
+        def __init__(
+            self, *, content: _Given[TextBlock], cache: CacheHint = False, name: str | None = None
+        ) -> None: ...
+
+    @model_validator(mode="before")
+    @classmethod
+    def _join_blocks(cls, given: Any) -> Any:
+        if not isinstance(given, Mapping) or not isinstance(given.get("content"), list | tuple):
+            return given
+        try:
+            items = enumerate(_strings_as_blocks(given["content"]))
+            blocks = [_system_block(item, f"content[{index}]") for index, item in items]
+        except InvalidRequestError as error:
+            raise ValueError(str(error)) from None
+        blocks = [block for block in blocks if block.text.strip()]
+        return {
+            **given,
+            "content": "\n\n".join(block.text for block in blocks),
+            "cache": given.get("cache") or (blocks[-1].cache if blocks else False),
+            "sections": blocks if any(block.cache for block in blocks[:-1]) else (),
+        }
+
+    def replace(self, **changes: Any) -> Self:
+        if "content" in changes:
+            changes.setdefault("sections", ())
+        return super().replace(**changes)
+
+    def split(self) -> tuple["SystemMessage", ...]:
+        """The same text as messages that each have at most one cache hint, at their end."""
+        if not self.sections:
+            return (self,)
+        *first, last = self.sections
+        parts = [self.replace(content=block.text, cache=block.cache) for block in first]
+        return (*parts, self.replace(content=last.text))
 
     @property
     def blocks(self) -> tuple[TextBlock, ...]:
@@ -81,10 +131,14 @@ class _Input(Record):
 
 class UserMessage(_Input):
     role: Literal["user"] = "user"
+    name: str | None = None
+    """The speaker's name. Only the Chat Completions format has a place for it."""
 
     if TYPE_CHECKING:  # what the validators take is wider than what the fields hold
 
-        def __init__(self, *, content: _Given[UserBlock], cache: CacheHint = False) -> None: ...
+        def __init__(
+            self, *, content: _Given[UserBlock], cache: CacheHint = False, name: str | None = None
+        ) -> None: ...
 
 
 class ToolMessage(_Input):
@@ -118,6 +172,13 @@ class AssistantMessage(Record):
     content: Content[AssistantBlock] = ""
     origin: str | None = None
     """The name of the provider that produced the turn. Others get only its text and calls."""
+    wire_format: str | None = None
+    """The format that the turn arrived in, where `origin` doesn't imply it.
+
+    Opaque blocks and unknown fields are sent to no other format.
+    """
+    name: str | None = None
+    """The speaker's name. Only the Chat Completions format has a place for it."""
     reasoning: str | None = None
     """Reasoning that an OpenAI-compatible server sent beside the content."""
     cache: CacheHint = False
@@ -131,6 +192,8 @@ class AssistantMessage(Record):
             content: _Given[AssistantBlock] | None = "",
             tool_calls: Sequence[ToolCall | Mapping[str, Any]] | None = None,
             origin: str | None = None,
+            wire_format: str | None = None,
+            name: str | None = None,
             reasoning: str | None = None,
             cache: CacheHint = False,
             extras: Mapping[str, Any] = ...,

@@ -11,6 +11,7 @@ from stackllm import (
     Message,
     Request,
     Response,
+    SystemMessage,
     TextBlock,
     ThinkingBlock,
     Tokens,
@@ -98,7 +99,7 @@ def test_strings_and_dicts_stand_for_records():
         ({"role": "user", "content": [{"type": "text", "text": 5}]}, "content[0].text: Input"),
         ({"role": "user", "content": ["a", {"type": "image"}]}, "content[1].source: Field"),
         ({"role": "user", "content": [{"type": "thinking", "text": "x"}]}, "content[0]: Input tag"),
-        ({"role": "system", "content": [{"type": "text", "text": "x"}]}, "messages[1].content"),
+        ({"role": "system", "content": [{"type": "image"}]}, "content[0] is of type 'image'"),
         ({"role": "tool", "content": "x"}, "messages[1].tool_call_id: Field required"),
         ({"role": "assistant", "tool_calls": [{"name": "f"}]}, "tool_calls[0].id: Field required"),
         ({"role": "assistant", "tool_calls": "f"}, "messages[1]: tool_calls must be a list"),
@@ -143,3 +144,16 @@ def test_unknown_token_counts_stay_unknown_until_one_is_known():
     assert Tokens() + Tokens() == Tokens(None, None)
     assert Tokens(3, None, cache_read=2) + Tokens(None, None) == Tokens(3, None, cache_read=2)
     assert Tokens(3, None).total == 3
+
+
+def test_a_system_message_joins_text_blocks_and_keeps_their_cache_hints():
+    joined = SystemMessage(content=["Rules", {"type": "text", "text": "More", "cache": True}])
+    assert joined == SystemMessage(content="Rules\n\nMore", cache=True)
+    hinted = SystemMessage(content=[TextBlock(text="Rules", cache="1h"), TextBlock(text="Today")])
+    assert hinted.content == "Rules\n\nToday"
+    assert hinted.split() == (
+        SystemMessage(content="Rules", cache="1h"),
+        SystemMessage(content="Today"),
+    )
+    assert parse([hinted.to_dict()]) == (hinted,)
+    assert hinted.replace(content="New").split() == (SystemMessage(content="New"),)
