@@ -21,48 +21,48 @@ OPTIONS = {
 PINNED = {
     (Anthropic, "keyed"): (
         "bfbe3b3c28764d1a08f7e5ff1ffcdc55",
-        "eccd803fdc2672106027a03244f9598d01767ac78dcacaa2914e0911f0316ed7",
-        "48a38a9d4a6d78de942ec5ae903c69459e2965642d12375ac7687ec25b0ee1cd",
+        "f65267a5756eeb88564c0b0766c50f24627065231bff13f5f79bc604587ea1cf",
+        "36dee51257dc4cbda41e5bf6b915d0dc6de9ed4c650569439190cb7d05a2380d",
     ),
     (Anthropic, "keyless"): (
         "1ccb3794fb5535d1a12d0d1c8e79619f",
-        "7c3487dc0aa8eaed1eb99e5cff5ee67a999ab1fe9479b3b3a9fc15819ce1acdf",
-        "1fd1ccf2745ae3125476e73580e2254f5aa70a8920d49f4615bd8a23f3c4ffed",
+        "5e636be0beb527189d1ec78da24967afa41826397326340a960dc60aaa9d8a6f",
+        "5f22c5837eeb399cefe165acd0faabd13588c171921d026e8ce009cd5d3d69e7",
     ),
     (Anthropic, "gateway"): (
         "4a84f970ca73197325b8e1a16f02f409",
-        "09b37159dbff5b4b3acc199bf1b1de366cf70193ccacbdd4d537220ce33b9db6",
-        "50fa1b0888d1e6513775879845637ea61816e257578b4ac14a241b5df291ea0e",
+        "d253e9f7d49bfb0cd7905df0510490ba8ba22e05b31f9728369ed0a65b14804a",
+        "b65657d0b70f54cb1236e39033d43aa92cc0ad4932bc4f91bb944a93487d76f7",
     ),
     (OpenAI, "keyed"): (
         "3eba62831876db9509071d55ddc6d085",
-        "6cdd293fa4ed4d3c6871f916bb8e6acf02ff79ac0ecc801d904b5e723b6b040f",
-        "9b28710d9668d4b9b74874043c51379f38d3699558444246e60d069278b434eb",
+        "ffaa6551d763be040171c93991c92221b725f941442784b13b3b5e80e701e80a",
+        "8a1131427b0b11fc6bf0034a11c0aca0b923ac68da3850178042217c9e113b3a",
     ),
     (OpenAI, "keyless"): (
         "83c89693016feae9310d5de03ee3b596",
-        "b2153c734e85b4b5f9ad1183475458c7faa3b57de02c003f64020280fdfd8469",
-        "b97609f6170b3e54bb72d3b633f7443ba31eed6a4a67bbcca57896911e274d39",
+        "6904212d1135b43e8856b838e257361dbf7a1c297fe290de60657749f3be5ecf",
+        "64741bcadc18a15cccfbea893f97ff1224ccb46cf4ed26356a20a65bfcdfd4c8",
     ),
     (OpenAI, "gateway"): (
         "70305e5729d1e77aa6dbd909ebee3f9d",
-        "f94ec897a7d87b2009f06f234a62714cb2aec24ab868574ba2fa9c93d02fba93",
-        "752afb7cd7a1b7dabce9accb4a65c28355893459623ddc0c09d1ec83a1fdb881",
+        "14c3fd8be326878fa0d218c32ad4d85e09d0e813e7dc97e9c5dc46341e51ce6c",
+        "d7a5499abe7e38e23ebd284bdd1e284a3e89bde0d56b4deaef0f60c09767f6b2",
     ),
     (Gemini, "keyed"): (
         "5a10ebf4dda5475ae365b09ca80388af",
-        "e8debf51a81d17e9f9013265b82320ad011b1f143bf515ec7a705bac68780302",
-        "ad7cc825dcdda02b2683be155572d2cacdf034727ecb9701f2e783d46083e8e7",
+        "b713e9f90245f2fcdd014d90dca977db7a47c346a3c25190010e496216756d23",
+        "e65d2871988f5176fa39041ea10efc53e691d8360007c26c61657f6e2a027582",
     ),
     (Gemini, "keyless"): (
         "2ec6dfe539a1187c6204a2054535cae4",
-        "57c3a944380f67706372988770d4f1899ce5fd6ac7a8d71dad873012de6e559c",
-        "1d99b93d4eae5356fa64ea0c2a519e76bc9287e985a93acca474c2024ca5530b",
+        "9677227bf2d47ba99b3a58a4d26ad2ee7c19d448f9d3cf9d3ac778e2d1eff355",
+        "6561e0d7e519c6fd6262a5fadb43b9e27f98465d013682e4c5282997d419b7ec",
     ),
     (Gemini, "gateway"): (
         "b507bc2c31b74080a111d127887a7d2e",
-        "5e2ea1af1ba186554bd4b5aeedd72354db76c14824ba294380792fe13b2a8e0c",
-        "2b42ee30ff38f0f1947c0ae4489a4fbea860f44428628ba323f4310d55e47a17",
+        "416dce265f9e8792f64e1b8152447ada3dc4416a3b02d081c114a64b77de6795",
+        "da8f129b9f085b9ef15271c52f334944f4825379849a4b1c428ed512e3baa396",
     ),
 }
 
@@ -73,7 +73,7 @@ def test_keys_and_fingerprints_keep_their_values(vendor, options):
     request = Request(
         provider,
         [SystemMessage(content="Be brief."), UserMessage(content="Zürich?")],
-        [Tool(name="t", description="d", parameters={"type": "object"})],
+        [Tool(name="t", description="d", parameters={"type": "object", "properties": {}})],
         {"max_tokens": 9, "temperature": 0.5},
     )
     tenants = request.replace(headers={"authorization": "Bearer other"})
