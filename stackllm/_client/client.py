@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import inspect
+import os
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack
-from typing import Any, NoReturn, Self, Unpack
+from typing import TYPE_CHECKING, Any, NoReturn, Self, Unpack
 
 from .._chain import Layer, compose
 from .._records.approval import Approvals
@@ -24,8 +25,11 @@ from .explain import explain
 from .keywords import unknown_keyword
 from .map_runner import MapRunner, map_in_order
 from .progress import Progress
-from .row_arguments import Input, Outcome
+from .row_arguments import Id, Input, Outcome, as_pairs
 from .stream import Stream
+
+if TYPE_CHECKING:
+    from .bulk.job import BulkJob
 
 _MOST_NAMED_PROVIDERS = 256
 """A gateway may pass on any model string that its users send, so they aren't all kept."""
@@ -133,6 +137,24 @@ class Client:
         """
         return map_in_order(MapRunner(self.complete, inputs, concurrency, shared), inputs, progress)
 
+    def bulk(
+        self,
+        rows: Mapping[Id, Input] | Iterable[tuple[Id, Input]] | AsyncIterable[tuple[Id, Input]],
+        *,
+        checkpoint: str | os.PathLike[str],
+        concurrency: int = 16,
+        progress: Progress = False,
+        **shared: Any,
+    ) -> AsyncGenerator[tuple[Id, Outcome]]:
+        """Yield `(id, outcome)` as each row finishes, in a job that can be run again after a crash.
+
+        Inputs, `shared` and `progress` are as for `map()`. Each reply is in `checkpoint`, a SQLite
+        file, before it is yielded. A later run yields it from there, unless the row's request has
+        changed. An error that would fail every row, such as a bad key, is raised.
+        """
+        job = self._bulk_job(checkpoint, concurrency, shared)
+        return job.run_reporting(as_pairs(rows), progress)
+
     async def ready(self) -> None:
         """Probe the provider cheaply, and raise what a call would. It passes through no layer."""
         await self.provider.ready()
@@ -208,6 +230,16 @@ class Client:
         if isinstance(tap, Tap) and not tap.emitted:  # a layer answered by itself
             await replay(response, tap)
         return response
+
+    def _bulk_job(
+        self, checkpoint: str | os.PathLike[str], concurrency: int, shared: Mapping[str, Any]
+    ) -> BulkJob:
+        with ForkGuard():  # imported late, so that other programs don't load sqlite3
+            from .bulk.job import BulkJob
+            from .bulk.rows import RowReader
+
+        reader = RowReader(self._request, self.layers, shared)
+        return BulkJob(reader, self._send, checkpoint, concurrency)
 
     def _provider_for(
         self, given: Provider | str | None, model: str | None, timeout: float | None

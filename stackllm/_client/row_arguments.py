@@ -1,7 +1,7 @@
 """The arguments of one call among many: its own input, over those that all the calls share."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from .._records.config import DECLARED, parse_config
 from .._records.errors import InvalidRequestError
@@ -11,6 +11,7 @@ from .._records.response import Response
 Input = Messages | Mapping[str, Any]
 """A call's messages, or a dict of `complete()`'s arguments."""
 Outcome = Response | Exception
+Id = TypeVar("Id")
 
 
 class SharedArguments:
@@ -27,6 +28,11 @@ class SharedArguments:
                 merged[name] = {**(shared.get(name) or {}), **(own.get(name) or {})}
         merged["messages"] = parse_messages(merged["messages"])
         return merged
+
+
+def as_pairs(rows: Any) -> Any:
+    """A mapping's `(id, input)` pairs. Any other `rows` are pairs already."""
+    return rows.items() if isinstance(rows, Mapping) else rows
 
 
 def _snapshot(arguments: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import inspect
+import os
 import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import closing
 from typing import Any, Self, Unpack
 
 from .._chain import Layer
@@ -17,11 +19,11 @@ from .._records.tools import ToolChoice, Tools
 from .._stack import Stack
 from ..providers import Provider
 from .background_loop import Job, cancel_all
-from .caller_thread import run_calling_back
+from .caller_thread import iterate, run_calling_back
 from .client import CallOptions, Client, refuse_new_layers
 from .map_runner import MapRunner
 from .progress import Progress, reporter
-from .row_arguments import Input, Outcome
+from .row_arguments import Id, Input, Outcome, as_pairs
 from .sync_stream import SyncStream
 
 
@@ -118,6 +120,22 @@ class SyncClient:
         finally:
             # The last first, or each cancellation would free a slot for the next call to start.
             cancel_all([*reversed(pending)])
+
+    def bulk(
+        self,
+        rows: Mapping[Id, Input] | Iterable[tuple[Id, Input]],
+        *,
+        checkpoint: str | os.PathLike[str],
+        concurrency: int = 16,
+        progress: Progress = False,
+        **shared: Any,
+    ) -> Generator[tuple[Id, Outcome]]:
+        """See `Client.bulk`. Rows are read in this thread, so a database cursor will do."""
+        job = self._client._bulk_job(checkpoint, concurrency, shared)
+        with reporter(progress, rows) as report, closing(iterate(job.run, as_pairs(rows))) as done:
+            for id, outcome in done:
+                report(outcome)
+                yield id, outcome
 
     def ready(self) -> None:
         Job(self._client.ready()).result()

@@ -1,4 +1,4 @@
-"""What both transports decide alike: whom to trust, and which proxy to go through."""
+"""What both transports share: which certificates to trust, and which proxy to use."""
 
 import os
 import ssl
@@ -54,7 +54,7 @@ class Transport(httpx.AsyncBaseTransport):
 
     @cached_property
     def _unused(self) -> ssl.SSLContext:
-        """Trusts nobody, and so is quick to make: for connections that have no TLS."""
+        """A context with no certificates, which is quick to make, for connections without TLS."""
         return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
@@ -68,7 +68,7 @@ def _from_variables(url: httpx.URL) -> str:
 
 
 def _scheme_of(proxy: str) -> str | None:
-    """None for a malformed URL."""
+    """The proxy URL's scheme, or None if the URL is malformed."""
     try:
         parts = urlsplit(proxy)
         return parts.scheme if parts.hostname and parts.port != 0 and proxy.isprintable() else None

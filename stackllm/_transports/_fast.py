@@ -34,7 +34,7 @@ _AS_HTTPX: tuple[tuple[type[Exception], type[httpx.TransportError]], ...] = (
 
 class _Response(aiohttp.ClientResponse):
     def close(self) -> None:
-        # A graceful close waits for unsent bytes and for TLS's farewell, and so keeps the socket
+        # A graceful close waits for unsent bytes and for the TLS shutdown, and so keeps the socket
         # open for as long as a stalled server likes.
         if self.connection and self.connection.transport:
             self.connection.transport.abort()
@@ -45,6 +45,7 @@ class _Pool:
     """One loop's session. Closing it waits for the calls that are still using it."""
 
     def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
         self.session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS),
             cookie_jar=aiohttp.DummyCookieJar(),
@@ -60,6 +61,13 @@ class _Pool:
         self.users -= 1
         if not self.users:
             await self.session.close()
+
+    def __del__(self) -> None:
+        # A loop that is closed without shutting down, as in a loop per job, never calls leave().
+        # With no loop, closing the session waits for nothing, and spares the log two errors a job.
+        if self._loop.is_closed() and not self.session.closed:
+            with contextlib.suppress(StopIteration):
+                self.session.close().send(None)
 
 
 class FastTransport(Transport):
@@ -145,11 +153,11 @@ class _Body(httpx.AsyncByteStream):
             self._pool = None
             if self._protocol is not None and (closed := self._protocol.closed):
                 closed.remove_done_callback(self._wake)
-            self._response.close()  # a connection that was read to its end has gone back already
+            self._response.close()  # a connection that was read to its end is already in the pool
             await pool.leave()
 
     def _watch(self, closed: asyncio.Future[None] | None) -> None:
-        """After a malformed chunk aiohttp hangs up and stops its timer, but tells no reader."""
+        """Wake the reader at a malformed chunk: aiohttp closes the connection without doing so."""
         if closed is None:
             self._wake()
         else:
@@ -164,7 +172,7 @@ class _Body(httpx.AsyncByteStream):
 
 
 def _mark_as_seen(closed: asyncio.Future[None]) -> None:
-    """Or asyncio would log an idle connection's reset as an error that nobody looked at."""
+    """Retrieve the exception, so that asyncio doesn't log an idle connection's reset."""
     if not closed.cancelled():
         closed.exception()
 

@@ -5,6 +5,8 @@ concurrency. Taking the last-used of many small pools is constant, and since eac
 own transport, respx intercepts it.
 """
 
+import asyncio
+import contextvars
 import os
 import time
 from collections import deque
@@ -19,6 +21,8 @@ from .._util.loop_local import LoopLocal
 from ._base import KEEP_ALIVE_SECONDS, Transport
 
 _ONE = httpx.Limits(max_connections=1, keepalive_expiry=KEEP_ALIVE_SECONDS)
+_SWEEP_SECONDS = 1.0
+"""The least time between two sweeps, so that a burst's connections are closed together."""
 _Origin = tuple[str, bytes]
 
 
@@ -26,8 +30,40 @@ _Origin = tuple[str, bytes]
 class _Host:
     proxy: str | None
     idle: deque[tuple[float, httpx.AsyncHTTPTransport]] = field(default_factory=deque)
-    """With the time of its last use, the oldest first."""
+    """Idle connections, each with the time of its last use, the oldest first."""
     closed: bool = False
+    _timer: asyncio.TimerHandle | None = None
+    _closing: set[asyncio.Task[None]] = field(default_factory=set)
+
+    def keep(self, connection: httpx.AsyncHTTPTransport) -> None:
+        """Hold an idle connection, and close it if no call takes it in time."""
+        self.idle.append((time.monotonic(), connection))
+        if self._timer is None:
+            self._close_expired_later()
+
+    async def aclose(self) -> None:
+        self.closed = True
+        if self._timer is not None:
+            self._timer.cancel()
+        while self.idle:
+            await self.idle.pop()[1].aclose()
+        await asyncio.gather(*self._closing, return_exceptions=True)
+
+    def _close_expired_later(self) -> None:
+        delay = max(self.idle[0][0] + KEEP_ALIVE_SECONDS - time.monotonic(), _SWEEP_SECONDS)
+        # An empty context, or the timer would keep the current call's span alive.
+        self._timer = asyncio.get_running_loop().call_later(
+            delay, self._close_expired, context=contextvars.Context()
+        )
+
+    def _close_expired(self) -> None:
+        self._timer = None
+        while self.idle and self.idle[0][0] <= time.monotonic() - KEEP_ALIVE_SECONDS:
+            task = asyncio.create_task(self.idle.popleft()[1].aclose())
+            self._closing.add(task)
+            task.add_done_callback(self._closing.discard)
+        if self.idle:
+            self._close_expired_later()
 
 
 class PooledTransport(Transport):
@@ -44,8 +80,6 @@ class PooledTransport(Transport):
         origin = (url.scheme, url.netloc)
         if (host := hosts.get(origin)) is None:
             host = hosts[origin] = _Host(self._proxy_for(url))
-        while host.idle and host.idle[0][0] < time.monotonic() - KEEP_ALIVE_SECONDS:
-            await host.idle.popleft()[1].aclose()
         connection = host.idle.pop()[1] if host.idle else self._connection(url, host.proxy)
         if url.scheme == "https" or host.proxy:
             request.extensions["trace"] = _HandshakeGuard(request.extensions.get("trace"))
@@ -119,13 +153,11 @@ class _Lease(httpx.AsyncByteStream):
             reusable = self._finished and not self._host.closed
         finally:
             if reusable:
-                self._host.idle.append((time.monotonic(), self._connection))
+                self._host.keep(self._connection)
             else:
                 await self._connection.aclose()
 
 
 async def _close_all(hosts: dict[_Origin, _Host]) -> None:
     for host in list(hosts.values()):
-        host.closed = True
-        while host.idle:
-            await host.idle.pop()[1].aclose()
+        await host.aclose()

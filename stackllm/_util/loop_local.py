@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import threading
 import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import Any, Generic, TypeVar
@@ -9,6 +10,8 @@ from typing import Any, Generic, TypeVar
 _T = TypeVar("_T")
 _Key = tuple[int, asyncio.AbstractEventLoop]
 _inherited: list[object] = []
+_STOPPED_LOOPS_KEPT = 4
+"""So that a thread which alternates between a few loops keeps their connections."""
 
 
 class LoopLocal(Generic[_T]):
@@ -23,19 +26,17 @@ class LoopLocal(Generic[_T]):
         self._create = create
         self._close = close
         # A child keeps its parent's entries, unused: closing them would close the parent's.
-        self._held: dict[_Key, tuple[_T, AsyncGenerator[None]]] = {}
-        # Dropped from here, a resource is closed by its loop. As part of a garbage cycle it would
-        # be finalised first, still open.
+        self._held: dict[_Key, tuple[_T, AsyncGenerator[None], int]] = {}
+        # The finalizer keeps the resources out of any garbage cycle, in which they would be
+        # finalised while still open. When it drops them, their loops close them.
         weakref.finalize(self, _drop, self._held).atexit = False
 
     async def get(self) -> _T:
         key = (os.getpid(), asyncio.get_running_loop())
         if (held := self._held.get(key)) is None:
-            for pid, loop in list(self._held):
-                if pid == key[0] and loop.is_closed():
-                    self._held.pop((pid, loop), None)
+            self._forget_finished_loops()
             resource = self._create()
-            held = self._held[key] = resource, _hold(resource, self._close)
+            held = self._held[key] = resource, _hold(resource, self._close), threading.get_ident()
             await anext(held[1])
         return held[0]
 
@@ -43,6 +44,23 @@ class LoopLocal(Generic[_T]):
         """Close the running loop's resource. The next `get()` makes a new one."""
         if held := self._held.pop((os.getpid(), asyncio.get_running_loop()), None):
             await held[1].aclose()
+
+    def _forget_finished_loops(self) -> None:
+        """Drop the resources of loops that are closed, or seem to have been left unclosed.
+
+        Code that makes a loop per job often never closes it, and our reference would keep it
+        alive. A stopped loop counts as left once its thread has ended or moved on to another.
+        """
+        other_threads = {thread.ident for thread in threading.enumerate()} - {threading.get_ident()}
+        closed, left = [], []
+        for key, (_, _, thread) in self._held.copy().items():
+            pid, loop = key
+            if pid == os.getpid() and loop.is_closed():
+                closed.append(key)
+            elif pid == os.getpid() and not loop.is_running() and thread not in other_threads:
+                left.append(key)
+        for key in closed + left[:-_STOPPED_LOOPS_KEPT]:
+            self._held.pop(key, None)
 
 
 async def _hold(resource: _T, close: Callable[[_T], Awaitable[object]]) -> AsyncGenerator[None]:

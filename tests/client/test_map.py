@@ -5,11 +5,10 @@ import sqlite3
 
 import pytest
 
-from stackllm import AuthenticationError, Client, InvalidRequestError, SyncClient
+from stackllm import AuthenticationError, InvalidRequestError, SyncClient
 from stackllm.testing import Simulator, fail, forever
 from tests.calls import client_for, forever_pending
-
-each_client = pytest.mark.parametrize("kind", [Client, SyncClient])
+from tests.client.outcomes import collect, each_client
 
 
 class Echo:
@@ -26,21 +25,6 @@ class Echo:
         finally:
             self.running -= 1
         return fail(401) if received.text == "bad" else received.text
-
-
-async def collect(outcomes, into=None, limit=None):
-    into = [] if into is None else into
-    if hasattr(outcomes, "aclose"):
-        async with contextlib.aclosing(outcomes):
-            async for outcome in outcomes:
-                into.append(outcome)
-                if len(into) == limit:
-                    break
-    else:
-        with contextlib.closing(outcomes):
-            for outcome in itertools.islice(outcomes, limit):
-                into.append(outcome)
-    return into
 
 
 @each_client

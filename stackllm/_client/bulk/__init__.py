@@ -1,0 +1,1 @@
+"""Jobs of many calls that resume from a checkpoint."""

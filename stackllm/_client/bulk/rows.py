@@ -1,0 +1,72 @@
+"""Turning the caller's `(id, input)` pairs into rows that know their request and stored reply."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..._chain import Layer
+from ..._records.errors import InvalidRequestError
+from ..._records.request import Request
+from ..._records.response import Response
+from ..row_arguments import Input, Outcome, SharedArguments
+from . import stored
+from .checkpoint import Checkpoint
+
+_NOT_SETTINGS = {"messages", "system", "context", "headers"}
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    """A row that has to be sent."""
+
+    id: Any
+    stored_id: str
+    request: Request
+    digest: str
+
+    def save(self, response: Response, checkpoint: Checkpoint) -> None:
+        checkpoint.save(self.stored_id, self.digest, stored.encode_response(response))
+
+
+class RowReader:
+    """Raises at construction if the shared arguments are wrong, since every row would fail."""
+
+    def __init__(
+        self, build: Callable[..., Request], layers: Sequence[Layer], shared: Mapping[str, Any]
+    ) -> None:
+        self._build = build
+        self._layers = layers
+        self._shared = SharedArguments(shared)
+        self._shared_settings = stored.digest_settings(self._request_for("any row"), layers)
+
+    def read(self, pair: object, checkpoint: Checkpoint) -> Row | tuple[Any, Outcome]:
+        """A row to send, or the id with its outcome if that is stored or the input is invalid."""
+        if isinstance(pair, str | bytes) or not isinstance(pair, Sequence) or len(pair) != 2:
+            raise TypeError(
+                f"each row must be a pair (id, input), not {pair!r:.80}; if the inputs always "
+                "come in the same order, enumerate(inputs) will do"
+            )
+        id, item = pair
+        stored_id = stored.encode_id(id)
+        if not checkpoint.is_new_id(stored_id):
+            raise InvalidRequestError(
+                f"duplicate row id {id!r:.80}; the rows before it are in the checkpoint, "
+                "so give each row an id of its own and run again"
+            )
+        try:
+            request = self._request_for(item)
+            digest = stored.digest_request(request, self._settings_of(item, request))
+        except Exception as error:
+            return id, error
+        reply = checkpoint.load(stored_id, digest)
+        if reply is not None and (response := stored.decode_response(reply, request)):
+            return id, response
+        return Row(id, stored_id, request, digest)
+
+    def _request_for(self, item: Input) -> Request:
+        return self._build(**self._shared.merged_with(item))
+
+    def _settings_of(self, item: Input, request: Request) -> bytes:
+        if isinstance(item, Mapping) and not item.keys() <= _NOT_SETTINGS:
+            return stored.digest_settings(request, self._layers)
+        return self._shared_settings

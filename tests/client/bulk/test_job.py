@@ -1,0 +1,261 @@
+import asyncio
+import contextlib
+import itertools
+import sqlite3
+import uuid
+from decimal import Decimal
+
+import pytest
+from pydantic import BaseModel, Field, field_validator
+
+from stackllm import (
+    AllProvidersFailedError,
+    AuthenticationError,
+    BudgetExceededError,
+    InvalidModelError,
+    InvalidRequestError,
+    OpenAI,
+    SyncClient,
+    Tokens,
+    UnavailableError,
+)
+from stackllm._client.bulk import job
+from stackllm.middleware import Budget, Fallback, ToolLoop
+from stackllm.testing import Simulator, call, fail, forever
+from tests.calls import client_for, each_vendor, forever_pending, no_retries, schema_of
+from tests.client.outcomes import collect, each_client
+
+ROWS = {"a": "one", "b": "two", "c": "three"}
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "job.db"
+
+
+def echo():
+    return Simulator(forever(lambda received: received.text))
+
+
+def asked(model):
+    return sorted(received.text for received in model.calls)
+
+
+async def run(client, rows, path, **options):
+    return dict(await collect(client.bulk(rows, checkpoint=path, **options)))
+
+
+def lookup(key: str) -> str:
+    return "found"
+
+
+@each_client
+@each_vendor
+async def test_a_second_run_yields_equal_replies_and_sends_nothing(kind, vendor, path):
+    model = Simulator(forever(lambda r: "Done." if r.tool_results else call("lookup", key=r.text)))
+    client = client_for(model, ToolLoop([lookup]), kind=kind, vendor=vendor)
+    first = await run(client, ROWS, path)
+    assert {id: len(reply.new_messages) for id, reply in first.items()} == dict.fromkeys(ROWS, 3)
+    assert await run(client, iter(ROWS.items()), path) == first
+    assert len(model.calls) == 6
+    assert [file.name for file in path.parent.iterdir()] == ["job.db"]
+
+
+async def test_only_failed_new_and_changed_rows_are_asked_again(path):
+    flaky = Simulator(forever(lambda r: fail(503) if r.text == "two" else r.text))
+    first = await run(client_for(flaky, no_retries()), ROWS | {"bad": None}, path)
+    assert (type(first["b"]), type(first["bad"])) == (UnavailableError, InvalidRequestError)
+    model = echo()
+    second = await run(client_for(model), ROWS | {"c": "3", "d": "four"}, path)
+    assert asked(model) == ["3", "four", "two"]
+    assert [second[id].text for id in "abcd"] == ["one", "two", "3", "four"]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"model": "another"},
+        {"system": "Be brief."},
+        {"temperature": 0},
+        {"config": {"top_k": 1}},
+        {"tools": [lookup]},
+        {"response_schema": schema_of(a="string")},
+    ],
+    ids=lambda change: next(iter(change)),
+)
+async def test_a_change_to_the_request_asks_again_whether_shared_or_the_rows_own(change, path):
+    model = Simulator(forever("{}"))
+    await run(client_for(model), {1: "Hi"}, path)
+    await run(client_for(model), {1: "Hi"}, path, **change)
+    assert len(model.calls) == 2
+    await run(client_for(model), {1: {"messages": "Hi", **change}}, path)
+    assert len(model.calls) == 2
+
+
+async def test_a_tool_loops_tools_count_as_part_of_the_request(path):
+    model = echo()
+    await run(client_for(model), {1: "Hi"}, path)
+    await run(client_for(model, ToolLoop([lookup])), {1: "Hi"}, path)
+    assert len(model.calls) == 2
+
+
+async def test_a_new_credential_address_header_or_mode_asks_nothing(path):
+    await run(client_for(echo(), api_key="old"), ROWS, path)
+    moved = client_for(Simulator(), api_key="new", base_url="http://127.0.0.1:1")
+    again = await run(moved, ROWS, path, headers={"x-run": "2"}, on_event=print, timeout=5)
+    assert {id: reply.text for id, reply in again.items()} == ROWS
+
+
+async def test_parsed_is_made_again_and_a_reply_that_no_longer_validates_is_asked_again(path):
+    refused = []
+
+    class Label(BaseModel):
+        name: str = Field(alias="Name")
+
+        @field_validator("name")
+        @classmethod
+        def exclaim(cls, name):
+            assert name not in refused
+            return name + "!"
+
+    client = client_for(Simulator('{"Name": "x"}', '{"Name": "y"}'))
+    for expected in ["x!", "x!"]:
+        assert (await run(client, {1: "Hi"}, path, response_schema=Label))[
+            1
+        ].parsed.name == expected
+    refused.append("x")
+    assert (await run(client, {1: "Hi"}, path, response_schema=Label))[1].parsed.name == "y!"
+
+
+async def test_ids_keep_their_type_and_any_text(path):
+    ids = [1, "1", (1, "a"), uuid.UUID(int=1), "'); drop table replies; --", "nul\0", "nul"]
+    rows, model = {id: repr(id) for id in ids}, echo()
+    for _ in range(2):
+        assert {id: r.text for id, r in (await run(client_for(model), rows, path)).items()} == rows
+    assert len(model.calls) == len(ids)
+
+
+@each_client
+async def test_one_slow_row_holds_nothing_back_and_rows_are_read_lazily(kind, path):
+    async def reply(received):
+        return await forever_pending() if received.text == "0" else received.text
+
+    taken = itertools.count()
+    rows = ((number, str(number)) for number in taken)
+    client = client_for(Simulator(forever(reply)), kind=kind)
+    done = await collect(client.bulk(rows, checkpoint=path, concurrency=2), limit=30)
+    assert [id for id, _ in done] == list(range(1, 31))
+    assert next(taken) <= 31 + 8
+
+
+@each_client
+@pytest.mark.parametrize(
+    ("status", "error"), [(401, AuthenticationError), (404, InvalidModelError)]
+)
+async def test_an_error_that_would_fail_every_row_stops_the_job(kind, status, error, path):
+    model = Simulator("One.", forever(fail(status)))
+    rows, done = enumerate(itertools.repeat("Hi")), []
+    with pytest.raises(error):
+        await collect(client_for(model, kind=kind).bulk(rows, checkpoint=path, concurrency=1), done)
+    assert ([id for id, _ in done], len(model.calls)) == ([0], 2)
+
+
+async def test_a_bad_key_doesnt_wait_for_a_call_that_hangs(path, monkeypatch):
+    async def reply(received):
+        return await forever_pending() if received.text == "one" else fail(401)
+
+    monkeypatch.setattr(job, "_GRACE_SECONDS", 0)
+    with pytest.raises(AuthenticationError):
+        await run(client_for(Simulator(forever(reply))), ROWS, path)
+
+
+async def test_bad_keys_for_every_fallback_stop_the_job(path):
+    backup = OpenAI("m", transport=Simulator(forever(fail(401))))
+    client = client_for(Simulator(forever(fail(401))), Fallback(backup, when=lambda error: True))
+    with pytest.raises(AllProvidersFailedError):
+        await run(client, ROWS, path)
+
+
+async def test_a_spent_budget_stops_the_job_after_the_calls_in_flight(path):
+    refused = asyncio.Event()
+
+    async def refuse_one(request, call_next):
+        if request.messages[0].content == "two":
+            refused.set()
+            raise BudgetExceededError("spent")
+        await refused.wait()
+        return await call_next(request)
+
+    model, done = echo(), []
+    with pytest.raises(BudgetExceededError):
+        await collect(
+            client_for(model, refuse_one).bulk(ROWS, checkpoint=path, concurrency=2), done
+        )
+    assert [id for id, _ in done] == ["a"]
+    assert asked(model) == ["one"]
+
+
+async def test_finished_rows_are_not_charged_to_a_budget_again(path):
+    await run(client_for(echo()), ROWS, path)
+    assert (await run(client_for(Simulator(), Budget(tokens=1)), ROWS, path)).keys() == ROWS.keys()
+
+
+def failing_source():
+    yield "a", "one"
+    raise OSError("disk")
+
+
+@each_client
+@pytest.mark.parametrize(
+    ("rows", "error", "message"),
+    [
+        (lambda: [("a", "one"), ("a", "two"), ("b", "x")], InvalidRequestError, "duplicate row id"),
+        (lambda: [("a", "one"), "hi"], TypeError, r"pair \(id, input\), not 'hi'"),
+        (lambda: [("a", "one"), {"id": 1, "text": 2}], TypeError, "pair"),
+        (lambda: [("a", "one"), (object(), "two")], InvalidRequestError, "same in every run"),
+        (failing_source, OSError, "disk"),
+    ],
+)
+async def test_a_bad_source_is_raised_after_the_rows_before_it(kind, rows, error, message, path):
+    model = echo()
+    for _ in range(2):
+        done = []
+        with pytest.raises(error, match=message):
+            await collect(client_for(model, kind=kind).bulk(rows(), checkpoint=path), done)
+        assert [(id, reply.text) for id, reply in done] == [("a", "one")]
+    assert asked(model) == ["one"]
+
+
+@each_client
+async def test_a_wrong_shared_argument_is_raised_before_any_file_is_made(kind, path):
+    with pytest.raises(InvalidRequestError, match="did you mean temperature"):
+        await run(client_for(Simulator(), kind=kind), ROWS, path, temprature=0)
+    assert not path.exists()
+
+
+async def test_a_layer_that_raises_cancelled_error_doesnt_pass_for_a_finished_job(path):
+    async def cancelled(request, call_next):
+        raise asyncio.CancelledError
+
+    with pytest.raises(RuntimeError, match="CancelledError"):
+        await run(client_for(Simulator(), cancelled), ROWS, path)
+
+
+async def test_a_job_that_was_left_with_break_can_be_run_again_at_once(path):
+    client = client_for(echo())
+    async for _ in client.bulk(ROWS, checkpoint=path, concurrency=1):
+        break
+    assert (await run(client, ROWS, path)).keys() == ROWS.keys()
+
+
+def test_a_database_cursor_is_read_in_its_own_thread_and_the_bar_shows_dollars(path, capsys):
+    async def price(request, call_next):
+        return (await call_next(request)).replace(tokens=Tokens(1, 1, cost=Decimal("0.25")))
+
+    client = client_for(echo(), price, kind=SyncClient)
+    for _ in range(2):
+        with contextlib.closing(sqlite3.connect(":memory:")) as database:
+            rows = database.execute("values (1, 'a'), (2, 'b'), (3, null)")
+            done = dict(client.bulk(rows, checkpoint=path, progress=True))
+        assert done[1].cost == Decimal("0.25")
+        assert "3/? rows, 1 failed, $0.5000" in capsys.readouterr().err
