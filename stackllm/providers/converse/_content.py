@@ -1,0 +1,132 @@
+"""Our blocks as Converse's, each an object with one key."""
+
+import base64
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+
+from ..._records.blocks import ToolCall
+from ..._records.media import DocumentBlock, ImageBlock
+from ..._records.messages import AssistantBlock, ToolMessage, UserBlock
+from ..._records.record import CacheHint
+from ..._util.json import Json
+from .._mapping.extras import merge_extras
+from .._mapping.history import titled_text
+from ._families import Family
+
+_NOT_IN_NAMES = re.compile(r"[^A-Za-z0-9()\[\]-]+")
+_MAX_NAME = 180
+_NO_OUTPUT = "(no output)"
+
+
+class BlockEncoder:
+    """Encodes one request's blocks. It remembers the documents' names, which may not repeat."""
+
+    def __init__(self, family: Family) -> None:
+        self._family = family
+        self._names: set[str] = set()
+
+    def cache_point(self, hint: CacheHint | None, place: str = "messages") -> list[Json]:
+        """The block that marks a hint, if there is one and the model takes it in this place."""
+        if not hint or place not in self._family.cache_points:
+            return []
+        ttl = {"ttl": hint} if hint == "1h" and self._family.long_cache else {}
+        return [{"cachePoint": {"type": "default", **ttl}}]
+
+    def user(self, blocks: Sequence[UserBlock]) -> list[Json]:
+        encoded: list[Json] = []
+        for block in blocks:
+            encoded += self._input(block)
+            if encoded and block.type != "opaque":
+                encoded += self.cache_point(block.cache)
+        return encoded
+
+    def result(self, message: ToolMessage) -> list[Json]:
+        content = [wire for block in message.blocks for wire in self._input(block)]
+        wire: Json = {"toolUseId": message.tool_call_id, "content": content}
+        if message.is_error and self._family.result_status:
+            wire["status"] = "error"
+        elif message.is_error:
+            content.insert(0, {"text": "Error:"})
+        if not content:  # both an empty list and blank text are refused
+            content.append({"text": _NO_OUTPUT})
+        merge_extras(wire, message.extras, "a tool message's extras")
+        # A result can't hold a cache point, so one that is asked for inside it follows it.
+        hint = next((b.cache for b in message.blocks if b.type != "opaque" and b.cache), False)
+        return [{"toolResult": wire}, *self.cache_point(hint)]
+
+    def assistant(self, blocks: Sequence[AssistantBlock]) -> list[Json]:
+        encoded: list[Json] = []
+        for block in blocks:
+            if block.type == "text" and not block.text.strip():
+                # Blank text is refused. Between cited passages, it is the space that parts them.
+                if encoded and "text" in encoded[-1]:
+                    encoded[-1] = {"text": encoded[-1]["text"] + block.text}
+                continue
+            encoded += self._output(block)
+            if block.type == "text" or block.type == "tool_use":
+                encoded += self.cache_point(block.cache)
+        return encoded
+
+    def _output(self, block: AssistantBlock) -> Iterator[Json]:
+        if block.type == "text":
+            yield {"text": block.text}
+        elif block.type == "tool_use":
+            yield _call(block)
+        elif block.type == "opaque":
+            if block.wire_format in (None, "converse"):
+                yield block.data
+        elif not self._family.takes_signatures:
+            return
+        elif block.type == "redacted_thinking":
+            yield {"reasoningContent": {"redactedContent": _base64(block.data)}}
+        elif block.signature:  # some models refuse their own unsigned reasoning
+            signed = {"text": block.text, "signature": block.signature}
+            yield {"reasoningContent": {"reasoningText": signed}}
+
+    def _input(self, block: UserBlock) -> Iterator[Json]:
+        if block.type == "opaque":
+            yield block.data
+        elif block.type == "text":
+            if block.text.strip():
+                yield {"text": block.text}
+        elif block.type == "image":
+            yield {"image": merge_extras(_image(block), block.extras, "an image's extras")}
+        elif block.source.type == "text" and not (block.citations or block.extras):
+            yield {"text": titled_text(block)}  # which every model takes, anywhere
+        else:
+            wire = merge_extras(self._document(block), block.extras, "a document's extras")
+            yield {"document": wire}
+
+    def _document(self, block: DocumentBlock) -> Json:
+        source = block.source
+        assert source.type != "url"
+        wire: Json = {"name": self._name(block.title)}
+        if source.type == "inline":
+            wire |= {"format": "pdf", "source": {"bytes": source.base64_data}}
+        else:
+            held = {"text": source.text} if block.citations else {"bytes": _base64(source.text)}
+            wire |= {"format": "txt", "source": held}
+        return wire | ({"citations": {"enabled": True}} if block.citations else {})
+
+    def _name(self, title: str | None) -> str:
+        stem = _NOT_IN_NAMES.sub(" ", title or "")[:_MAX_NAME].strip() or "document"
+        candidates = itertools.chain([stem], (f"{stem} ({n})" for n in itertools.count(2)))
+        name = next(name for name in candidates if name not in self._names)
+        self._names.add(name)
+        return name
+
+
+def _call(call: ToolCall) -> Json:
+    wire = {"toolUseId": call.id, "name": call.name, "input": call.arguments or {}}
+    return {"toolUse": merge_extras(wire, call.extras, "a tool call's extras")}
+
+
+def _image(block: ImageBlock) -> Json:
+    assert block.source.type == "inline"
+    kind = str(block.media_type).removeprefix("image/")
+    return {"format": kind, "source": {"bytes": block.source.base64_data}}
+
+
+def _base64(text: str) -> str:
+    return base64.b64encode(text.encode(errors="replace")).decode()

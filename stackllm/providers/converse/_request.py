@@ -1,0 +1,168 @@
+"""Our request as a Converse body."""
+
+import re
+
+from ..._records.errors import InvalidRequestError
+from ..._records.messages import Message
+from ..._records.request import Request
+from ..._records.tools import NamedTool, ServerTool, Tool
+from ..._records.wire import dumps
+from ..._util.json import Json
+from .._mapping.claude.thinking import betas, must_strip_thinking, thinking_fields, without_thinking
+from .._mapping.extras import merge_extras
+from .._mapping.history import history
+from .._mapping.media import is_media, with_media_after_results
+from .._mapping.rules import inputs_of, refuse, refuse_block, refuse_citations
+from .._mapping.strict_schema import named_schema
+from .._mapping.tool_schema import ToolSchemaRules
+from ._content import BlockEncoder
+from ._families import CLAUDE, Family, family_of
+from ._turns import encode_system, encode_turns, mark_end, with_calls_as_text
+
+_CALL_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")  # Converse also takes `.` and `:`, but Claude doesn't
+_IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+_MODEL_FIELDS = "additionalModelRequestFields"
+_MERGED = (
+    *(_MODEL_FIELDS, "inferenceConfig", "toolConfig", "outputConfig"),
+    *("thinking", "output_config"),
+)
+_TOOL_SCHEMAS = ToolSchemaRules()
+_MAX_CACHE_POINTS = 4
+
+
+def check(request: Request) -> None:
+    config, family = request.config, family_of(request)
+    for name in ("seed", "frequency_penalty", "presence_penalty"):
+        if getattr(config, name) is not None:
+            raise InvalidRequestError(
+                f"Converse has no {name}; leave it unset, or if the model has such a field, "
+                f"put it in the extra {_MODEL_FIELDS}"
+            )
+    if config.temperature is not None and config.temperature > 1:
+        raise InvalidRequestError(f"temperature is {config.temperature}; Converse takes 0 to 1")
+    if config.reasoning and config.reasoning.budget_tokens and family is not CLAUDE:
+        raise InvalidRequestError(
+            "on Converse only Claude takes budget_tokens; give an effort, such as "
+            "reasoning='high', or origin='anthropic' if the model is an ARN that stands for Claude"
+        )
+    if not family.citations:
+        refuse_citations(request)
+    for position, message in enumerate(request.messages):
+        blank = message.role == "user" and not message.text.strip()
+        if blank and all(block.type == "text" for block in message.blocks):
+            refuse(position, "is only white space, which Converse refuses; give it text")
+    _check_media(request)
+
+
+def _check_media(request: Request) -> None:
+    for position, message in inputs_of(request.messages):
+        for block in message.blocks:
+            if (block.type == "image" or block.type == "document") and block.source.type == "url":
+                refuse_block(request, position, "media by URL", "send the file's bytes")
+            if block.type == "image" and block.media_type not in _IMAGE_TYPES:
+                what = f"an image of type {block.media_type}"
+                refuse_block(request, position, what, f"convert it to one of {_IMAGE_TYPES}")
+
+
+def encode(request: Request) -> Json:
+    config, family = request.config, family_of(request)
+    encoder = BlockEncoder(family)
+    # Converse has no tool choice "none". Claude has its own; other models are shown no tools.
+    has_tools = bool(request.tools) and (request.tool_choice != "none" or family is CLAUDE)
+    messages = _history(request, family, has_tools or "toolConfig" in config.extras)
+    body: Json = {"messages": encode_turns(messages, encoder, family)}
+    mark_end(body["messages"], encoder.cache_point(config.prompt_cache))
+    settings = {
+        "maxTokens": config.max_tokens,
+        "temperature": config.temperature,
+        "topP": config.top_p,
+        "stopSequences": list(config.stop_sequences or ()) or None,
+    }
+    optional = {
+        "system": encode_system(messages, encoder),
+        "inferenceConfig": {name: value for name, value in settings.items() if value is not None},
+        "toolConfig": _tool_config(request, encoder) if has_tools else None,
+        "outputConfig": _output_config(request),
+        _MODEL_FIELDS: _model_fields(request, family),
+    }
+    body |= {name: value for name, value in optional.items() if value}
+    _check_cache_points(body)
+    return _with_extras(body, config.extras)
+
+
+def _history(request: Request, family: Family, has_tools: bool) -> list[Message]:
+    messages = history(request, _CALL_ID)
+    if family is CLAUDE and must_strip_thinking(request):
+        messages = without_thinking(messages)
+    if not has_tools:
+        return list(with_calls_as_text(messages))
+    return with_media_after_results(
+        messages, lambda b: is_media(b) and b.type != "opaque" and b.type not in family.in_results
+    )
+
+
+def _tool_config(request: Request, encoder: BlockEncoder) -> Json:
+    config: Json = {"tools": [wire for tool in request.tools for wire in _tool(tool, encoder)]}
+    # "auto" is the default, and some models refuse any toolChoice.
+    if isinstance(choice := request.tool_choice, NamedTool):
+        config["toolChoice"] = {"tool": {"name": choice.name}}
+    elif choice == "required":
+        config["toolChoice"] = {"any": {}}
+    return config
+
+
+def _tool(tool: Tool | ServerTool, encoder: BlockEncoder) -> list[Json]:
+    if isinstance(tool, ServerTool):
+        return [tool.definition]
+    spec: Json = {"name": tool.name}
+    if tool.description:
+        spec["description"] = tool.description
+    spec["inputSchema"] = {"json": _TOOL_SCHEMAS.repair(tool.parameters)}
+    merge_extras(spec, tool.extras, f"tool {tool.name!r}: extras")
+    return [{"toolSpec": spec}, *encoder.cache_point(tool.cache, "tools")]
+
+
+def _output_config(request: Request) -> Json | None:
+    if not (request.output and request.output.strategy == "native"):
+        return None
+    schema = request.output.schema
+    described = {"name": named_schema(schema)["name"], "schema": dumps(schema, "schema").decode()}
+    return {"textFormat": {"type": "json_schema", "structure": {"jsonSchema": described}}}
+
+
+def _model_fields(request: Request, family: Family) -> Json:
+    """What Converse has no field for, in the model's own terms."""
+    reasoning = request.config.reasoning
+    if family is not CLAUDE:
+        return family.effort(str(reasoning.effort)) if reasoning else {}
+    fields = thinking_fields(request) if reasoning or request.edited else {}
+    if request.tools and request.tool_choice == "none":
+        fields["tool_choice"] = {"type": "none"}
+    in_header = map(str.strip, request.headers.get("anthropic-beta", "").split(","))
+    if names := list(dict.fromkeys(filter(None, [*betas(request), *in_header]))):
+        fields["anthropic_beta"] = names
+    return fields
+
+
+def _with_extras(body: Json, extras: Json) -> Json:
+    """Converse's own fields are in camel case. Any other, such as `top_k`, is the model's."""
+    own = {k: v for k, v in extras.items() if not k.islower() or k in ("messages", "system")}
+    given = own.pop(_MODEL_FIELDS, None) or {}
+    if not isinstance(given, dict):
+        raise InvalidRequestError(f"config.extras.{_MODEL_FIELDS} must be a dict")
+    merge_extras(body, own, nested=_MERGED)
+    if models := given | {k: extras[k] for k in extras.keys() - own.keys() - {_MODEL_FIELDS}}:
+        fields = body.setdefault(_MODEL_FIELDS, {})
+        merge_extras(fields, models, stop_key="anthropic_beta", nested=_MERGED)
+    return body
+
+
+def _check_cache_points(body: Json) -> None:
+    lists = [turn["content"] for turn in body["messages"]]
+    lists += [body.get("system", ()), body.get("toolConfig", {}).get("tools", ())]
+    points = sum("cachePoint" in block for blocks in lists for block in blocks)
+    if points > _MAX_CACHE_POINTS:
+        raise InvalidRequestError(
+            f"there are {points} cache hints, and Converse takes {_MAX_CACHE_POINTS}; "
+            "for a growing conversation, use prompt_cache=True in place of a hint on each turn"
+        )

@@ -1,0 +1,52 @@
+"""OpenAI's Responses API."""
+
+from collections.abc import Sequence
+
+from ..._records.request import Request
+from ..._records.response import Strategy
+from ..._util.json import Json
+from .._codec import Codec
+from .._mapping.strict_schema import DIALECT
+from .._provider import Provider
+from . import _errors, _request, _response, _stream
+
+__all__ = ["OpenAIResponses"]
+
+
+class ResponsesCodec(Codec):
+    wire_format = "responses"
+    vendor = "openai"
+    default_base_url = "https://api.openai.com/v1"
+    base_url_variable = "OPENAI_BASE_URL"
+    key_variables = ("OPENAI_API_KEY",)
+    url_endings = ("/responses",)
+    binds_reasoning_to_account = True
+
+    check = staticmethod(_request.check)
+    encode = staticmethod(_request.encode)
+    encode_count = staticmethod(_request.encode_count)
+    decode = staticmethod(_response.decode)
+    assembler = staticmethod(_stream.ItemAssembler)
+    reports_error = staticmethod(_errors.reports_error)
+    error = staticmethod(_errors.error)
+
+    def path(self, model: str, streaming: bool) -> str:
+        return "/responses"
+
+    def output_strategies(self, request: Request) -> Sequence[Strategy]:
+        native = request.provider.capabilities.native_structured_output
+        return ("native", "prompt") if native else ("prompt",)
+
+    def adapt_schema(self, schema: Json) -> Json:
+        # What can't be made strict still works natively, as a schema that isn't enforced.
+        return DIALECT.adapt(schema) or schema
+
+
+class OpenAIResponses(Provider):
+    """OpenAI's Responses API, or a compatible server. `base_url` includes the `/v1`.
+
+    It is stateless: the service stores nothing, and each turn carries its encrypted reasoning and
+    its built-in tools' items, which go back with the history.
+    """
+
+    codec = ResponsesCodec()
