@@ -2,9 +2,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
-from stackllm import Handler, InvalidToolCallError, Request, Response, Schema, Tool, ToolCall
+from stackllm import Handler, InvalidToolCallError, Request, Response, Tool, ToolCall
 
 from ._shared.declared_tools import declares
+from ._shared.large_checks import run_check
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,11 @@ class Validate:
         request.validate()
         check = partial(_check, request)
         response = await call_next(request.replace(checks=(*request.checks, check)))
+        if not response.message.tool_calls:
+            return response
+        size = sum(len(repr(call.arguments)) for call in response.message.tool_calls)
         try:
-            return check(response)
+            return await run_check(check, response, size)
         except InvalidToolCallError as error:
             if self.bad_tool_calls == "raise":
                 raise
@@ -57,7 +61,7 @@ def _problem(request: Request, call: ToolCall) -> str | None:
     tool = next((tool for tool in request.tools if tool.name == call.name), None)
     if isinstance(tool, Tool):
         try:
-            Schema(tool.parameters, limits=request.provider.limits).check(call.arguments)
+            tool.check(call.arguments, request.provider.limits)
         except ValueError as error:
             return f"its arguments don't match the tool's schema: {error}"
     elif not declares(request, call):

@@ -1,9 +1,9 @@
 """A Python function, read as a tool: its parameters' schema, and a way to call it from JSON."""
 
+import contextlib
 import copy
 import functools
 import inspect
-import re
 import types
 import typing
 from collections.abc import Callable
@@ -11,29 +11,26 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
 from pydantic.fields import FieldInfo
-from pydantic.json_schema import GenerateJsonSchema
 
 from .._util.json import PARSER_DEPTH, Json
 from .blocks import ToolCall
+from .docstring import split_docstring
 from .errors import InvalidRequestError
 from .limits import Limits
-from .record import describe
-from .schema import Schema
+from .schema import tool_schema
+from .validation.problems import raise_problems
+from .validation.python_types import (
+    DescribedSchema,
+    add_descriptions,
+    support_typed_dicts,
+)
 from .wire import dumps
 
-_ANY_DEPTH = Limits(max_schema_depth=PARSER_DEPTH)  # the provider has applied its own limit
-_SECTION = re.compile(
-    r"^(?:(?:Args|Arguments|Parameters|Returns|Raises|Yields)(?::|\n-+)$|:(?:param|return|raise))",
-    re.MULTILINE,
-)
-_PARAMETER_STYLES = (  # Sphinx, NumPy, Google; each captures the text and its continuation lines
-    r"^:param (?:[^:\n]+ )?{name}:(.*(?:\n +\S.*)*)",
-    r"^{name}(?: ?:.*)?((?:\n +\S.*)+)",
-    r"^(?P<indent> +){name}(?: \(.*?\))?:(.*(?:\n(?P=indent) +\S.*)*)",
-)
+# The provider has applied its own limit by the time that a tool is run.
+_ANY_DEPTH = Limits.model_construct(max_schema_depth=PARSER_DEPTH)
 
 
-class _WithoutFieldTitles(GenerateJsonSchema):
+class _WithoutFieldTitles(DescribedSchema):
     """Titles repeat the names, and every token of a tool is paid for on every call."""
 
     def field_title_should_be_set(self, schema: Any) -> bool:
@@ -41,27 +38,20 @@ class _WithoutFieldTitles(GenerateJsonSchema):
 
 
 class Signature:
+    """A function whose annotations describe its arguments, and convert them."""
+
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
-        target = _documented(function)
-        named = function if hasattr(function, "__name__") else target
+        named = function if hasattr(function, "__name__") else _documented(function)
         self.name: str = getattr(named, "__name__", type(named).__name__)
-        doc = inspect.getdoc(named) or ""
-        self.description = _SECTION.split(doc, maxsplit=1)[0].strip()
-        # What a partial has bound is its author's choice, not the model's.
-        bound: Json = {}
-        if isinstance(function, functools.partial):
-            bound = function.keywords
-            # Made anew, since update_wrapper would point inspect past the bound arguments.
-            function = functools.partial(function.func, *function.args, **bound)
-        self._parameters = [
-            p for p in inspect.signature(function).parameters.values() if p.name not in bound
-        ]
+        self._parameters = _open_parameters(function)
+        every_name = inspect.signature(_documented(function)).parameters
+        self.description, described = split_docstring(_docstring(named), every_name)
         try:
-            hints = typing.get_type_hints(_annotated(function), include_extras=True)
+            hints = {p.name: _hint(p, function) for p in self._parameters}
             self._injected = _injected(hints)
             fields: dict[str, Any] = {
-                _field_name(p): self._field(p, hints.get(p.name, Any), doc)
+                _field_name(p): self._field(p, hints[p.name], described.get(p.name))
                 for p in self._parameters
                 if p.name not in self._injected
             }
@@ -71,12 +61,13 @@ class Signature:
             reason = str(error).splitlines()[0]
             raise InvalidRequestError(f"can't make a tool of {self.name}: {reason}") from None
         del self.schema["title"]
+        for p in self._parameters:
+            if p.name not in self._injected:
+                texts = [*_field_texts(p, hints[p.name]), described.get(p.name, "")]
+                add_descriptions(self.schema["properties"][p.name], texts)
 
     def bind(self, arguments: Json, supplied: Json) -> Callable[[], Any]:
-        try:
-            values = self._model.model_validate_json(dumps(arguments, "arguments"))
-        except ValidationError as error:
-            raise ValueError(describe(error, arguments, "$")) from None
+        values = self._convert(arguments)
         positional, named = [], {}
         for p in self._parameters:
             kind = self._injected.get(p.name)
@@ -87,12 +78,37 @@ class Signature:
                 named[p.name] = value
         return functools.partial(self.function, *positional, **named)
 
-    def _field(self, parameter: inspect.Parameter, hint: Any, doc: str) -> tuple[Any, Any]:
+    def converts(self, arguments: Json) -> bool:
+        """Whether `bind` would take these arguments."""
+        try:
+            self._convert(arguments)
+        except Exception:  # a validator of the function's own may raise anything
+            return False
+        return True
+
+    def _convert(self, arguments: Json) -> BaseModel:
+        # `limit: int = None` takes None, whatever its annotation says.
+        unset = {p.name for p in self._parameters if p.default is None and p.name in arguments}
+        try:
+            return self._validate(arguments)
+        except ValidationError as error:
+            given = {k: v for k, v in arguments.items() if v is not None or k not in unset}
+            if len(given) == len(arguments):
+                raise_problems(error, arguments)
+        return self._convert(given)
+
+    def _validate(self, arguments: Json) -> BaseModel:
+        values: BaseModel = self._model.model_validate_json(dumps(arguments, "arguments"))
+        return values
+
+    def _field(self, parameter: inspect.Parameter, hint: Any, text: str | None) -> tuple[Any, Any]:
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             raise InvalidRequestError(
-                f"can't make a tool of {self.name}: a model can't fill {parameter}; name each one"
+                f"can't make a tool of {self.name}: a model can't fill {parameter}; name each "
+                "parameter, or give the schema yourself with Tool.from_schema"
             )
-        described: Json = {"description": text} if (text := _describe(parameter.name, doc)) else {}
+        support_typed_dicts(hint)
+        described: Json = {"description": text} if text else {}
         default = ... if parameter.default is parameter.empty else parameter.default
         return Annotated[hint, Field(alias=parameter.name, **described)], default
 
@@ -112,13 +128,17 @@ class SchemaSignature:
             self._parameters = inspect.signature(function).parameters
         except ValueError:  # a built-in may have no signature
             self._parameters = types.MappingProxyType({})
-        scope = getattr(_annotated(function), "__globals__", {})
-        self._injected = _injected(
-            {name: _resolve(p.annotation, scope) for name, p in self._parameters.items()}
-        )
+        hints = {}
+        for name, parameter in self._parameters.items():
+            with contextlib.suppress(NameError):  # a type imported only for type checkers
+                hints[name] = _hint(parameter, function)
+        self._injected = _injected(hints)
+
+    def converts(self, arguments: Json) -> bool:
+        return False
 
     def bind(self, arguments: Json, supplied: Json) -> Callable[[], Any]:
-        Schema(self.schema, "parameters", _ANY_DEPTH).check(arguments)
+        tool_schema(self.schema, "parameters", _ANY_DEPTH).check(arguments)
         positional, named = [], copy.deepcopy(arguments)  # the history holds the original
         for name, kind in self._injected.items():
             if self._parameters[name].kind is inspect.Parameter.POSITIONAL_ONLY:
@@ -134,13 +154,36 @@ class SchemaSignature:
         return SchemaSignature, (self.function, self.schema)
 
 
-def _resolve(annotation: Any, scope: Json) -> Any:
-    """Evaluate a string annotation. None if it names a type imported only for type checkers."""
-    holder = types.SimpleNamespace(__annotations__={"hint": annotation})
-    try:
-        return typing.get_type_hints(holder, scope, include_extras=True)["hint"]
-    except NameError:
-        return None
+def _open_parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    """The parameters less those that a partial has bound, which aren't the model's to choose."""
+    bound: Json = {}
+    if isinstance(function, functools.partial):
+        bound = function.keywords
+        # Made anew, since update_wrapper would point inspect past the bound arguments.
+        function = functools.partial(function.func, *function.args, **bound)
+    return [p for p in inspect.signature(function).parameters.values() if p.name not in bound]
+
+
+def _hint(parameter: inspect.Parameter, function: Callable[..., Any]) -> Any:
+    """One evaluated annotation. The others, and the return type, needn't exist at run time."""
+    if parameter.annotation is parameter.empty:
+        return Any
+    holder = types.SimpleNamespace(__annotations__={"hint": parameter.annotation})
+    scope = getattr(_annotated(function), "__globals__", {})
+    return typing.get_type_hints(holder, scope, include_extras=True)["hint"]
+
+
+def _docstring(function: Any) -> str:
+    """A callable object is described by its class and by its `__call__` together."""
+    method = type(function).__call__
+    docs = [inspect.getdoc(function), inspect.isfunction(method) and method.__doc__]
+    return "\n\n".join(dict.fromkeys(inspect.cleandoc(doc) for doc in docs if doc))
+
+
+def _field_texts(parameter: inspect.Parameter, hint: Any) -> list[str]:
+    """The descriptions in a parameter's `Field`s. pydantic keeps only the last that it meets."""
+    notes = (*getattr(hint, "__metadata__", ()), parameter.default)
+    return [note.description for note in notes if isinstance(note, FieldInfo) and note.description]
 
 
 def _injected(hints: Json) -> dict[str, str]:
@@ -152,7 +195,7 @@ def _injected(hints: Json) -> dict[str, str]:
         name: kind
         for name, hint in hints.items()
         for kind, cls in kinds.items()
-        if name != "return" and _holds(hint, cls)
+        if _holds(hint, cls)
     }
 
 
@@ -191,12 +234,3 @@ def _documented(function: Callable[..., Any]) -> Any:
     while isinstance(function := inspect.unwrap(function), functools.partial):
         function = function.func
     return function
-
-
-def _describe(name: str, doc: str) -> str | None:
-    section = _SECTION.search(doc)
-    for style in _PARAMETER_STYLES if section else ():
-        assert section is not None
-        if match := re.search(style.format(name=name), doc[section.start() :], re.MULTILINE):
-            return " ".join(match.groups()[-1].split())
-    return None

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, Literal
 from pydantic import Field
 
 from .errors import InvalidRequestError
+from .limits import Limits
 from .record import CacheHint, Record
-from .schema import Schema
+from .schema import Schema, tool_schema
 from .signature import SchemaSignature, Signature
 
 if TYPE_CHECKING:
@@ -59,10 +60,16 @@ class Tool(Record):
     def from_model(model: type[Any], **fields: Any) -> Tool:
         """A tool whose arguments are the fields of a pydantic model, dataclass or TypedDict."""
         schema = Schema(model, model.__name__).json()
+        if schema.get("type") != "object":
+            raise InvalidRequestError(f"can't make a tool of {model.__name__}: it has no fields")
         schema.pop("title", None)
         description = schema.pop("description", "")
         derived = {"name": model.__name__, "description": description, "parameters": schema}
         return Tool(**derived | fields)
+
+    def check(self, arguments: dict[str, Any] | None, limits: Limits | None = None) -> None:
+        """Raise a ValueError that says what is wrong with a call's arguments, if anything is."""
+        tool_schema(self.parameters, "parameters", limits).check(arguments)
 
 
 class FunctionTool(Tool):
@@ -74,6 +81,17 @@ class FunctionTool(Tool):
     def function(self) -> Callable[..., Any]:
         function: Callable[..., Any] = self.signature.function
         return function
+
+    def check(self, arguments: dict[str, Any] | None, limits: Limits | None = None) -> None:
+        """Also accepts what `bind` converts for the function, such as "3" for an int.
+
+        A schema that replaces the function's own is a further rule, and is enforced in full.
+        """
+        try:
+            super().check(arguments, limits)
+        except ValueError:
+            if self.parameters != self.signature.schema or not self.signature.converts(arguments):
+                raise
 
     def bind(
         self, arguments: dict[str, Any], request: Request, call: ToolCall | None = None
@@ -113,7 +131,9 @@ Tools = Iterable[Tool | ServerTool | Mapping[str, Any] | Callable[..., Any]]
 """What a call takes: tools, their plain dicts, server tools' definitions, functions or classes."""
 
 
-def parse_tools(tools: Tools | None) -> tuple[Tool | ServerTool, ...]:
+def parse_tools(
+    tools: Tools | None, wire_format: str | None = None
+) -> tuple[Tool | ServerTool, ...]:
     if tools is None:
         return ()
     if isinstance(tools, str | Mapping | Record) or not isinstance(tools, Iterable):

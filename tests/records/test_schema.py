@@ -1,7 +1,7 @@
 import dataclasses
 
 import pytest
-from pydantic import BaseModel, RootModel
+from pydantic import BaseModel
 
 from stackllm import InvalidRequestError, Limits, Schema
 
@@ -41,7 +41,9 @@ def test_a_recursive_class_still_has_an_object_at_its_root():
     ("source", "cause"),
     [
         ({"type": "array"}, 'root must have "type": "object"'),
-        (RootModel[list[int]], 'root must have "type": "object"'),
+        ({"type": "OBJECT"}, 'lower case; write "object"'),
+        (object_of(n={"type": "STRING"}), 'lower case; write "string"'),
+        (object_of(n={"pattern": "(a"}), "isn't a regular expression"),
         (object_of(n={"type": "int"}), r"isn't valid JSON Schema at \$\.properties\.n\.type"),
         (object_of(n={"$ref": "#/$defs/gone"}), "isn't in the schema itself"),
         (object_of(n={"$ref": "http://127.0.0.1:9/n.json"}), "never fetched"),

@@ -59,10 +59,17 @@ def test_types_become_the_schema_in_the_parameters_order():
     assert tool.parameters["properties"]["unit"] == unit
 
 
-@pytest.mark.parametrize("function", [forecast, sphinx, numpy])
-def test_the_docstring_becomes_the_descriptions(function):
+@pytest.mark.parametrize(
+    ("function", "rest"),
+    [
+        (forecast, "\n\nReturns:\n    city: Not a parameter."),
+        (sphinx, "\n\n:returns: Text."),
+        (numpy, ""),
+    ],
+)
+def test_the_docstring_becomes_the_descriptions(function, rest):
     tool = Tool.from_function(function)
-    assert tool.description == "Get the forecast."
+    assert tool.description == "Get the forecast." + rest
     properties = tool.parameters["properties"]
     assert properties["city"]["description"] == "The city's name, in English."
     assert properties["days"]["description"] == "How far ahead."

@@ -1,0 +1,120 @@
+"""Matching a schema's `pattern`, in linear time where the pattern allows it.
+
+Python's `re` backtracks, and holds the GIL while it does: 30 characters from a model can stall a
+process for a minute. pydantic-core's engine is linear, but has no lookaround or backreferences.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+
+from pydantic_core import SchemaError, SchemaValidator
+
+Matcher = Callable[[str], object]
+
+_PROPERTY = re.compile(r"\\[pP](?:\{[^}]*\}|[A-Z])")
+_TOKEN = re.compile(
+    r"\[\^\]|\[\^?\]?(?:\[:\^?[a-z]+:\]|\\.|[^\]\\])*\]"  # a whole character class
+    r"|\(\?<(?![=!])|\(\?[=!]|\\k<\w+>|\\c[A-Za-z]|\\0(?!\d)|\\.|.",
+    re.DOTALL,
+)
+_IN_CLASS = re.compile(r"\[:\^?[a-z]+:\]|\\[pPu]\{[^}]*\}|\\c[A-Za-z]|\\0(?!\d)|\\.|.", re.DOTALL)
+_SHORTHAND = re.compile(r"\\[dDwWsSpP]")
+# ECMAScript's spellings, which JSON Schema uses, in a form that both engines read alike.
+_SPELLINGS = {"[^]": r"[\s\S]", "(?<": "(?P<", r"\0": r"\x00", r"\<": "<", r"\>": ">"}
+_IN_CLASS_SPELLINGS = {"[": r"\[", "&": r"\&", "~": r"\~", r"\b": r"\x08"}
+
+
+def check_pattern(pattern: str) -> None:
+    """Raise a ValueError if `pattern` isn't a regular expression."""
+    try:
+        re.compile(_PROPERTY.sub(r"\\w", _for_re(_tokens(pattern))))
+    except (re.error, OverflowError) as error:
+        if _linear(_tokens(pattern)) is None:
+            raise ValueError(f"{pattern!r} isn't a regular expression: {error}") from None
+
+
+@lru_cache(maxsize=128)
+def matcher(pattern: str) -> Matcher:
+    """A function that tells whether `pattern` is found in a string.
+
+    A valid pattern that neither engine can run, such as a lookbehind with `\\p{L}`, takes any.
+    """
+    tokens = _tokens(pattern)
+    if linear := _linear(tokens) or _with_lookaheads(tokens):
+        return linear
+    try:
+        return re.compile(_for_re(tokens)).search
+    except re.error:
+        return lambda text: True
+
+
+def _linear(tokens: list[str]) -> Matcher | None:
+    pattern = "".join(r"\z" if token == r"\Z" else token for token in tokens)
+    try:
+        return SchemaValidator({"type": "str", "pattern": pattern}).isinstance_python
+    except SchemaError:
+        return None
+
+
+def _with_lookaheads(tokens: list[str]) -> Matcher | None:
+    """Run `^(?=a)(?!b)c`, the usual form of an email or password rule, as separate patterns."""
+    if tokens[:1] != ["^"] or ("|", 0) in zip(tokens, _depths(tokens), strict=True):
+        return None
+    parts: list[tuple[Matcher | None, bool]] = []
+    rest = tokens[1:]
+    while rest and rest[0] in ("(?=", "(?!"):
+        end = list(_depths(rest)).index(0)
+        parts.append((_linear(["^(?:", *rest[1:end], ")"]), rest[0] == "(?="))
+        rest = rest[end + 1 :]
+    parts.append((_linear(["^(?:", *rest, ")"]), True))
+    usable = [(matches, wanted) for matches, wanted in parts if matches]
+    if len(usable) < len(parts):
+        return None
+    return lambda text: all(matches(text) == wanted for matches, wanted in usable)
+
+
+def _depths(tokens: list[str]) -> Iterator[int]:
+    """How many groups are open after each token."""
+    depth = 0
+    for token in tokens:
+        depth += token.startswith("(") - (token == ")")
+        yield depth
+
+
+def _for_re(tokens: list[str]) -> str:
+    def spell(token: str) -> str:
+        if token.startswith(r"\k<"):
+            return f"(?P={token[3:-1]})"
+        return r"\Z" if token in ends else token
+
+    # In `re`, $ also matches before a final line break.
+    ends = (r"\z",) if "(?m" in "".join(tokens) else (r"\z", "$")
+    return "".join(map(spell, tokens))
+
+
+def _tokens(pattern: str) -> list[str]:
+    return [_respell(token) for token in _TOKEN.findall(pattern)]
+
+
+def _respell(token: str) -> str:
+    if token in _SPELLINGS:
+        return _SPELLINGS[token]
+    if len(token) == 3 and token.startswith(r"\c"):
+        return f"\\x{ord(token[2]) % 32:02x}"
+    if len(token) > 1 and token.startswith("["):
+        opening = "[^" if token.startswith("[^") else "["
+        return opening + "".join(_members(_IN_CLASS.findall(token[len(opening) : -1]))) + "]"
+    return token
+
+
+def _members(members: list[str]) -> Iterator[str]:
+    """A character class's members, with the literal ones that an engine would misread escaped."""
+    for index, member in enumerate(members):
+        before, after = members[index - 1] if index else "", "".join(members[index + 1 : index + 2])
+        if member == "-" and (before in ("", "-") or any(map(_SHORTHAND.match, (before, after)))):
+            yield r"\-"
+        elif member.startswith("[:"):
+            yield member
+        else:
+            yield _IN_CLASS_SPELLINGS.get(member) or _respell(member)
