@@ -1,16 +1,13 @@
 """What every provider refuses before sending."""
 
-import json
 import re
 from collections.abc import Collection, Sequence
-from functools import lru_cache
 from typing import NoReturn
 
 from ..._records.errors import InvalidRequestError, UnsupportedContentBlockError
-from ..._records.limits import Limits
 from ..._records.messages import AssistantMessage, Message, ToolMessage, UserMessage
 from ..._records.request import Request
-from ..._records.schema import Schema
+from ..._records.schema import Schema, check_tool_schemas
 from ..._records.tools import NamedTool, ServerTool, Tool
 from ..._records.wire import dumps
 
@@ -141,17 +138,8 @@ def _check_tools(request: Request, tool_name: re.Pattern[str]) -> None:
     if schemas := [
         {"parameters": t.parameters} if isinstance(t, Tool) else {} for t in request.tools
     ]:
-        _check_schemas(dumps(schemas, "tools"), provider.limits.max_schema_depth)
+        check_tool_schemas(dumps(schemas, "tools"), provider.limits.max_schema_depth)
     _check_choice(request, names)
-
-
-# Every turn of a conversation has the same tools. The key is their bytes, since a dict can change.
-@lru_cache(maxsize=64)
-def _check_schemas(tools: bytes, max_depth: int) -> None:
-    limits = Limits(max_schema_depth=max_depth)
-    for index, tool in enumerate(json.loads(tools)):
-        if tool:
-            Schema(tool["parameters"], f"tools[{index}].parameters", limits)
 
 
 def _check_choice(request: Request, names: Collection[str]) -> None:
@@ -174,7 +162,7 @@ def inputs_of(messages: Sequence[Message]) -> list[tuple[int, UserMessage | Tool
 
 
 def refuse_citations(request: Request) -> None:
-    """For vendors that can't cite documents."""
+    """Raise for a document that asks for citations, on behalf of a vendor that has none."""
     for position, message in inputs_of(request.messages):
         if any(block.type == "document" and block.citations for block in message.blocks):
             refuse_block(request, position, "a document with citations", "set citations=False")

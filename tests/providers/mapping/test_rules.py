@@ -40,7 +40,7 @@ def settings(vendor, body):
         ([ASK, RULES], "messages[1] has role system"),
         ([ASK, {"role": "assistant", "content": "Prefill"}], "messages[1] has role assistant"),
         ([RULES | {"content": ""}, ASK], "messages[0] is an empty system message"),
-        ([RULES | {"content": [IMAGE]}, ASK], "messages[0].content"),
+        ([RULES | {"content": [IMAGE]}, ASK], "messages[0]: content[0] is of type 'image'"),
         ([ASK | {"content": ""}], "messages[0] is an empty user message"),
         ([user()], "messages[0] is an empty user message"),
         ([user(IMAGE, w.text(""))], "messages[0].content[1] is empty text"),
