@@ -4,7 +4,7 @@ from .._records.record import Record
 
 
 class Capabilities(Record):
-    """Pass one to a provider to override only the fields given. Unknown models can do it all."""
+    """Pass one to a provider to override only the fields given. Every default is True."""
 
     native_structured_output: bool = True
     forced_tool_choice: bool = True
@@ -13,4 +13,5 @@ class Capabilities(Record):
     documents: bool = True
 
     def override(self, other: "Capabilities") -> "Capabilities":
-        return self.replace(**other.model_dump(exclude_unset=True))
+        """These capabilities, with those that `other` sets. Fields that neither sets stay unset."""
+        return self.model_copy(update=other.model_dump(exclude_unset=True))

@@ -102,6 +102,47 @@ def new_version(s):
     s.body["top_k"] = 5
 
 
+def takes(**fields):
+    return lambda s: s.body["tools"][0].update(fields)
+
+
+def function(parameters, **fields):
+    return field(
+        tools=[{"type": "function", "function": {"name": "f", "parameters": parameters, **fields}}]
+    )
+
+
+def with_property(schema, name="n"):
+    return {"type": "object", "properties": {name: schema}}
+
+
+def many(count, schema):
+    return CLOSED | {"properties": {f"f{i}": schema for i in range(count)}}
+
+
+def cited_beside_native_output(s):
+    native(CLOSED)(s)
+    s.results.append({"type": "search_result", "citations": {"enabled": True}})
+
+
+def media_in_a_result(s):
+    s.results[0]["functionResponse"]["parts"] = [{"inlineData": {"data": "eA=="}}]
+
+
+def at(host, spoil):
+    return lambda s: (setattr(s, "headers", {"host": host}), spoil(s))
+
+
+def on(model, spoil):
+    return lambda s: (setattr(s, "path", s.path.replace("gemini-3", model)), spoil(s))
+
+
+HINT, HOUR = {"type": "ephemeral"}, {"type": "ephemeral", "ttl": "1h"}
+JSON_SCHEMA = {"type": "json_schema", "json_schema": {"name": "n", "schema": SCHEMA}}
+JSON_OUTPUT = {"responseMimeType": "application/json"}
+FORCED = {"functionCallingConfig": {"mode": "ANY"}}
+MIXED = [{"functionDeclarations": [{"name": "f"}]}, {"googleSearch": {}}]
+LEVEL = {"thinkingConfig": {"thinkingLevel": "HIGH"}}
 TEXT = {"type": "text", "text": "x"}
 BUDGET = {"type": "enabled", "budget_tokens": 1024}
 DROP_BLOCK = {"type": "adaptive", "block_binding": {"prefix_mismatch_behavior": "drop_block"}}
@@ -145,6 +186,47 @@ REFUSED = [
     (Messages, native(SCHEMA), "must be set to false"),
     (Messages, native(CLOSED | {"properties": {"n": {"minimum": 1}}}), "'minimum'"),
     (Messages, native(CLOSED | {"properties": {"n": {"minItems": 2}}}), "'minItems'"),
+    (Messages, takes(input_schema=SCHEMA | {"anyOf": [{}]}), "at the top level"),
+    (Messages, takes(strict=True), "must be set to false"),
+    (Messages, lambda s: s.results[0].update(is_error=True, content=[{"type": "image"}]), "`text`"),
+    (Chat, function(SCHEMA, strict=True), "additionalProperties"),
+    (Messages, takes(input_schema={}), "should be 'object'"),
+    (Messages, takes(input_schema=with_property({"items": [{}]})), "draft 2020-12"),
+    (Messages, takes(input_schema=with_property({}, "$top")), "Property keys"),
+    (Messages, lambda s: s.turn[2].update(name="a.b"), "tool_use.name"),
+    (Messages, lambda s: s.turn[2].update(caller={"type": "code_execution_1"}), "container_id"),
+    (Messages, lambda s: s.messages.append({"role": "assistant", "content": "A "}), "trailing"),
+    (Messages, field(tools=[], tool_choice={"type": "auto"}), "while providing tools"),
+    (Messages, field(model="claude-haiku-4-5", thinking={"type": "adaptive"}), "not supported"),
+    (Messages, field(thinking=BUDGET, max_tokens=1024), "must be greater than"),
+    (Messages, field(thinking=BUDGET, temperature=0), "`temperature` may only"),
+    (Messages, field(thinking=BUDGET, top_k=5), "`top_k` must be unset"),
+    (Messages, field(stop_sequences=["\n"]), "non-whitespace"),
+    (Messages, field(system=[TEXT | {"cache_control": HINT}], cache_control=HOUR), "ttl='1h'"),
+    (Messages, native(many(17, {"type": ["string", "null"]})), "union types"),
+    (Messages, native(many(25, {"type": "string"})), "optional parameters"),
+    (Messages, cited_beside_native_output, "Citations cannot"),
+    (Chat, function(SCHEMA | {"anyOf": [{}]}), "at the top level"),
+    (Chat, function({"type": "object"}), "missing properties"),
+    (Chat, function(with_property({"type": "array"})), "missing items"),
+    (Chat, field(parallel_tool_calls=False), "only allowed when 'tools'"),
+    (Chat, lambda s: s.turn["tool_calls"][0]["function"].update(name="a.b"), "function.name"),
+    (Chat, lambda s: s.messages[2].update(content=[{"type": "image_url"}]), "only text"),
+    (Chat, at("api.openai.com", field(max_tokens=9)), "max_completion_tokens"),
+    (Chat, at("api.mistral.ai", field(seed=1)), "seed: Extra inputs"),
+    (Chat, at("api.mistral.ai", lambda s: s.messages.append(s.messages[0])), "after role 'tool'"),
+    (Chat, at("api.deepseek.com", field(response_format=JSON_SCHEMA)), "unavailable now"),
+    (Chat, at("api.deepseek.com", lambda s: s.turn.pop("reasoning_content")), "passed back"),
+    (Chat, at("api.groq.com", field()), "'reasoning_content' is unsupported"),
+    (Generate, field(toolConfig=FORCED), "without function_declarations"),
+    (Generate, field(tools=MIXED), "include_server_side_tool_invocations"),
+    (Generate, on("gemini-2.5", field(tools=MIXED)), "unsupported by the model"),
+    (Generate, field(tools=MIXED[:1], toolConfig=FORCED, generationConfig=JSON_OUTPUT), "ANY mode"),
+    (Generate, on("gemini-2.5", field(generationConfig=LEVEL)), "Thinking level"),
+    (Generate, on("gemini-2.5", media_in_a_result), "Multimodal function responses"),
+    (Generate, on("gemma-3", field(systemInstruction={"parts": []})), "Developer instruction"),
+    (Generate, lambda s: s.messages.pop(0), "immediately after a user turn"),
+    (Generate, declare(name="f", parametersJsonSchema={"anyOf": [SCHEMA]}), "of type OBJECT"),
     (Chat, lambda s: s.body.pop("model"), "'model'"),
     (Chat, lambda s: s.messages.pop(), "did not have response messages: call_000001_3"),
     (Chat, lambda s: s.messages.insert(3, s.messages[0]), "did not have response messages"),

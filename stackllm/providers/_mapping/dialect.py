@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..._records.errors import InvalidRequestError
 from ..._records.wire import dumps
 from ..._util.json import Json
 
@@ -64,10 +65,28 @@ class Dialect:
         fits = all(most is None or _total(adapted, count) <= most for most, count in limits)
         return adapted if fits else None
 
+    def for_strict_tool(self, name: str, schema: Json) -> Json:
+        """The schema of a tool marked `strict`: adapted, if any of its objects is left open."""
+        if not any(self._is_open(node) for node, _ in subschemas(schema)):
+            return schema
+        if (adapted := self.adapt(schema)) is None:
+            raise InvalidRequestError(
+                f"tool {name!r} is marked strict, but the service can't enforce its schema, which "
+                "may have a map, a value of any type, or too many optional parameters; "
+                "remove 'strict' from its extras"
+            )
+        return adapted
+
     def takes(self, keyword: str, value: Any) -> bool:
         if keyword in self.conditions:
             return self.conditions[keyword](value)
         return keyword in self.keywords
+
+    def _is_open(self, schema: Json) -> bool:
+        has_optional = self.all_required and _optional_properties(schema) > 0
+        return is_object(schema) and (
+            schema.get("additionalProperties") is not False or has_optional
+        )
 
     def _adapt(self, schema: Any) -> Json:
         if not isinstance(schema, dict):

@@ -40,7 +40,7 @@ def merge_extras(
 def merge_config_extras(
     body: Json, extras: Mapping[str, Any], *, stop_key: str, nested: Collection[str] = ()
 ) -> Json:
-    """`merge_extras`, for a body with a `stream` field, which counts as set even when left out."""
+    """`merge_extras` for a request's body. An extra can't switch `stream` on in a buffered call."""
     streaming = body.setdefault("stream", False)
     merge_extras(body, extras, stop_key=stop_key, nested=nested)
     if not streaming:

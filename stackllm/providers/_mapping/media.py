@@ -18,45 +18,46 @@ def pdf_filename(document: DocumentBlock) -> str:
     return name if name.lower().endswith(".pdf") else f"{name}.pdf"
 
 
+MustMove = Callable[[UserBlock], bool]
+
+
 def is_media(block: UserBlock) -> bool:
     """Whether a block can't be sent as text."""
     return block.type != "text" and not (block.type == "document" and block.source.type == "text")
 
 
 def with_media_after_results(
-    messages: list[Message], must_move: Callable[[UserBlock], bool] = is_media
+    messages: list[Message], must_move: MustMove = is_media, *, only_failed: bool = False
 ) -> list[Message]:
     """`messages`, with the media of each run of tool results in one user message after the run.
 
     A numbered label stands in each block's place, and again before the block, so that the model
-    can tell which call returned it.
+    can tell which call returned it. With `only_failed`, results that aren't errors stay whole.
     """
-    if not any(m.role == "tool" and not isinstance(m.content, str) for m in messages):
+    if not [m for m in messages if m.role == "tool" and type(m.content) is not str]:
         return messages
-    result: list[Message] = []
-    for is_results, run in itertools.groupby(messages, lambda message: message.role == "tool"):
+    rearranged: list[Message] = []
+    for _, run in itertools.groupby(messages, lambda message: message.role == "tool"):
         moved: list[UserBlock] = []
         for message in run:
-            result.append(
-                _without_media(message, must_move, moved) if message.role == "tool" else message
-            )
-        if is_results and moved:
-            result.append(UserMessage(content=moved))
-    return result
+            if message.role == "tool" and (message.is_error or not only_failed):
+                message = _without_media(message, must_move, moved)
+            rearranged.append(message)
+        if moved:
+            rearranged.append(UserMessage(content=moved))
+    return rearranged
 
 
-def _without_media(
-    message: ToolMessage, must_move: Callable[[UserBlock], bool], moved: list[UserBlock]
-) -> ToolMessage:
+def _without_media(result: ToolMessage, must_move: MustMove, moved: list[UserBlock]) -> ToolMessage:
     """The result with labels in place of its media, which is appended to `moved`."""
-    if not any(map(must_move, message.blocks)):
-        return message
+    if not any(must_move(block) for block in result.blocks):
+        return result
     kept: list[UserBlock] = []
-    for block in message.blocks:
+    for block in result.blocks:
         if must_move(block):
-            name = f"Attachment {len(moved) // 2 + 1}"
+            name = f"Attachment {len(moved) // 2 + 1}"  # each has a label and a block
             moved += [TextBlock(text=f"{name}, from the tool results above:"), block]
             kept.append(TextBlock(text=f"[{name} follows in the next message.]"))
         else:
             kept.append(block)
-    return message.replace(content=kept)
+    return result.replace(content=kept)

@@ -9,7 +9,7 @@ from ..._records.request import Request
 from ..._util.json import Json, excerpt, loads
 
 MINTED = "minted_"
-"""Opens the id of a call that arrived without one."""
+"""The prefix of the id that we give a call that arrived without one."""
 
 
 def counter(source: object, *path: str) -> int | None:
@@ -20,14 +20,14 @@ def counter(source: object, *path: str) -> int | None:
 
 
 def token_count(body: Json, key: str) -> int:
-    """A count that is the whole point of the reply, and so can't be missing."""
+    """The count in a reply to `count_tokens`. Raises ValueError if it is missing."""
     if (count := counter(body, key)) is None:
         raise ValueError(f"it has no count under {key!r}")
     return count
 
 
 def string(value: object) -> str:
-    """`value` if it is text, "" if it is null, and otherwise a malformed reply."""
+    """`value` if it is text, and "" if it is null. Anything else raises TypeError."""
     if type(value) is str:
         return value
     if value is None:
@@ -36,7 +36,7 @@ def string(value: object) -> str:
 
 
 def label(value: object) -> str | None:
-    """An optional name or id. One of the wrong type isn't worth losing a reply over."""
+    """An optional name or id, or None. One of the wrong type is ignored, to keep the reply."""
     return value if isinstance(value, str) and value else None
 
 
@@ -45,13 +45,13 @@ def unknown_fields(source: Json, known: Collection[str]) -> Json:
 
 
 def mint_id(request: Request, reply_id: object, position: int) -> str:
-    """An id for a call that has none. A recorded reply with an id of its own replays the same."""
+    """An id for a call that has none. It derives from the reply's id, so a replay repeats it."""
     seed = f"{reply_id or secrets.token_hex()} {len(request.messages)} {position}"
     return MINTED + hashlib.sha256(seed.encode()).hexdigest()[:24]
 
 
 class CallIds:
-    """The ids of one turn's calls: each call's own, unless it has none or shares it."""
+    """The ids of one turn's calls: a missing or repeated id is replaced by a minted one."""
 
     def __init__(self, request: Request) -> None:
         self._request = request
@@ -66,7 +66,7 @@ class CallIds:
 
 
 def whole_object(request: Request, text: str) -> Json | None:
-    """The object that `text` spells out to its closing brace, if it does."""
+    """The JSON object in `text`, or None if `text` isn't one complete object."""
     try:
         value = loads(text, request.provider.limits.max_json_depth)
     except ValueError:
@@ -77,7 +77,7 @@ def whole_object(request: Request, text: str) -> Json | None:
 def read_arguments(request: Request, value: object, *, cut_off: bool) -> dict[str, Any]:
     """The `arguments` and `problem` of a `ToolCall`, from an object or from its JSON text."""
     if cut_off:
-        return {"arguments": None}  # what did arrive may parse, and still be only a part
+        return {"arguments": None}  # what arrived may parse, and still be incomplete
     arguments = value
     if isinstance(value, str):
         try:

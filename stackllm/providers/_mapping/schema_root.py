@@ -70,7 +70,7 @@ class _Flattener:
 def _intersect(schema: Json, part: Json) -> None:
     """Add to `schema` a part that the arguments must match as well."""
     for keyword, value in part.items():
-        known = schema.setdefault(keyword, value)
+        known: Any = schema.setdefault(keyword, value)
         if known == value:
             continue
         if keyword == "properties":
@@ -115,7 +115,7 @@ def _outline(branch: Json, variants: dict[str, list[Any]]) -> Json:
     """A branch, without the property definitions that the united object repeats exactly."""
     if "properties" not in branch:
         return branch
-    own = {n: v if len(variants[n]) > 1 else {} for n, v in branch["properties"].items()}
+    own: Json = {n: v if len(variants[n]) > 1 else {} for n, v in branch["properties"].items()}
     return branch | {"properties": own}
 
 

@@ -10,6 +10,7 @@ from ..._util.json import Json
 from .._codec import Codec
 from .._mapping.claude import output
 from .._mapping.claude.thinking import betas
+from .._mapping.environment import custom_headers
 from .._mapping.listing import path_segment
 from .._provider import Provider, ProviderOptions
 from . import _request, _response, _stream
@@ -49,6 +50,9 @@ class AnthropicCodec(Codec):
     def headers(self) -> Mapping[str, str]:
         return parse_headers({"anthropic-version": self.version})
 
+    def environment_headers(self) -> Mapping[str, str]:
+        return custom_headers("ANTHROPIC_CUSTOM_HEADERS")
+
     def request_headers(self, request: Request) -> Mapping[str, str]:
         needed = betas(request)
         return {"anthropic-beta": ",".join(needed)} if needed else {}
@@ -59,7 +63,7 @@ class AnthropicCodec(Codec):
         return {"x-api-key": key}
 
     def probe_paths(self, model: str) -> Sequence[str]:
-        # Only the first resolves aliases, but compatible servers have only the second.
+        # Only the first path resolves a model's aliases, but compatible servers lack it.
         return (f"/v1/models/{path_segment(model)}", "/v1/models")
 
     def encode_count(self, request: Request) -> tuple[str, Json]:

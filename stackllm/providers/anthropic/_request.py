@@ -6,13 +6,14 @@ from ..._records.errors import InvalidRequestError
 from ..._records.request import Request
 from ..._records.tools import NamedTool, ServerTool, Tool
 from ..._util.json import Json
-from .._mapping.claude.models import claude_model
-from .._mapping.claude.output import OUTPUT_TOOL, output_tool
+from .._mapping.claude.models import claude_model, is_claude
+from .._mapping.claude.output import DIALECT, OUTPUT_TOOL, output_tool
+from .._mapping.claude.parameter_names import ParameterAliases
 from .._mapping.claude.thinking import must_strip_thinking, thinking_fields, without_thinking
 from .._mapping.extras import merge_config_extras, merge_extras
 from .._mapping.history import history, is_hosted
+from .._mapping.media import with_media_after_results
 from .._mapping.rules import refuse
-from .._mapping.tool_schema import ToolSchemaRules
 from ._container import container_field
 from ._content import cache_control, encode_system, encode_turns, with_cache
 
@@ -21,7 +22,6 @@ IDENTIFIER = re.compile(r"[A-Za-z0-9_-]+")
 _SAME_NAME = ("max_tokens", "temperature", "top_p", "seed", "stop_sequences")
 _TOOL_CHOICES = {"auto": "auto", "required": "any", "none": "none"}
 _MAX_CACHE_HINTS = 4
-_TOOL_SCHEMAS = ToolSchemaRules()
 
 
 def check(request: Request) -> None:
@@ -47,6 +47,10 @@ def check(request: Request) -> None:
 
 def encode(request: Request) -> Json:
     config, messages = request.config, history(request, IDENTIFIER)
+    aliases = ParameterAliases(request)
+    messages = aliases.applied_to(messages)
+    if is_claude(request):  # it takes only text in a result that is marked as an error
+        messages = with_media_after_results(messages, lambda b: b.type != "text", only_failed=True)
     if must_strip_thinking(request):
         messages = without_thinking(messages)
     body: Json = {"model": request.provider.model}
@@ -54,7 +58,10 @@ def encode(request: Request) -> Json:
         body["system"] = system
     body["messages"] = encode_turns(messages, hosted=is_hosted(request))
     if request.tools:
-        body["tools"] = [_tool(tool) for tool in request.tools]
+        body["tools"] = [
+            tool.definition if isinstance(tool, ServerTool) else _tool(tool, aliases.schema(tool))
+            for tool in request.tools
+        ]
     if isinstance(choice := request.tool_choice, NamedTool):
         body["tool_choice"] = {"type": "tool", "name": choice.name}
     elif choice and (choice == "none" or request.tools or "tools" in config.extras):
@@ -76,13 +83,12 @@ def encode(request: Request) -> Json:
     )
 
 
-def _tool(tool: Tool | ServerTool) -> Json:
-    if isinstance(tool, ServerTool):
-        return tool.definition
+def _tool(tool: Tool, schema: Json) -> Json:
     wire: Json = {"name": tool.name}
     if tool.description:
         wire["description"] = tool.description
-    wire["input_schema"] = _TOOL_SCHEMAS.repair(tool.parameters)
+    strict = tool.extras.get("strict")
+    wire["input_schema"] = DIALECT.for_strict_tool(tool.name, schema) if strict else schema
     if tool.extras:
         merge_extras(wire, tool.extras, f"tool {tool.name!r}: extras")
     return with_cache(wire, tool.cache)
@@ -94,7 +100,7 @@ def _ask_for_output(request: Request, body: Json) -> None:
         format = {"type": "json_schema", "schema": output.schema}
         body.setdefault("output_config", {})["format"] = format
     elif output and output.strategy == "tool":
-        body["tools"] = [_tool(output_tool(output.schema))]
+        body["tools"] = [_tool(output_tool(output.schema), output.schema)]
         body["tool_choice"] = {"type": "tool", "name": OUTPUT_TOOL}
 
 

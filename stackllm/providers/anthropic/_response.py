@@ -13,6 +13,7 @@ from ..._records.response import FinishReason, Response
 from ..._records.wire import dumps
 from ..._util.json import Json
 from .._mapping.claude.output import OUTPUT_TOOL, is_coerced
+from .._mapping.claude.parameter_names import ParameterAliases
 from .._mapping.finish import MALFORMED_CALL
 from .._mapping.reading import CallIds, label, read_arguments, unknown_fields
 from ._container import container_extras
@@ -54,7 +55,9 @@ def decode(request: Request, body: Json) -> Response:
         thinking = [b for b in blocks if b.type not in ("text", "tool_use")]
         blocks = [*thinking, TextBlock(text=answer)]
         finish = "stop" if finish == "tool_calls" else finish
-    botched = stop == "schema_enforcement_failed" and any(b.type == "tool_use" for b in blocks)
+    has_calls = any(block.type == "tool_use" for block in blocks)
+    if has_calls:
+        blocks = ParameterAliases(request).removed_from(blocks)
     usage, tokens = read_usage(body.get("usage"))
     return Response(
         message=AssistantMessage(
@@ -64,7 +67,7 @@ def decode(request: Request, body: Json) -> Response:
         usage=usage,
         tokens=tokens,
         paused=stop in _PAUSES,
-        problem=MALFORMED_CALL if botched else None,
+        problem=MALFORMED_CALL if has_calls and stop == "schema_enforcement_failed" else None,
         model=label(body.get("model")),
         id=label(body.get("id")),
     )
@@ -107,6 +110,6 @@ def _coerced_answer(content: list[Json], blocks: list[AssistantBlock]) -> str | 
         if block.type == "tool_use" and block.name == OUTPUT_TOOL:
             if block.arguments is not None:
                 return dumps(block.arguments, "input").decode()
-            # A cut-off input that the server has closed for us must not pass for an answer.
+            # A cut-off input must not be read as the answer, even if the server closed its JSON.
             return wire["input"] if isinstance(wire.get("input"), str) else ""
     return None

@@ -36,7 +36,8 @@ class MessageAssembler(Assembler):
             case "content_block_start":
                 return self._start(payload["index"], payload["content_block"])
             case "content_block_stop" if payload.get("incomplete"):
-                # Withdrawn, as the buffered reply has it. Another block may take its index.
+                # The server withdrew the block. A buffered reply has it under this field, and
+                # another block may reuse its index.
                 withdrawn = self._finish(self._blocks.pop(payload["index"]))
                 self._message["incomplete_content"] = [withdrawn]
             case "content_block_stop":
@@ -51,15 +52,15 @@ class MessageAssembler(Assembler):
                 self._update(payload)
             case "message_stop":
                 self.closed = True
-                self.complete = bool(self._message) and not self._lost_a_call()
+                self.complete = bool(self._message) and not self._ends_inside_a_call()
         return ()
 
     def body(self) -> Json:
         content = [self._finish(self._blocks[index]) for index in sorted(self._blocks)]
         return {**self._message, "content": content}
 
-    def _lost_a_call(self) -> bool:
-        """Whether the message claims a natural end in the middle of a call."""
+    def _ends_inside_a_call(self) -> bool:
+        """Whether the stop reason says that the model finished, though a call is still open."""
         unclosed = (self._finish(block) for block in self._blocks.values() if not block.closed)
         return self._message.get("stop_reason") in NATURAL_ENDS and any(
             wire["type"] == "tool_use" and isinstance(wire["input"], str) for wire in unclosed
@@ -74,13 +75,13 @@ class MessageAssembler(Assembler):
             start["id"] = self._ids.take(start.get("id"), self._message.get("id"))
             return (ToolCallStart(start["id"], string(start["name"])),)
         if kind in ("text", "thinking") and start.setdefault(kind, ""):
-            return self._show(index, kind, string(start[kind]))
+            return self._events_for(index, kind, string(start[kind]))
         return ()
 
     def _delta(self, index: int, delta: Json) -> Sequence[Event]:
         block = self._blocks[index]
         match delta["type"]:
-            case "text_delta":  # by far the most frequent, so it takes no detour
+            case "text_delta":  # by far the most frequent, so it is handled inline
                 block.pieces["text"].append(piece := string(delta["text"]))
                 return (TextDelta(piece, index),) if piece else ()
             case "thinking_delta":
@@ -91,7 +92,7 @@ class MessageAssembler(Assembler):
                 block.start["citations"] = block.start.get("citations") or []
                 block.start["citations"].append(delta["citation"])
                 return ()
-            case _:  # signature_delta, and kinds to come: text extends its field, the rest sets it
+            case _:  # signature_delta and unknown kinds: strings append, other values replace
                 for name, value in delta.items():
                     if name != "type" and isinstance(value, str):
                         block.pieces[name].append(value)
@@ -99,9 +100,9 @@ class MessageAssembler(Assembler):
                         block.start[name] = value
                 return ()
         block.pieces[name].append(piece)
-        return self._show(index, name, piece) if piece else ()
+        return self._events_for(index, name, piece) if piece else ()
 
-    def _show(self, index: int, name: str, piece: str) -> Sequence[Event]:
+    def _events_for(self, index: int, name: str, piece: str) -> Sequence[Event]:
         if name == "text":
             return (TextDelta(piece, index),)
         if name == "thinking":

@@ -28,6 +28,7 @@ class GeminiCodec(Codec):
     encode = staticmethod(_request.encode)
     decode = staticmethod(_response.decode)
     assembler = staticmethod(_stream.CandidateAssembler)
+    capabilities = staticmethod(_output.capabilities)
     output_strategies = staticmethod(_output.strategies)
     adapt_schema = staticmethod(_output.DIALECT.adapt)
 

@@ -24,8 +24,10 @@ def encode_contents(messages: Sequence[Message]) -> list[Json]:
         if message.role == "user":
             contents.append({"role": "user", "parts": _input_parts(message)})
         elif message.role == "assistant" and (parts := list(_model_parts(message))):
+            if not contents and message.tool_calls:  # a call must follow a user turn
+                contents.append({"role": "user", "parts": [{"text": "Begin."}]})
             contents.append({"role": "model", "parts": parts})
-            # In the order of the calls: without ids, order is all that pairs them.
+            # Results go in the order of their calls, since calls without ids pair by position.
             if answers := [_result(call, results[call.id]) for call in message.tool_calls]:
                 contents.append({"role": "user", "parts": answers})
     return contents
@@ -54,7 +56,7 @@ def _model_parts(message: AssistantMessage) -> Iterator[Json]:
 
 
 def _reference(call: ToolCall) -> Json:
-    """A call that came without an id goes back without one."""
+    """The fields that identify a call. An id that we minted is left out: Gemini never saw it."""
     return {"name": call.name} if call.id.startswith(MINTED) else {"name": call.name, "id": call.id}
 
 

@@ -1,12 +1,10 @@
 """Structured output on Gemini: which strategies work, and which schemas."""
 
-import re
-
 from ..._records.request import Request
 from ..._records.response import Strategy
+from .._capabilities import Capabilities
 from .._mapping.dialect import Dialect
-
-_NO_JSON_BESIDE_TOOLS = re.compile(r"gemini-[12]\b")
+from ._models import is_before_gemini_3, is_early_gemma
 
 DIALECT = Dialect(
     keywords=frozenset(
@@ -20,8 +18,13 @@ DIALECT = Dialect(
 )
 
 
+def capabilities(model: str) -> Capabilities:
+    return Capabilities(native_structured_output=not is_early_gemma(model))
+
+
 def strategies(request: Request) -> tuple[Strategy, ...]:
     provider = request.provider
-    conflicts = request.tools and _NO_JSON_BESIDE_TOOLS.search(provider.model)
+    forces_a_call = request.tool_choice not in (None, "auto", "none")
+    conflicts = forces_a_call or (request.tools and is_before_gemini_3(provider.model))
     native = provider.capabilities.native_structured_output and not conflicts
     return ("native", "prompt") if native else ("prompt",)

@@ -5,13 +5,17 @@ from collections.abc import Sequence
 
 from ..._records.config import Reasoning
 from ..._records.errors import InvalidRequestError
+from ..._records.messages import UserBlock, UserMessage
 from ..._records.request import Request
-from ..._records.tools import NamedTool, ServerTool, Tool, ToolChoice
+from ..._records.tools import NamedTool, ServerTool, Tool
 from ..._util.json import Json
 from .._mapping.extras import merge_extras
 from .._mapping.history import history
-from .._mapping.rules import inputs_of, refuse_block, refuse_citations
+from .._mapping.media import is_media, with_media_after_results
+from .._mapping.rules import refuse_citations
+from .._mapping.tool_schema import ToolSchemaRules
 from ._content import encode_contents
+from ._models import is_before_gemini_3, is_early_gemma
 
 _GENERATION = {
     "temperature": "temperature",
@@ -23,7 +27,10 @@ _GENERATION = {
     "stop_sequences": "stopSequences",
 }
 _MODES = {"auto": "AUTO", "required": "ANY", "none": "NONE"}
-# Extras go in generationConfig, but for these, which the service refuses there.
+# For models that take only a budget. Each is within the range of every Gemini 2.5 model.
+_BUDGETS = {"minimal": 512, "low": 1024, "medium": 8192, "high": 24576, "xhigh": 24576}
+_TOOL_SCHEMAS = ToolSchemaRules(named_references=True)
+# Extras go in generationConfig, except these, which the service takes only at the root.
 _ROOT_FIELDS = {
     *("contents", "systemInstruction", "tools", "toolConfig", "generationConfig"),
     *("safetySettings", "cachedContent", "cacheControl", "continuationToken"),
@@ -37,37 +44,42 @@ def check(request: Request) -> None:
     if reasoning and reasoning.effort == "max":
         raise InvalidRequestError("Gemini has no reasoning effort 'max'; use 'high' or 'xhigh'")
     refuse_citations(request)
-    for position, message in inputs_of(request.messages):
-        for block in message.blocks if message.role == "tool" else ():
-            if (block.type == "image" or block.type == "document") and block.source.type == "url":
-                what = f"a tool result with a block of type {block.type} by URL"
-                refuse_block(request, position, what, "send the file's bytes")
+    if _mixes_tools(request) and is_before_gemini_3(request.provider.model):
+        raise InvalidRequestError(
+            f"{request.provider.model} can't have built-in tools and functions in one request; "
+            "use Gemini 3 or later, or make two calls"
+        )
 
 
 def encode(request: Request) -> Json:
-    config, messages = request.config, history(request)
+    config, model = request.config, request.provider.model
+    must_move = is_media if is_before_gemini_3(model) else _is_media_by_url
+    messages = with_media_after_results(history(request), must_move)
     body: Json = {}
-    if system := "\n\n".join([m.content for m in messages if m.role == "system"]):
+    system = "\n\n".join([m.content for m in messages if m.role == "system"])
+    if system and is_early_gemma(model):
+        messages = [UserMessage(content=system), *messages]
+    elif system:
         body["systemInstruction"] = {"parts": [{"text": system}]}
     body["contents"] = encode_contents(messages)
     if request.tools:
         body["tools"] = _tools(request.tools)
-    if request.tool_choice:
-        body["toolConfig"] = {"functionCallingConfig": _calling_config(request.tool_choice)}
+    if tool_config := _tool_config(request):
+        body["toolConfig"] = tool_config
 
     generation: Json = {}
     for name, key in _GENERATION.items():
         if (value := getattr(config, name)) is not None:
             generation[key] = list(value) if name == "stop_sequences" else value
     if config.reasoning:
-        generation["thinkingConfig"] = _thinking(config.reasoning)
+        generation["thinkingConfig"] = _thinking(config.reasoning, model)
     if request.output and request.output.strategy == "native":
         generation["responseMimeType"] = "application/json"
         generation["responseJsonSchema"] = request.output.schema
 
     extras = {_camel_case(key): value for key, value in config.extras.items()}
-    # These two are in the path, but an extra may no more contradict them than a field.
-    in_path = {"model": request.provider.model, "stream": request.on_event is not None}
+    # These two go in the path and not in the body, but an extra still may not contradict them.
+    in_path = {"model": model, "stream": request.on_event is not None}
     merge_extras(in_path, {key: extras.pop(key) for key in in_path.keys() & extras.keys()})
     at_root = {key: extras.pop(key) for key in _ROOT_FIELDS & extras.keys()}
     if merge_extras(generation, extras, stop_key="stopSequences", nested=_NESTED):
@@ -87,20 +99,41 @@ def _declaration(tool: Tool) -> Json:
     wire: Json = {"name": tool.name}
     if tool.description:
         wire["description"] = tool.description
-    wire["parametersJsonSchema"] = tool.parameters  # `parameters` takes only a subset of OpenAPI
+    # The `parameters` field takes only a subset of OpenAPI.
+    wire["parametersJsonSchema"] = _TOOL_SCHEMAS.repair(tool.parameters)
     return merge_extras(wire, tool.extras, f"tool {tool.name!r}: extras")
 
 
-def _calling_config(choice: ToolChoice) -> Json:
+def _is_media_by_url(block: UserBlock) -> bool:
+    """A function's response takes media only as bytes."""
+    return (block.type == "image" or block.type == "document") and block.source.type == "url"
+
+
+def _mixes_tools(request: Request) -> bool:
+    """Whether the request has both functions and built-in tools."""
+    return len({isinstance(tool, Tool) for tool in request.tools}) == 2
+
+
+def _tool_config(request: Request) -> Json:
+    config: Json = {}
+    choice, mixed = request.tool_choice, _mixes_tools(request)
     if isinstance(choice, NamedTool):
-        return {"mode": "ANY", "allowedFunctionNames": [choice.name]}
-    return {"mode": _MODES[choice]}
+        config["functionCallingConfig"] = {"mode": "ANY", "allowedFunctionNames": [choice.name]}
+    elif choice and (request.tools or "tools" in request.config.extras):  # refused with no tools
+        # Beside built-in tools the service has no AUTO, and VALIDATED leaves the same choice.
+        mode = "VALIDATED" if mixed and choice == "auto" else _MODES[choice]
+        config["functionCallingConfig"] = {"mode": mode}
+    if mixed:
+        config["includeServerSideToolInvocations"] = True
+    return config
 
 
-def _thinking(reasoning: Reasoning) -> Json:
-    if reasoning.effort in (None, "none"):
+def _thinking(reasoning: Reasoning, model: str) -> Json:
+    if reasoning.effort is None or reasoning.effort == "none":
         return {"thinkingBudget": reasoning.budget_tokens or 0}
-    return {"thinkingLevel": str(reasoning.effort).upper()}
+    if is_before_gemini_3(model):
+        return {"thinkingBudget": _BUDGETS[reasoning.effort]}
+    return {"thinkingLevel": reasoning.effort.upper()}
 
 
 def _camel_case(name: str) -> str:

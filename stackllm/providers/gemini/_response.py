@@ -6,7 +6,9 @@ from ..._records.request import Request
 from ..._records.response import FinishReason, Response, Usage
 from ..._records.tokens import Tokens
 from ..._util.json import Json
+from .._mapping.finish import MALFORMED_CALL, finish_by_content
 from .._mapping.reading import CallIds, counter, label, read_arguments, unknown_fields
+from ._models import is_before_gemini_3
 
 _FILTERED = (
     *("SAFETY", "RECITATION", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII", "MODEL_ARMOR"),
@@ -19,14 +21,25 @@ _FINISH_REASONS: dict[str | None, FinishReason] = {
     "CONTINUATION": "length",
     **dict.fromkeys(_FILTERED, "content_filter"),
 }
+_PROBLEMS: dict[str | None, str] = {
+    "MALFORMED_FUNCTION_CALL": MALFORMED_CALL,
+    "UNEXPECTED_TOOL_CALL": (
+        "You called a tool that is not available, so nothing was run. Use only declared tools, "
+        "or answer without one."
+    ),
+}
 
 
 def decode(request: Request, body: Json) -> Response:
     blocks: list[AssistantBlock] = []
     finish: FinishReason = "content_filter"
+    problem, searches = None, 0
     if body.get("candidates") or not is_blocked(body):
         candidate = body["candidates"][0]
-        finish = _FINISH_REASONS.get(candidate.get("finishReason"), "error")
+        reason = candidate.get("finishReason")
+        finish = _FINISH_REASONS.get(reason, "error")
+        problem = _PROBLEMS.get(reason)
+        searches = _billed_searches(candidate, request.provider.model)
         ids = CallIds(request)
         for part in parts_of(candidate):
             if "functionCall" in part:
@@ -34,16 +47,20 @@ def decode(request: Request, body: Json) -> Response:
                 blocks.append(_call(request, part, call_id, interrupted=finish != "stop"))
             else:
                 blocks.append(_block(part))
-        finish = _finish_after_calls(finish, blocks)
-    usage, tokens = _usage(body.get("usageMetadata"))
-    return Response(
+        whole = [block.arguments is not None for block in blocks if block.type == "tool_use"]
+        if whole and all(whole) and not is_reason(reason):  # some gateways give calls no reason
+            finish = "tool_calls"
+    usage, tokens = _usage(body.get("usageMetadata"), searches)
+    response = Response(
         message=AssistantMessage(content=blocks, origin=request.provider.name),
         finish_reason=finish,
         usage=usage,
         tokens=tokens,
         model=label(body.get("modelVersion")),
         id=label(body.get("responseId")),
+        problem=problem,
     )
+    return response.replace(finish_reason=finish_by_content(response))
 
 
 def is_blocked(body: Json) -> bool:
@@ -51,15 +68,15 @@ def is_blocked(body: Json) -> bool:
 
 
 def is_reason(value: object) -> bool:
-    """Some gateways spell out the protocol's default in place of leaving the field out."""
+    """Whether a finish or block reason is set. Some gateways send `..._UNSPECIFIED` for none."""
     return bool(value) and not str(value).endswith("_UNSPECIFIED")
 
 
 def parts_of(candidate: Json) -> list[Json]:
-    """Its parts, less the empty text that pads a stream. A signed empty part must be kept."""
+    """A candidate's parts, without the empty text that pads a stream, unless that is signed."""
     parts = []
     for part in (candidate.get("content") or {}).get("parts") or ():
-        if None in part.values():  # as gateways write the kinds that a part isn't
+        if None in part.values():  # gateways write every field of a part, with null for the unused
             part = unknown_fields(part, ())
         if part.get("text") or not is_plain_text(part):
             parts.append(part)
@@ -68,13 +85,6 @@ def parts_of(candidate: Json) -> list[Json]:
 
 def is_plain_text(part: Json) -> bool:
     return part.keys() <= _PLAIN_TEXT
-
-
-def _finish_after_calls(finish: FinishReason, blocks: list[AssistantBlock]) -> FinishReason:
-    calls = [block for block in blocks if block.type == "tool_use"]
-    if any(call.arguments is None and call.problem is None for call in calls):
-        return "error" if finish == "stop" else finish
-    return "tool_calls" if calls else finish
 
 
 def _block(part: Json) -> AssistantBlock:
@@ -102,10 +112,19 @@ def _call(request: Request, part: Json, call_id: str, *, interrupted: bool) -> T
     )
 
 
-def _usage(usage: object) -> tuple[Usage, Tokens]:
+def _billed_searches(candidate: Json, model: str) -> int:
+    """Gemini 3 bills each search query, and earlier models each reply that has any."""
+    grounding = candidate.get("groundingMetadata")
+    queries = grounding.get("webSearchQueries") if isinstance(grounding, dict) else None
+    count = len(queries) if isinstance(queries, list) else 0
+    return min(count, 1) if is_before_gemini_3(model) else count
+
+
+def _usage(usage: object, searches: int) -> tuple[Usage, Tokens]:
     prompt, answer = counter(usage, "promptTokenCount"), counter(usage, "candidatesTokenCount")
     thoughts, read = counter(usage, "thoughtsTokenCount"), counter(usage, "cachedContentTokenCount")
     tool_input = counter(usage, "toolUsePromptTokenCount") or 0
+    audio = _of_modality(usage, "promptTokensDetails", "AUDIO")
     # Gemini leaves out a counter that is zero.
     reported = prompt is not None or answer is not None
     return (
@@ -120,5 +139,18 @@ def _usage(usage: object) -> tuple[Usage, Tokens]:
             output=(answer or 0) + (thoughts or 0) if reported else None,
             cache_read=read or 0,
             reasoning=thoughts or 0,
+            audio_input=max(0, audio - _of_modality(usage, "cacheTokensDetails", "AUDIO")),
+            audio_output=_of_modality(usage, "candidatesTokensDetails", "AUDIO"),
+            image_output=_of_modality(usage, "candidatesTokensDetails", "IMAGE"),
+            web_searches=searches,
         ),
+    )
+
+
+def _of_modality(usage: object, breakdown: str, modality: str) -> int:
+    entries = usage.get(breakdown) if isinstance(usage, dict) else None
+    return sum(
+        counter(entry, "tokenCount") or 0
+        for entry in (entries if isinstance(entries, list) else ())
+        if isinstance(entry, dict) and entry.get("modality") == modality
     )

@@ -20,39 +20,60 @@ class CandidateAssembler(Assembler):
     def __init__(self, request: Request) -> None:
         self._request = request
         self._top: Json = {}
-        self._candidate: Json = {}
-        self._parts: list[Json] = []
-        self._texts: dict[int, list[str]] = {}
-        self._ids = CallIds(request)
+        self._first = _Candidate(request, self._top)
+        self._others: dict[int, _Candidate] = {}
 
     def feed(self, payload: Json) -> Sequence[Event]:
         candidates = payload.pop("candidates", None) or ()
-        if self._top.get("responseId"):  # ids are minted from it, so the first one stands
+        if self._top.get("responseId"):  # call ids are minted from it, so it must not change
             payload.pop("responseId", None)
         _overwrite(self._top, payload)
         events: list[Event] = []
         for candidate in candidates:
-            if not candidate.get("index"):  # with several, the response is the first
-                for part in parts_of(candidate):
-                    events += self._add(part)
-                candidate.pop("content", None)
-                if self.complete and candidate.get("finishReason") == "STOP":
-                    del candidate["finishReason"]  # a gateway's mustn't hide the real reason
-                _overwrite(self._candidate, candidate)
-                self.complete = is_reason(self._candidate.get("finishReason"))
+            if index := candidate.get("index"):  # it goes in the body, but has no events
+                if index not in self._others:
+                    self._others[index] = _Candidate(self._request, self._top)
+                self._others[index].feed(candidate)
+            else:
+                events += self._first.feed(candidate)
+                self.complete = self._first.complete
         if "promptFeedback" in self._top and is_blocked(self._top):
             self.complete = True
         return events
 
     def body(self) -> Json:
-        if is_blocked(self._top) and not (self._candidate or self._parts):
+        first = self._first.wire()
+        if is_blocked(self._top) and not first:
             return self._top
+        others = [self._others[index].wire() for index in sorted(self._others)]
+        return {"candidates": [first, *others], **self._top}
+
+
+class _Candidate:
+    def __init__(self, request: Request, top: Json) -> None:
+        self.complete = False
+        self._top = top
+        """The reply's fields outside its candidates, which the assembler keeps up to date."""
+        self._fields: Json = {}
+        self._parts: list[Json] = []
+        self._texts: dict[int, list[str]] = {}
+        self._ids = CallIds(request)
+
+    def feed(self, candidate: Json) -> list[Event]:
+        events = [event for part in parts_of(candidate) for event in self._add(part)]
+        candidate.pop("content", None)
+        if self.complete and candidate.get("finishReason") == "STOP":
+            del candidate["finishReason"]  # a gateway's closing STOP mustn't hide the real reason
+        _overwrite(self._fields, candidate)
+        self.complete = is_reason(self._fields.get("finishReason"))
+        return events
+
+    def wire(self) -> Json:
         parts = [
             part | {"text": "".join(self._texts[index])} if index in self._texts else part
             for index, part in enumerate(self._parts)
         ]
-        content = {"content": {"role": "model", "parts": parts}} if parts else {}
-        return {"candidates": [self._candidate | content], **self._top}
+        return self._fields | ({"content": {"role": "model", "parts": parts}} if parts else {})
 
     def _add(self, part: Json) -> Sequence[Event]:
         if not (self._parts and _continues(self._parts[-1], part)):

@@ -18,7 +18,7 @@ def accumulate(target: Json, update: Json) -> None:
 
 
 def join_details(fragments: list[Json]) -> list[Json]:
-    """Text arrives in pieces and its signature last, but must go back as one entry."""
+    """Whole `reasoning_details` entries, which a stream sends as pieces of text and a signature."""
     groups: list[list[Json]] = []
     for fragment in fragments:
         last = groups[-1][-1] if groups else {}

@@ -1,5 +1,6 @@
 """A Chat Completions body as our response."""
 
+import re
 from collections.abc import Iterator
 
 from ..._records.blocks import OpaqueBlock, TextBlock, ToolCall
@@ -8,6 +9,7 @@ from ..._records.request import Request
 from ..._records.response import FinishReason, Response, Usage
 from ..._records.tokens import Tokens
 from ..._util.json import Json
+from .._mapping.finish import MALFORMED_CALL
 from .._mapping.reading import (
     CallIds,
     counter,
@@ -17,6 +19,7 @@ from .._mapping.reading import (
     unknown_fields,
     whole_object,
 )
+from ._think_tags import split_think_tags
 
 _FINISH_REASONS: dict[str | None, FinishReason] = {
     "stop": "stop",
@@ -26,9 +29,13 @@ _FINISH_REASONS: dict[str | None, FinishReason] = {
     "content_filter": "content_filter",
     # Compatible servers' own words for the same. Some never give a reason.
     **dict.fromkeys(("", None, "eos", "eos_token", "end_turn", "stop_sequence"), "stop"),
-    **dict.fromkeys(("model_length", "max_tokens"), "length"),
-    "tool_use": "tool_calls",
+    **dict.fromkeys(("model_length", "max_tokens", "model_context_window_exceeded"), "length"),
+    **dict.fromkeys(("tool_use", "tool_call"), "tool_calls"),
+    **dict.fromkeys(("sensitive", "safety", "refusal", "recitation"), "content_filter"),
+    **dict.fromkeys(("content_filtered", "guardrail_intervened"), "content_filter"),
+    **dict.fromkeys(("prohibited_content", "content_filter: prohibited_content"), "content_filter"),
 }
+_BOTCHED_CALL = re.compile(r"malformed_(function_call|tool_use)|unexpected_tool_call", re.I)
 _MESSAGE_FIELDS = ("role", "content", "refusal", "tool_calls", "reasoning", "reasoning_content")
 _CALL_FIELDS = ("id", "type", "function", "index", "custom")
 _CACHE_READS = ("prompt_cache_hit_tokens", "cached_tokens", "num_cached_tokens")
@@ -36,28 +43,31 @@ UNFINISHED = "unfinished"
 """The assembler's mark on the calls of a stream that broke off."""
 
 
-def decode(request: Request, body: Json) -> Response:
+def decode(request: Request, body: Json, think_tags: bool) -> Response:
     choice = body["choices"][0]
     wire = choice["message"]
     usage, tokens = _usage(body.get("usage"))
     if tokens.input is None:  # where Groq and Moonshot put it in a stream
         tokens = _usage(choice.get("usage") or (body.get("x_groq") or {}).get("usage"))[1]
     finish = finish_reason(choice)
-    blocks = list(_content(wire.get("content")))
+    content = wire.get("content")
+    thought, text = split_think_tags(text_in(content)) if think_tags else ("", text_in(content))
+    blocks: list[AssistantBlock] = [TextBlock(text=text)] if text else []
+    blocks += _opaque_parts(content)
     if refusal := string(wire.get("refusal")):
         blocks.append(TextBlock(text=refusal))
         finish = "content_filter"
     calls = _calls_in(wire)
     if finish in ("stop", "tool_calls"):
         finish = "tool_calls" if calls else "stop"
-        # Some servers say "tool_calls" of any reply that opens a call, even one that they cut.
+        # Some servers report "tool_calls" even when max_tokens cut the last call off.
         spent = usage.completion_tokens is not None and tokens.output == request.config.max_tokens
         if spent and calls and _is_open(request, calls[-1]):
             finish = "length"
     return Response(
         message=AssistantMessage(
             content=[*blocks, *_calls(request, calls, body.get("id"), finish)],
-            reasoning=reasoning_in(wire) or None,
+            reasoning=reasoning_in(wire) + thought or None,
             origin=request.provider.name,
             extras={k: v for k, v in unknown_fields(wire, _MESSAGE_FIELDS).items() if v},
         ),
@@ -66,11 +76,21 @@ def decode(request: Request, body: Json) -> Response:
         tokens=tokens,
         model=label(body.get("model")),
         id=label(body.get("id")),
+        problem=MALFORMED_CALL if _reports_botched_call(choice) else None,
     )
 
 
 def finish_reason(choice: Json) -> FinishReason:
-    return _FINISH_REASONS.get(choice.get("finish_reason"), "error")
+    reason = choice.get("finish_reason")
+    if _reports_botched_call(choice):
+        return "error"
+    return _FINISH_REASONS.get(reason.lower() if isinstance(reason, str) else reason, "error")
+
+
+def _reports_botched_call(choice: Json) -> bool:
+    """Gateways give Gemini's or Bedrock's reason inside their own, or in a field beside it."""
+    reasons = f"{choice.get('finish_reason')} {choice.get('native_finish_reason')}"
+    return _BOTCHED_CALL.search(reasons) is not None
 
 
 def text_in(content: object) -> str:
@@ -90,9 +110,7 @@ def reasoning_in(wire: Json) -> str:
     return "".join(text_in(part["thinking"]) for part in parts if part["type"] == "thinking")
 
 
-def _content(content: object) -> Iterator[AssistantBlock]:
-    if text := text_in(content):
-        yield TextBlock(text=text)
+def _opaque_parts(content: object) -> Iterator[OpaqueBlock]:
     for part in content if isinstance(content, list) else ():
         if part["type"] not in ("text", "thinking"):
             yield OpaqueBlock(data=part, wire_format="openai")
@@ -113,9 +131,10 @@ def _calls(
         function = call["function"]
         cut_off = bool(call.get(UNFINISHED))
         if finish != "tool_calls":
-            # A server may close the arguments that it cuts, so a last call's prove nothing.
-            closed_for_us = finish != "error" and call is calls[-1]
-            cut_off = cut_off or closed_for_us or _is_open(request, call)
+            # A server may add the closing braces to a call that it cuts, so a last call that
+            # parses may still be incomplete.
+            may_be_cut = finish != "error" and call is calls[-1]
+            cut_off = cut_off or may_be_cut or _is_open(request, call)
         yield ToolCall(
             id=ids.take(call.get("id"), reply_id),
             name=function["name"],
@@ -150,5 +169,14 @@ def _usage(usage: object) -> tuple[Usage, Tokens]:
             cached_tokens=read,
             cache_creation_tokens=written,
         ),
-        Tokens(prompt, output, hits, written or 0, reasoning),
+        Tokens(
+            prompt,
+            output,
+            hits,
+            written or 0,
+            reasoning,
+            audio_input=counter(usage, "prompt_tokens_details", "audio_tokens") or 0,
+            audio_output=counter(usage, "completion_tokens_details", "audio_tokens") or 0,
+            image_output=counter(usage, "completion_tokens_details", "image_tokens") or 0,
+        ),
     )

@@ -15,7 +15,7 @@ from ._response import UNFINISHED
 @dataclass
 class _Call:
     id: str
-    """As announced, which for a call without a usable id is one that we minted."""
+    """The id that the events carry: `given_id`, or a minted one if that is missing or repeated."""
     given_id: str | None
     name: str = ""
     arguments: list[str] = field(default_factory=list)
@@ -23,8 +23,10 @@ class _Call:
 
 
 class StreamedCalls:
-    """A fragment that is wrongly taken for a new call would leave the real one without arguments,
-    and runnable. So only a name opens a call in the place of another.
+    """The tool calls of one stream, put together from their fragments.
+
+    Only a fragment with a name can start a new call at an index that is in use. If any other could,
+    a mistake would leave the real call with no arguments, and it would still be run.
     """
 
     def __init__(self, request: Request) -> None:

@@ -130,10 +130,8 @@ async def test_a_server_tool_stands_beside_the_functions():
 
 async def test_what_gemini_lacks_is_refused_by_name():
     cited = UserMessage(content=[DocumentBlock.from_text("x", citations=True)])
-    linked = answers(CALLS, content=[ImageBlock.from_url("https://example.com/a.png")])
     strict = w.WEATHER.replace(extras={"strict": True})
     assert "citations" in str(await w.refused(Gemini, [cited]))
-    assert "image by URL" in str(await w.refused(Gemini, [ASK, CALLS, *linked]))
     assert "'strict'" in str(await w.refused(Gemini, tools=[strict]))
     assert "'max'" in str(await w.refused(Gemini, reasoning="max"))
 
@@ -164,3 +162,46 @@ async def test_paths(model, resource):
         f"/v1beta/{resource}:countTokens",
     ]
     assert server.body["generateContentRequest"]["model"] == resource
+
+
+@pytest.mark.parametrize(
+    ("model", "thinking"),
+    [
+        ("models/gemini-2.5-pro", {"thinkingBudget": 24576}),
+        ("gemini-3-pro", {"thinkingLevel": "HIGH"}),
+    ],
+)
+async def test_an_effort_is_a_budget_on_models_that_have_no_levels(model, thinking):
+    body = await w.sent(Gemini, reasoning="high", options={"model": model})
+    assert body["generationConfig"]["thinkingConfig"] == thinking
+
+
+async def test_built_in_tools_beside_functions_are_switched_on_or_refused():
+    tools = [w.WEATHER, ServerTool(definition={"googleSearch": {}}, wire_format="gemini")]
+    assert (await w.sent(Gemini, tools=tools, tool_choice="auto"))["toolConfig"] == {
+        "functionCallingConfig": {"mode": "VALIDATED"},
+        "includeServerSideToolInvocations": True,
+    }
+    error = await w.refused(Gemini, tools=tools, options={"model": "gemini-2.5-flash"})
+    assert "built-in tools and functions" in str(error)
+
+
+async def test_a_forced_call_rules_out_json_output():
+    body = await w.sent(Gemini, tools=[w.WEATHER], tool_choice="required", response_schema=w.CITY)
+    assert "responseMimeType" not in body["generationConfig"]
+
+
+async def test_a_choice_without_tools_is_left_out():
+    assert "toolConfig" not in await w.sent(Gemini, tool_choice="none")
+
+
+async def test_a_call_never_opens_the_contents():
+    body = await w.sent(Gemini, [SystemMessage(content="Go."), CALLS, *answers(CALLS)])
+    assert [turn["role"] for turn in body["contents"]] == ["user", "model", "user"]
+
+
+async def test_gemma_3_gets_the_system_prompt_as_a_user_turn():
+    history = [SystemMessage(content="Rules."), ASK]
+    body = await w.sent(Gemini, history, options={"model": "gemma-3-27b-it"})
+    assert "systemInstruction" not in body
+    assert body["contents"][0] == {"role": "user", "parts": [{"text": "Rules."}]}

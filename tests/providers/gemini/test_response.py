@@ -70,9 +70,13 @@ async def test_a_call_that_may_be_unfinished_has_no_arguments(read, call, reason
     assert (response.finish_reason, w.arguments_of(response)) == (finish, [None])
 
 
-async def test_a_whole_call_makes_the_finish_reason(read):
-    response = await read(w.generated(w.function_call("clean", {"a": 1}), finish="MAX_TOKENS"))
-    assert (response.finish_reason, w.arguments_of(response)) == ("tool_calls", [{"a": 1}])
+@pytest.mark.parametrize(
+    ("reason", "finish"),
+    [("MAX_TOKENS", "length"), ("SAFETY", "content_filter"), ("OTHER", "error")],
+)
+async def test_an_early_end_stands_beside_a_whole_call(read, reason, finish):
+    response = await read(w.generated(w.function_call("clean", {"a": 1}), finish=reason))
+    assert (response.finish_reason, w.arguments_of(response)) == (finish, [{"a": 1}])
 
 
 async def test_null_fields_of_a_part_count_as_absent(read):
@@ -146,3 +150,41 @@ async def test_a_bare_error_in_the_middle_of_a_stream():
     reply = w.raw_stream(w.frames([piece({"text": "Half"})]), bare)
     error = await w.failure(Gemini, reply, stream=True)
     assert (type(error), error.response.text) == (UnavailableError, "Half")
+
+
+async def test_image_and_audio_tokens_are_told_apart(read):
+    def of(modality, count):
+        return [{"modality": "TEXT", "tokenCount": 1}, {"modality": modality, "tokenCount": count}]
+
+    usage = {
+        "promptTokenCount": 101,
+        "promptTokensDetails": of("AUDIO", 100),
+        "cacheTokensDetails": of("AUDIO", 60),
+        "candidatesTokenCount": 1291,
+        "candidatesTokensDetails": of("IMAGE", 1290),
+    }
+    tokens = (await read(w.generated({"text": "Hi"}, usage=usage))).tokens
+    assert (tokens.audio_input, tokens.image_output, tokens.output) == (40, 1290, 1291)
+
+
+async def test_a_streams_body_has_every_candidate_and_its_events_only_the_first():
+    chunks = [
+        w.generated({"text": text}, finish=finish, index=index)
+        for text, index, finish in [
+            ("A", 0, None),
+            ("B", 1, None),
+            ("a", 0, "STOP"),
+            ("b", 1, "STOP"),
+        ]
+    ]
+    response, events = await w.streamed(Gemini, w.sse(*chunks))
+    assert [c["content"]["parts"] for c in response.raw["candidates"]] == [
+        [{"text": "Aa"}],
+        [{"text": "Bb"}],
+    ]
+    assert [event.text for event in events] == ["A", "a"]
+
+
+async def test_search_queries_are_counted(read):
+    reply = w.generated({"text": "Hi"}, groundingMetadata={"webSearchQueries": ["a", "b"]})
+    assert (await read(reply)).tokens.web_searches == 2

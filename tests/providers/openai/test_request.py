@@ -114,14 +114,15 @@ async def test_a_result_is_text_and_says_when_it_failed():
 
 
 async def test_a_system_message_never_parts_a_call_from_its_result():
-    body = await w.sent(OpenAI, [ASK, CALLS, SystemMessage(content="Hurry."), RESULT])
+    body = await w.sent(
+        OpenAI, [ASK, CALLS, SystemMessage(content="Hurry."), RESULT], options={"base_url": None}
+    )
     assert [turn["role"] for turn in body["messages"]] == ["user", "assistant", "tool", "system"]
 
 
 @pytest.mark.parametrize(
     ("history", "words"),
     [
-        ([ASK, CALLS, RESULT.replace(content=[PNG])], "image in a tool result"),
         ([UserMessage(content=[DocumentBlock.from_url("https://example.com")])], "document by URL"),
         ([UserMessage(content=[DocumentBlock.from_text("x", citations=True)])], "citations"),
     ],

@@ -205,3 +205,19 @@ async def test_a_buffered_reply_sent_as_one_event():
     reply = w.completion("Go.", "tool_calls", tool_calls=[w.function("a", "clean", X)])
     response, events = await stream(reply, DONE)
     assert (events[0].text, w.arguments_of(response)) == ("Go.", [{"path": "/x"}])
+
+
+async def test_the_body_has_every_choice_and_the_events_only_the_first():
+    def both(first, second, finish=None):
+        choices = [
+            {"index": index, "delta": {"content": text}, "finish_reason": finish}
+            for index, text in enumerate((first, second))
+        ]
+        return {"id": "chat_1", "choices": choices}
+
+    response, events = await w.streamed(OpenAI, w.sse(both("A", "B"), both("a", "b", "stop")))
+    assert [(c["index"], c["message"]["content"]) for c in response.raw["choices"]] == [
+        (0, "Aa"),
+        (1, "Bb"),
+    ]
+    assert [event.text for event in events] == ["A", "a"]

@@ -4,6 +4,9 @@ import re
 from dataclasses import dataclass
 from functools import lru_cache
 
+from ...._records.request import Request
+from ..history import is_hosted
+
 # Finds the name inside a host's id too: us.anthropic.claude-opus-4-5-20251101-v1:0,
 # claude-sonnet-4@20250514, anthropic/claude-3.7-sonnet. A date is not a minor version.
 _NAME = re.compile(
@@ -46,3 +49,8 @@ def claude_model(name: str) -> ClaudeModel | None:
     # Mythos Preview has no number. It came between 4.6 and 4.7.
     version = (int(found["major"]), int(found["minor"] or 0)) if found["major"] else (4, 6)
     return ClaudeModel(found["family"], version)
+
+
+def is_claude(request: Request) -> bool:
+    """Whether a Messages request goes to Claude, and not to another model behind that format."""
+    return is_hosted(request) or claude_model(request.provider.model) is not None

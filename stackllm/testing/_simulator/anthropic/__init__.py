@@ -1,4 +1,4 @@
-"""The Messages API, as its server."""
+"""The server side of the Messages API."""
 
 import re
 

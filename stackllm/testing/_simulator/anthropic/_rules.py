@@ -48,7 +48,7 @@ def check(route: Route, headers: httpx.Headers, body: Json) -> None:
     check_settings(headers, body)
     turns = list(_turns(body["messages"]))
     for turn in turns:
-        _check_blocks(turn)
+        _check_blocks(turn, is_claude=release(body) > (0, 0))
         _check_signatures(body, turn)
     _check_pairing(turns)
     _check_last_turns(body, turns)
@@ -93,7 +93,7 @@ def _turns(messages: list[Json]) -> Iterator[_Turn]:
         yield _Turn(role, entries[0][0], blocks)
 
 
-def _check_blocks(turn: _Turn) -> None:
+def _check_blocks(turn: _Turn, is_claude: bool) -> None:
     for block in turn.blocks:
         wire = block.wire
         if wire["type"] == "text" and not wire["text"].strip():
@@ -106,6 +106,10 @@ def _check_blocks(turn: _Turn) -> None:
             reject(f"{block.where}.tool_use.input: Input should be a valid dictionary")
         if wire["type"] == "tool_result" and wire.get("is_error") and not wire.get("content"):
             reject(f"{block.where}.tool_result: content cannot be empty if `is_error` is true")
+        if wire["type"] == "tool_result" and wire.get("is_error") and is_claude:
+            kinds = {part["type"] for part in blocks_of(wire["content"])}
+            if kinds != {"text"}:
+                reject(f"{block.where}: all content must be type `text` if `is_error` is true")
 
 
 def _check_signatures(body: Json, turn: _Turn) -> None:

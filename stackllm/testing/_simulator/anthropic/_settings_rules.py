@@ -47,6 +47,14 @@ def _check_tools(body: Json) -> None:
             reject(f"tools.{position}.name: String should match pattern '^{_TOOL_NAME.pattern}$'")
         if "input_schema" in tool:
             _check_input_schema(f"tools.{position}.custom.input_schema", tool["input_schema"])
+            if tool.get("strict"):
+                _check_enforceable(f"tools.{position}.custom", tool["input_schema"])
+            keys = tool["input_schema"].get("properties", ()) if release(body) > (0, 0) else ()
+            if not all(map(_PROPERTY_NAME.fullmatch, keys)):
+                reject(
+                    f"tools.{position}.custom.input_schema.properties: "
+                    f"Property keys should match pattern '^{_PROPERTY_NAME.pattern}$'"
+                )
     choice = body.get("tool_choice") or {}
     if choice.get("type") == "tool" and choice["name"] not in names:
         reject(f"Tool '{choice['name']}' not found in provided tools")
@@ -89,10 +97,16 @@ def _check_thinking(betas: str, body: Json) -> None:
 
 
 def _check_output_format(body: Json) -> None:
-    where = "output_config.format.schema"
     schema = ((body.get("output_config") or {}).get("format") or {}).get("schema")
     if schema is None:
         return
+    _check_enforceable("output_config.format.schema", schema)
+    citations = (block.get("citations") for block in _blocks(body))
+    if any(isinstance(setting, dict) and setting.get("enabled") for setting in citations):
+        reject("Citations cannot be enabled when output format is set.")
+
+
+def _check_enforceable(where: str, schema: Json) -> None:
     unions = optional = 0
     for node in schema_nodes(schema):
         if node.get("type") == "object" and node.get("additionalProperties") is not False:
@@ -108,9 +122,6 @@ def _check_output_format(body: Json) -> None:
         reject(f"Schemas contains too many parameters with union types ({unions}; limit: 16).")
     if optional > 24:
         reject(f"Schemas contains too many optional parameters ({optional}; limit: 24).")
-    citations = (block.get("citations") for block in _blocks(body))
-    if any(isinstance(setting, dict) and setting.get("enabled") for setting in citations):
-        reject("Citations cannot be enabled when output format is set.")
 
 
 def _check_cache_order(body: Json) -> None:

@@ -1,4 +1,4 @@
-"""Signatures and ids that carry their own proof, so that a simulator needs no memory of them."""
+"""Signatures and ids that can be verified from their own value, so the simulator keeps no state."""
 
 import re
 from typing import Any
@@ -13,7 +13,7 @@ _AFTER_THOUGHTS = re.compile(r"toolu_\d+_\d+_t(\d+)(\w{6})")
 
 
 def signature(text: str, body: Json, position: int) -> str:
-    """Of a thought in the turn at `position`: its text, what came before it, and both together."""
+    """A digest of the conversation before `position`, then a digest of that and the thought."""
     before = _conversation(body, position)
     return before + seal(text, before)
 
@@ -35,7 +35,7 @@ def is_genuine_data(data: str) -> bool:
 
 
 def call_id(turn: Turn, position: int) -> str:
-    """Says how much thinking the turn had, so that its absence shows when the turn comes back."""
+    """An id that encodes the turn's number of thinking blocks, so a missing one is detected."""
     thoughts = sum(isinstance(part, Thought) for part in turn.parts)
     mark = f"_t{thoughts}{seal(turn.call.model)[:6]}" if thoughts else ""
     return f"toolu_{turn.number:06}_{position}{mark}"
@@ -50,11 +50,11 @@ def _conversation(body: Json, position: int) -> str:
     turns = body["messages"][:position]
     while turns and turns[-1]["role"] == "assistant":  # a paused turn, which this one continues
         turns = turns[:-1]
-    contents = [_unhinted(blocks_of(turn["content"])) for turn in turns]
+    contents = [_without_cache_hints(blocks_of(turn["content"])) for turn in turns]
     system, tools = blocks_of(body.get("system", [])), body.get("tools", [])
-    return seal(_unhinted(system), _unhinted(tools), contents)
+    return seal(_without_cache_hints(system), _without_cache_hints(tools), contents)
 
 
-def _unhinted(blocks: list[Json]) -> list[Any]:
-    """Cache hints may move from call to call."""
+def _without_cache_hints(blocks: list[Json]) -> list[Any]:
+    """The blocks without their cache hints, which may move between calls and bind nothing."""
     return [{k: v for k, v in block.items() if k != "cache_control"} for block in blocks]

@@ -1,4 +1,4 @@
-"""The Gemini API, as its server."""
+"""The server side of the Gemini API."""
 
 import json
 import re

@@ -27,7 +27,7 @@ def events(turn: Turn) -> Events:
 
 
 def signature(subject: str) -> str:
-    """For a part: `subject` is the name of the function that it calls, or else empty."""
+    """A part's signature. `subject` is the name of the function that it calls, or else empty."""
     return seal("thought", subject)
 
 

@@ -23,7 +23,7 @@ _GENERATION_FIELDS = {
 }
 _NOT_IN_OPENAPI = {"additionalProperties", "const", "$schema"}
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_.:-]{0,127}")
-_BEFORE_SIGNATURES = re.compile(r"gemini-[12]\b")
+_BEFORE_GEMINI_3 = re.compile(r"gemini-[12]\b")
 _PLACEHOLDER = "skip_thought_signature_validator"
 _UNCHECKED = (_PLACEHOLDER, base64.b64encode(_PLACEHOLDER.encode()).decode())
 
@@ -42,9 +42,12 @@ def check(route: Route, body: Json) -> None:
     for group in body.get("tools", ()):
         for declaration in group.get("functionDeclarations", ()):
             _check_declaration(declaration)
+    is_older = _BEFORE_GEMINI_3.search(str(route.model)) is not None
+    _check_tool_settings(body, is_older)
+    _check_model_features(str(route.model), body, is_older)
     turns = turns_in(contents)
     _check_pairing(turns)
-    _check_signatures(turns, required=not _BEFORE_SIGNATURES.search(str(route.model)))
+    _check_signatures(turns, required=not is_older)
 
 
 def _check_names(fields: Json, known: Collection[str], where: str) -> None:
@@ -58,11 +61,53 @@ def _check_names(fields: Json, known: Collection[str], where: str) -> None:
 def _check_declaration(declaration: Json) -> None:
     if not _NAME.fullmatch(declaration["name"]):
         reject("Invalid function name. Must start with a letter or an underscore.")
+    root = declaration.get("parametersJsonSchema", {"type": "object"})
+    if root.get("type") != "object" or root.keys() & {"anyOf", "oneOf", "allOf"}:
+        reject(
+            f"`{declaration['name']}` parameters schema should be of type OBJECT, and only that."
+        )
     for node in schema_nodes(declaration.get("parameters")):
         _check_names(node, node.keys() - _NOT_IN_OPENAPI, " at 'function_declarations.parameters'")
 
 
+def _check_tool_settings(body: Json, is_older: bool) -> None:
+    kinds = {kind for group in body.get("tools", ()) for kind in group}
+    config = body.get("toolConfig", {})
+    if "functionCallingConfig" in config and not kinds:
+        reject("Function calling config is set without function_declarations.")
+    if "functionDeclarations" in kinds and len(kinds) > 1:
+        if is_older:
+            reject("Tool use with function calling is unsupported by the model.")
+        if not config.get("includeServerSideToolInvocations"):
+            reject(
+                "Please enable tool_config.include_server_side_tool_invocations to use Built-in "
+                "tools with Function calling."
+            )
+    if body.get("generationConfig", {}).get("responseMimeType") == "application/json":
+        forced = config.get("functionCallingConfig", {}).get("mode") == "ANY"
+        if forced or (kinds and is_older):
+            kind = "Forced function calling (ANY mode)" if forced else "Function calling"
+            reject(f"{kind} with a response mime type: 'application/json' is unsupported")
+
+
+def _check_model_features(model: str, body: Json, is_older: bool) -> None:
+    if "systemInstruction" in body and re.search(r"gemma-[1-3]", model):
+        reject(f"Developer instruction is not enabled for models/{model}")
+    if not is_older:
+        return
+    if "thinkingLevel" in body.get("generationConfig", {}).get("thinkingConfig", {}):
+        reject("Thinking level is not supported for this model.")
+    results = (part for turn in body["contents"] for part in _parts(turn, "functionResponse"))
+    if any(result["functionResponse"].get("parts") for result in results):
+        reject("Multimodal function responses are not supported for this model.")
+
+
 def _check_pairing(contents: list[Json]) -> None:
+    if _parts(contents[0], "functionCall"):
+        reject(
+            "Please ensure that function call turn comes immediately after a user turn or after a "
+            "function response turn."
+        )
     nothing: Json = {"parts": []}
     for before, content in itertools.pairwise([nothing, *contents, nothing]):
         calls, results = _parts(before, "functionCall"), _parts(content, "functionResponse")
@@ -85,7 +130,7 @@ def _check_signatures(contents: list[Json], required: bool) -> None:
             reject("Corrupted thought signature.")
     for content in reversed(contents) if required else ():
         if content.get("role") != "model" and not _parts(content, "functionResponse"):
-            return  # the user's last words: only the turn since then is checked
+            return  # only the steps since the latest user message are checked
         for first in _parts(content, "functionCall")[:1]:
             if "thoughtSignature" not in first:
                 name = first["functionCall"]["name"]

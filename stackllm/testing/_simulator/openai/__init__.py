@@ -1,4 +1,4 @@
-"""Chat Completions, as its server."""
+"""The server side of Chat Completions."""
 
 import re
 
@@ -10,6 +10,7 @@ from ..received import ReceivedCall
 from ..steps import Rejection
 from ..vendor import Events, Route, Turn, Vendor
 from . import _reading, _reply, _rules
+from ._service_rules import check_service
 
 _MODELS = re.compile(r"/models(?:/(.+))?\Z")
 _CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
@@ -31,6 +32,7 @@ class OpenAIService(Vendor):
 
     def check(self, route: Route, headers: httpx.Headers, body: Json) -> None:
         _rules.check(body)
+        check_service(headers.get("host", ""), body)
 
     def read(self, route: Route, body: Json) -> ReceivedCall:
         return _reading.read(body)

@@ -7,6 +7,7 @@ from ..vendor import reject, schema_nodes
 
 _NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
 _MAX_ID = 40
+_NOT_AT_ROOT = ("oneOf", "anyOf", "allOf", "enum", "not")
 
 
 def check(body: Json) -> None:
@@ -24,22 +25,48 @@ def _check_tools(body: Json) -> None:
     tools, choice = body.get("tools"), body.get("tool_choice")
     if tools == []:
         reject("Invalid 'tools': empty array. Expected an array with minimum length 1.")
-    if choice and not tools:
-        reject("Invalid value for 'tool_choice': it is only allowed when 'tools' are specified.")
+    for name in ("tool_choice", "parallel_tool_calls"):
+        if body.get(name) is not None and not tools:
+            reject(f"Invalid value for '{name}': it is only allowed when 'tools' are specified.")
     names = [tool["function"]["name"] for tool in tools or () if tool["type"] == "function"]
     for position, name in enumerate(names):
         _check_name(f"tools[{position}].function.name", name)
+    for tool in tools or ():
+        if tool["type"] == "function" and "parameters" in tool["function"]:
+            _check_parameters(tool["function"]["name"], tool["function"]["parameters"])
+            if tool["function"].get("strict"):
+                where = f"Invalid schema for function '{tool['function']['name']}'"
+                _check_strict(where, tool["function"]["parameters"])
     forced = choice.get("function") if isinstance(choice, dict) else None
     if forced and forced["name"] not in names:
         reject(f"Invalid value for 'tool_choice': no function named '{forced['name']}' was given.")
+
+
+def _check_parameters(name: str, schema: Json) -> None:
+    where, code = f"Invalid schema for function '{name}'", "invalid_function_parameters"
+    if schema and (schema.get("type") != "object" or schema.keys() & _NOT_AT_ROOT):
+        refused = "/".join(map(repr, _NOT_AT_ROOT))
+        reject(f"{where}: it must have type 'object' and not {refused} at the top level.", code)
+    if schema and "properties" not in schema:
+        reject(f"{where}: object schema missing properties.", code)
+    for node in schema_nodes(schema):
+        if node.get("type") == "array" and "items" not in node:
+            reject(f"{where}: array schema missing items.", code)
+        if isinstance(node.get("items"), list):
+            reject(f"{where}: {node['items']} is not of type 'object', 'boolean'.", code)
 
 
 def _check_schema(described: Json | None) -> None:
     if described is None:
         return
     _check_name("response_format.json_schema.name", described["name"])
-    where = f"Invalid schema for response_format '{described['name']}'"
-    for node in schema_nodes(described["schema"] if described.get("strict") else None):
+    if described.get("strict"):
+        where = f"Invalid schema for response_format '{described['name']}'"
+        _check_strict(where, described["schema"])
+
+
+def _check_strict(where: str, schema: Json) -> None:
+    for node in schema_nodes(schema):
         if node.get("type") == "object" and node.get("additionalProperties") is not False:
             reject(f"{where}: 'additionalProperties' is required to be supplied and to be false.")
         if missing := [k for k in node.get("properties", ()) if k not in node.get("required", ())]:
@@ -63,12 +90,18 @@ def _check_messages(messages: list[Json]) -> None:
         if message["role"] != "tool":
             _require_answered(waiting)
             waiting = [call["id"] for call in message.get("tool_calls") or ()]
+            for index, call in enumerate(message.get("tool_calls") or ()):
+                where = f"messages[{position}].tool_calls[{index}].function.name"
+                _check_name(where, call["function"]["name"])
             if any(len(call_id) > _MAX_ID for call_id in waiting):
                 reject(
                     f"Invalid 'messages[{position}].tool_calls': an id is over {_MAX_ID} long.",
                     "string_above_max_length",
                 )
         elif message["tool_call_id"] in waiting:
+            parts = message["content"] if isinstance(message["content"], list) else ()
+            if any(part["type"] != "text" for part in parts):
+                reject(f"Invalid 'messages[{position}]': a 'tool' message can hold only text.")
             waiting.remove(message["tool_call_id"])
         else:
             reject(
