@@ -68,7 +68,16 @@ from ._util.clock import Clock
 from ._util.headers import is_secret_header
 from ._util.loop_local import LoopLocal
 from ._util.threads import run_in_thread
-from .providers import Anthropic, Capabilities, Gemini, OpenAI, Provider, messages_from_anthropic
+from .providers import (
+    Anthropic,
+    Capabilities,
+    Converse,
+    Gemini,
+    OpenAI,
+    OpenAIResponses,
+    Provider,
+    messages_from_anthropic,
+)
 
 _register_old_names()
 
@@ -85,6 +94,7 @@ __all__ = [
     "Client",
     "Clock",
     "ContextOverflowError",
+    "Converse",
     "DeadlineExceededError",
     "Defer",
     "Delivery",
@@ -113,6 +123,7 @@ __all__ = [
     "Observer",
     "OpaqueBlock",
     "OpenAI",
+    "OpenAIResponses",
     "Output",
     "Provider",
     "ProviderError",

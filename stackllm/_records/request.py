@@ -17,6 +17,7 @@ from .messages import Message, Messages, parse_messages
 from .observer import Observer
 from .response import Response, Strategy
 from .routing import for_provider
+from .schema import SchemaLike, parse_schema
 from .tools import ServerTool, Tool, ToolChoice, Tools, parse_tool_choice, parse_tools
 from .wire import Wire, parse_headers
 
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
 
     from ..providers import Provider
 
-SchemaLike = Mapping[str, Any] | type[Any]
 _NO_CONTEXT: Mapping[str, Any] = MappingProxyType({})
 _UNOBSERVED = Observer()
 _CALL_IDS = itertools.count(1)
@@ -112,9 +112,9 @@ class Request:
         self.__dict__.update(
             provider=provider,
             messages=parse_messages(messages),
-            tools=parse_tools(tools),
+            tools=parse_tools(tools, provider.wire_format),
             config=provider.config.merge(own),
-            response_schema=_parse_schema(response_schema),
+            response_schema=parse_schema(response_schema),
             tool_choice=parse_tool_choice(tool_choice),
             headers=parse_headers(headers),
             context=_parse_context(context),
@@ -133,7 +133,9 @@ class Request:
         for name, value in changes.items():
             if name not in self.__dataclass_fields__:
                 raise TypeError(f"Request has no field {name!r}; keep your own data in context")
-            if name in _PARSERS:
+            if name == "tools":
+                changes[name] = parse_tools(value, self.provider.wire_format)
+            elif name in _PARSERS:
                 changes[name] = _PARSERS[name](value)
             if name in _CONTENT:
                 stale.update(wire=None, _validated=False)
@@ -178,15 +180,6 @@ def _switches(old: Sink | None, new: Sink | None) -> bool:
     return (old is None) != (new is None)
 
 
-def _parse_schema(schema: object) -> SchemaLike | None:
-    if schema is None or isinstance(schema, Mapping | type):
-        return schema
-    raise InvalidRequestError(
-        "response_schema must be a JSON Schema dict or a pydantic class, "
-        f"not {type(schema).__name__}; wrap a list or a union in a class"
-    )
-
-
 def _parse_context(context: Mapping[str, Any] | None) -> Mapping[str, Any]:
     if context is None:
         return _NO_CONTEXT
@@ -197,12 +190,11 @@ def _parse_context(context: Mapping[str, Any] | None) -> Mapping[str, Any]:
 
 _PARSERS: dict[str, Callable[[Any], object]] = {
     "messages": parse_messages,
-    "tools": parse_tools,
     "config": parse_config,
-    "response_schema": _parse_schema,
+    "response_schema": parse_schema,
     "tool_choice": parse_tool_choice,
     "headers": parse_headers,
     "context": _parse_context,
     "approvals": parse_approvals,
 }
-_CONTENT = _PARSERS.keys() - {"context", "approvals"} | {"edited"}
+_CONTENT = _PARSERS.keys() - {"context", "approvals"} | {"tools", "edited"}

@@ -9,18 +9,22 @@ from ._mapping.history import history
 from ._mapping.reading import counter, mint_id, read_arguments
 from ._provider import Provider, ProviderOptions
 from .anthropic import Anthropic, messages_from_anthropic
+from .converse import Converse
 from .gemini import Gemini
 from .openai import OpenAI
+from .responses import OpenAIResponses
 
 __all__ = [
     "Anthropic",
     "Assembler",
     "Capabilities",
     "Codec",
+    "Converse",
     "Dialect",
     "Failure",
     "Gemini",
     "OpenAI",
+    "OpenAIResponses",
     "Provider",
     "ProviderOptions",
     "counter",
