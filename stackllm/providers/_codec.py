@@ -1,9 +1,11 @@
-"""What a vendor must supply. A codec is pure: it maps values, and does no I/O."""
+"""What a wire format must supply. A codec is pure: it maps values, and does no I/O."""
+
+from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from .._records.errors import InvalidRequestError, ProviderError
 from .._records.events import Event
@@ -14,6 +16,11 @@ from ._capabilities import Capabilities
 from ._http.failure import Failure
 from ._mapping.listing import check_listing
 from ._mapping.reading import token_count
+
+if TYPE_CHECKING:
+    from .hosts._host import Host
+
+_KEEPALIVE = re.compile(r"ping|keep[-_]?alive|heartbeat", re.IGNORECASE)
 
 
 class Assembler(ABC):
@@ -56,6 +63,8 @@ class Codec(ABC):
     vendor: ClassVar[str | None] = None
     """OpenTelemetry's name for the vendor, if it isn't `wire_format`."""
     operation: ClassVar[str] = "chat"
+    binds_reasoning_to_account: ClassVar[bool] = False
+    """Only the account that got a piece of reasoning can send it back, so each is an origin."""
 
     @abstractmethod
     def path(self, model: str, streaming: bool) -> str:
@@ -67,7 +76,7 @@ class Codec(ABC):
 
     @abstractmethod
     def decode(self, request: Request, body: Json) -> Response:
-        """The response in a body. Its message's `origin` is `request.provider.name`."""
+        """The response in a body. The provider marks its message with its origin."""
 
     def assembler(self, request: Request) -> Assembler | None:
         """None for a vendor that can't stream: its whole reply is then replayed as events."""
@@ -78,6 +87,26 @@ class Codec(ABC):
 
     def headers(self) -> Mapping[str, str]:
         return {}
+
+    def environment_headers(self) -> Mapping[str, str]:
+        """Headers from the vendor's environment variables. They aren't read beside `host=`."""
+        return {}
+
+    def request_headers(self, request: Request) -> Mapping[str, str]:
+        """Headers that this request's body needs, such as a beta."""
+        return {}
+
+    def recognise(self, base_url: str) -> Host | None:
+        """The known host at `base_url`. It lends its quirks and prices, but not its name or key."""
+        return None
+
+    def named_event(self, name: str, payload: Json) -> Json:
+        """What the assembler is fed for a stream's event that has a name beside its data."""
+        return payload
+
+    def needs_event(self, name: str) -> bool:
+        """Whether an event of this name spoils the reply if its data can't be read."""
+        return not _KEEPALIVE.fullmatch(name)
 
     def credentials(self, key: str, variable: str | None) -> Mapping[str, str]:
         """The headers that carry `key`. `variable` names where it came from, unless given."""

@@ -1,47 +1,50 @@
-"""The terminal handler, which all vendors share: encode, send, decode."""
+"""The terminal handler. It joins a codec, a host and a credential: encode, send, decode."""
 
 from __future__ import annotations
 
-import hashlib
-import math
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypedDict
 
 from .._records.config import ConfigLike, parse_config
-from .._records.errors import AuthenticationError, InvalidRequestError, ProviderError
+from .._records.errors import InvalidRequestError
 from .._records.limits import Limits
 from .._records.messages import Messages
 from .._records.request import Request
 from .._records.response import Response, Strategy
 from .._records.tools import ToolChoice, Tools
-from .._records.wire import Wire, dumps, parse_headers
-from .._transports import pooled_transport
-from .._util.headers import is_secret_header
+from .._records.wire import Wire, parse_headers
 from .._util.json import Json
-from ._arguments import RemembersArguments
+from . import _encoding
+from ._arguments import RemembersArguments, with_changes
 from ._capabilities import Capabilities
 from ._codec import Codec
-from ._http.reply import Reply
+from ._http.connection import Connection
 from ._mapping.rules import check_request
-from .hosts._endpoint import Endpoint, secret_headers
+from ._ready import check_ready
+from .hosts._credentials import Credential
+from .hosts._endpoint import Endpoint
+from .hosts._host import Host, TokenSource, VendorHost
 
 if TYPE_CHECKING:
     import httpx
 
-_T = TypeVar("_T")
-_CONNECT_SECONDS = 10.0
-_SAME_ACCOUNT = {"model", "name", "config", "transport", "timeout", "capabilities", "limits"}
-_BASE_HEADERS = {"content-type": "application/json", "user-agent": "stackllm"}
+_SAME_ENDPOINT = {
+    *("model", "name", "origin", "config", "transport", "timeout", "capabilities", "limits")
+}
 
 
 class ProviderOptions(TypedDict, total=False):
     """The keywords of `Provider`, for subclasses that add their own."""
 
-    api_key: str | None
+    host: Host | None
+    api_key: str | TokenSource | None
+    auth: httpx.Auth | None
+    account: str | None
     base_url: str | None
     transport: httpx.AsyncBaseTransport | None
     name: str | None
+    origin: str | None
     config: ConfigLike | None
     headers: Mapping[str, str] | None
     timeout: float | httpx.Timeout | None
@@ -52,9 +55,14 @@ class ProviderOptions(TypedDict, total=False):
 class Provider(RemembersArguments):
     """One model at one endpoint. It keeps no conversation, never retries and never loops.
 
-    A vendor is a subclass that sets `codec`. `api_key` and `base_url` default to the vendor's
-    variables, and `api_key=""` sends no key. `name` marks the turns that the provider produces.
-    `timeout` is the longest silence, in seconds; the `Timeout` layer bounds a whole call.
+    A wire format is a subclass that sets `codec`. `host` says where the format is served, by
+    default at its vendor. `api_key` and `base_url` default to the host's variables, and
+    `api_key=""` sends no key. A function as `api_key`, or an `httpx.Auth` as `auth`, is asked at
+    each attempt, and needs `account`: the name that stands in for the secret in `key`.
+
+    `name` is what errors, logs and responses call the provider. `origin` marks the turns that it
+    produces, and providers with the same origin take each other's signed reasoning. `timeout` is
+    the longest silence, in seconds; the `Timeout` layer bounds a whole call.
     """
 
     codec: Codec
@@ -63,10 +71,14 @@ class Provider(RemembersArguments):
         self,
         model: str,
         *,
-        api_key: str | None = None,
+        host: Host | None = None,
+        api_key: str | TokenSource | None = None,
+        auth: httpx.Auth | None = None,
+        account: str | None = None,
         base_url: str | None = None,
         transport: httpx.AsyncBaseTransport | None = None,
         name: str | None = None,
+        origin: str | None = None,
         config: ConfigLike | None = None,
         headers: Mapping[str, str] | None = None,
         timeout: float | httpx.Timeout | None = 600.0,
@@ -75,35 +87,39 @@ class Provider(RemembersArguments):
     ) -> None:
         if not isinstance(model, str) or not model.strip() or not model.isprintable():
             raise InvalidRequestError(f"model must be a name on one line, not {model!r}")
-        if transport is not None and not hasattr(transport, "handle_async_request"):
-            raise TypeError(
-                f"transport must be an httpx async transport, not {type(transport).__name__}"
-            )
-        if name is not None and not (isinstance(name, str) and name.isprintable()):
-            raise InvalidRequestError(f"name must be text on one line, not {name!r}")
+        for argument, text in (("name", name), ("origin", origin)):
+            if text is not None and not (isinstance(text, str) and text.isprintable()):
+                raise InvalidRequestError(f"{argument} must be text on one line, not {text!r}")
+        host = VendorHost(self.codec) if host is None else _checked_host(host, self)
         self.model = model
-        self.name = name or self.codec.wire_format
+        self.name = name or host.name or self.codec.wire_format
         self.config = parse_config(config)
         self.limits = Limits.parse(limits or {}, "limits")
         self.capabilities = self.codec.capabilities(model)
         if capabilities is not None:
             overrides = Capabilities.parse(capabilities, "capabilities")
             self.capabilities = self.capabilities.override(overrides)
-        own_headers = parse_headers(headers)
-        self._headers = {**_BASE_HEADERS, **self.codec.headers(), **_public(own_headers)}
-        self._endpoint = Endpoint(self.codec, base_url, api_key, own_headers)
-        self._timeout = _timeouts(timeout)
-        self._custom_transport = transport
-        # Filled at the first call, and shared with every copy that replace() makes.
-        self._pool: list[httpx.AsyncBaseTransport] = []
-        if self._endpoint.is_from_environment and self._endpoint.url("") == self.base_url:
+        self._given_host, self._given_origin = host, origin or name
+        credential = Credential(self.codec, host, api_key, auth, account)
+        endpoint = Endpoint(self.codec, host, base_url, credential, parse_headers(headers))
+        self._connection = Connection(endpoint, transport, timeout)
+        if endpoint.is_from_environment and endpoint.url("") == endpoint.base_url:
             # In a process without the variable, a gateway's key would go to the vendor's host.
-            self._keywords["base_url"] = self.base_url
+            self._pin("base_url", endpoint.base_url)
+
+    @staticmethod
+    def from_string(text: str, /, **options: Any) -> Provider:
+        """The provider for a string such as "groq:llama-3.3-70b". `options` are its keywords."""
+        from ._model_strings import from_string  # late, because it imports our subclasses
+
+        return from_string(text, options)
 
     async def __call__(self, request: Request) -> Response:
         request = request.route(self)
         wire = request.wire or self.encode(request)
-        return await self._exchange(wire, request.headers, lambda reply: reply.response(request))
+        return await self._connection.send(
+            self, wire, request.headers, lambda reply: reply.response(request)
+        )
 
     def check(self, request: Request) -> None:
         """Raise for anything in `request` that this vendor is known to refuse."""
@@ -112,14 +128,7 @@ class Provider(RemembersArguments):
 
     def encode(self, request: Request) -> Wire:
         """Check `request` and put it in the vendor's format."""
-        request = request.route(self)
-        request.validate()
-        self._check_output(request)
-        return Wire(
-            self.codec.path(self.model, request.on_event is not None),
-            self._headers_for(request.headers),
-            _serialise(self.codec.encode(request), request),
-        )
+        return _encoding.encode_call(self._endpoint, request.route(self))
 
     def fingerprint(self, request: Request) -> str:
         """A digest that is equal for requests that ask the same of the same account.
@@ -127,14 +136,7 @@ class Provider(RemembersArguments):
         Whether the reply is streamed makes no difference to it.
         """
         request = request.route(self)
-        wire = request.wire or self.encode(request)
-        body = wire.json()
-        for key in ("stream", "stream_options"):
-            body.pop(key, None)
-        streamed, buffered = self.codec.path(self.model, True), self.codec.path(self.model, False)
-        path = wire.path.replace(streamed, buffered)
-        headers = sorted({**wire.headers, **secret_headers(request.headers)}.items())
-        return hashlib.sha256(dumps([self.key, self.name, path, headers, body], "body")).hexdigest()
+        return _encoding.fingerprint(self._endpoint, request, request.wire or self.encode(request))
 
     def output_strategies(self, request: Request) -> Sequence[Strategy]:
         """The ways of asking for structured output that will work for `request`, best first."""
@@ -146,18 +148,7 @@ class Provider(RemembersArguments):
 
     async def ready(self) -> None:
         """Look the model up, and raise what a call would if it is missing or the key is wrong."""
-
-        async def check(reply: Reply) -> None:
-            await reply.value(lambda body: self.codec.check_probe(self.model, body))
-
-        paths = self.codec.probe_paths(self.model)
-        for path in paths:
-            try:
-                return await self._exchange(Wire(path, self._headers, b""), {}, check)
-            except ProviderError as error:
-                if error.status != 404 or path == paths[-1]:
-                    raise
-        return None
+        await check_ready(self, self._connection)
 
     async def count_tokens(
         self,
@@ -170,39 +161,69 @@ class Provider(RemembersArguments):
     ) -> int:
         """The vendor's count of a call's input tokens. It passes through no layer."""
         request = Request(self, messages, tools, config, tool_choice=tool_choice, headers=headers)
-        if request.config.max_tokens is None:  # a call may need one, but a count doesn't
-            request = request.replace(config=request.config.replace(max_tokens=1))
-        request.validate()
-        path, body = self.codec.encode_count(request)
-        wire = Wire(path, self._headers_for(request.headers), _serialise(body, request))
-        return await self._exchange(
-            wire, request.headers, lambda reply: reply.value(self.codec.decode_count)
+        wire, host = _encoding.encode_count(self._endpoint, request), self._endpoint.host
+        return await self._connection.send(
+            self,
+            wire,
+            request.headers,
+            lambda reply: reply.value(lambda body: host.decode_count(self, body)),
         )
 
     def replace(self, **changes: Any) -> Self:
-        """A provider with some arguments changed. It is cheap, and shares the connections."""
-        positional = self._positional
-        if positional and "model" in changes:
-            positional = (changes.pop("model"), *positional[1:])
-        copy = type(self)(*positional, **self._keywords | changes)
-        copy._pool = self._pool
-        if changes.keys() <= _SAME_ACCOUNT:  # whatever the environment says by now
-            copy._endpoint = self._endpoint
+        """A provider with some arguments changed. It is cheap, and shares the connections.
+
+        Another credential drops `account`, unless that is given again.
+        """
+        copy = with_changes(self, changes)
+        copy._connection.pool = self._connection.pool
+        if changes.keys() <= _SAME_ENDPOINT:  # keep the key and address, if the environment changed
+            copy._connection.endpoint = self._endpoint
         return copy
 
     async def aclose(self) -> None:
         """Close idle connections. A later call opens new ones."""
-        if self._custom_transport is not None or self._pool:
-            await self._transport().aclose()
+        await self._connection.aclose()
 
     @property
     def wire_format(self) -> str:
         return self.codec.wire_format
 
+    # These three are cached properties so that a subclass may have attributes of the same names.
+    @cached_property
+    def host(self) -> Host:
+        """The host that was given, or else the one recognised by `base_url`, or the vendor's."""
+        return self._endpoint.host
+
+    @cached_property
+    def account(self) -> str | None:
+        """The name that stands in for the secret in `key`: the one given, or else the host's."""
+        return self._endpoint.credential.account
+
+    @cached_property
+    def origin(self) -> str:
+        """The mark on this provider's turns. It takes signed reasoning from turns that have it."""
+        return self._origin({})
+
+    def origin_for(self, request: Request) -> str:
+        """`origin`, unless reasoning is bound to an account and the call's headers name another."""
+        is_bound = request.headers and self.codec.binds_reasoning_to_account
+        return self._origin(request.headers) if is_bound else self.origin
+
+    @property
+    def is_official(self) -> bool:
+        """Whether this is the vendor's own service, on any cloud, and not a compatible server."""
+        return self._endpoint.is_official
+
     @property
     def vendor(self) -> str:
-        """The vendor, as OpenTelemetry names it."""
-        return self.codec.vendor or self.codec.wire_format
+        """The service, as OpenTelemetry names it."""
+        host = self._given_host
+        return host.vendor or host.name or self.codec.vendor or self.codec.wire_format
+
+    @property
+    def price_list(self) -> str | None:
+        """The id under which genai-prices lists the host, if the host knows it."""
+        return self._endpoint.host.price_list
 
     @property
     def operation(self) -> str:
@@ -216,103 +237,47 @@ class Provider(RemembersArguments):
 
     @cached_property
     def key(self) -> str:
-        """A digest of endpoint, model and credential. Holds, limits and breakers are kept by it."""
-        return self._endpoint.digest(self.model)
+        """A digest of endpoint, model and account, under which limits and breakers are kept."""
+        return self._digest({})
+
+    def key_for(self, request: Request) -> str:
+        """`key`, or a key of its own for a call whose `headers` hold another credential."""
+        if request.headers and (own := self._endpoint.own_credentials(request.headers)):
+            return self._digest(own)
+        return self.key
 
     def __repr__(self) -> str:
         name = f", name={self.name!r}" if self.name != self.wire_format else ""
-        url = f", base_url={self.base_url!r}" if not self._is_hosted() else ""
+        url = "" if self._endpoint.is_default_address else f", base_url={self.base_url!r}"
         return f"{type(self).__name__}({self.model!r}{name}{url})"
 
-    async def _exchange(
-        self, wire: Wire, call_headers: Mapping[str, str], read: Callable[[Reply], Awaitable[_T]]
-    ) -> _T:
-        from ._http.exchange import (  # late, so that importing us doesn't load httpx
-            RETRY_AFTER,
-            Exchange,
-        )
+    @property
+    def _endpoint(self) -> Endpoint:
+        return self._connection.endpoint
 
-        endpoint = self._endpoint
-        secrets = endpoint.secret_headers | secret_headers(call_headers)
-        if not secrets and self._custom_transport is None and self._is_hosted():
-            self._refuse_keyless_call()
-        exchange = Exchange(self.name, self.limits.max_reply_bytes, endpoint, call_headers)
-        try:
-            url, headers = endpoint.url(wire.path), {**wire.headers, **secrets}
-            await exchange.open(self._transport(), url, headers, wire.body or None, self._timeout)
-            return await read(Reply(self, exchange))
-        except ProviderError as error:
-            if error.provider is None:
-                error.provider, error.model = self.name, self.model
-            if error.retry_after is None and error.retryable:
-                error.retry_after = exchange.extensions.get(RETRY_AFTER)
-            raise
-        finally:
-            await exchange.aclose()
+    def _digest(self, credentials: Mapping[str, str]) -> str:
+        # A host's own path may name a project or a deployment, each with its own limits.
+        path = _encoding.call_path(self._endpoint, self, streaming=False)
+        is_usual = path == self.codec.path(self.model, False)
+        return self._endpoint.digest("" if is_usual else path, self.model, credentials)
 
-    def _transport(self) -> httpx.AsyncBaseTransport:
-        if self._custom_transport is not None:
-            return self._custom_transport
-        if not self._pool:
-            self._pool.append(pooled_transport())
-        return self._pool[0]
-
-    def _is_hosted(self) -> bool:
-        return self.base_url == self.codec.default_base_url
-
-    def _refuse_keyless_call(self) -> None:
-        if self.codec.key_variables:
-            raise AuthenticationError(
-                f"{self.name} has no key; set {self.codec.key_variables[0]} or pass api_key="
-            )
-
-    def _headers_for(self, call_headers: Mapping[str, str]) -> dict[str, str]:
-        headers = self._headers | _public(call_headers)
-        for name in self.codec.list_headers:
-            if name in call_headers and name in self._headers:
-                values = f"{self._headers[name]},{call_headers[name]}".split(",")
-                headers[name] = ",".join(dict.fromkeys(map(str.strip, values)))
-        return headers
-
-    def _check_output(self, request: Request) -> None:
-        if request.output is None:
-            if request.response_schema is not None:
-                raise InvalidRequestError(
-                    "response_schema needs the StructuredOutput layer, outside any layer that "
-                    "encodes the request; start from default_layers(), and add() the rest"
-                )
-        # Native output is the service's to refuse. Coercion would hide the caller's own tools.
-        elif request.output.strategy == "tool" and "tool" not in self.output_strategies(request):
-            raise InvalidRequestError(
-                f"the 'tool' output strategy can't be used for this call to {self.name}: it needs "
-                "a model that takes forced tools, no tools of yours and no thinking budget; "
-                f"use one of {list(self.output_strategies(request))}"
-            )
+    def _origin(self, call_headers: Mapping[str, str]) -> str:
+        if origin := self._given_origin or self._given_host.origin(self):
+            return origin
+        if self.codec.binds_reasoning_to_account:
+            return f"{self.wire_format}:{self._endpoint.account_digest(call_headers)}"
+        return self.name
 
 
-def _public(headers: Mapping[str, str]) -> dict[str, str]:
-    return {name: value for name, value in headers.items() if not is_secret_header(name)}
-
-
-def _timeouts(timeout: float | httpx.Timeout | None) -> dict[str, float | None]:
-    if timeout is None:
-        return {"connect": _CONNECT_SECONDS, "read": None, "write": None}
-    if hasattr(timeout, "as_dict"):  # an httpx.Timeout, told apart without importing httpx
-        return timeout.as_dict()
-    if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
+def _checked_host(host: Host, provider: Provider) -> Host:
+    if not isinstance(host, Host):
         raise InvalidRequestError(
-            f"timeout must be a positive number of seconds, or None for no limit, not {timeout!r}"
+            f"host must be a Host, such as Bedrock(), not {type(host).__name__}; "
+            "pass an address as base_url="
         )
-    return {"connect": min(timeout, _CONNECT_SECONDS), "read": timeout, "write": timeout}
-
-
-def _serialise(body: Json, request: Request) -> bytes:
-    try:
-        return dumps(body, "body")
-    except InvalidRequestError as error:
-        in_body = error
-    # A position in the body isn't the caller's, so look for the culprit in what they passed.
-    dumps([message.to_dict() for message in request.messages], "messages")
-    dumps([tool.to_dict() for tool in request.tools], "tools")
-    dumps(request.config.to_dict(), "config")
-    raise in_body
+    if host.wire_formats is not None and provider.wire_format not in host.wire_formats:
+        raise InvalidRequestError(
+            f"{host.name or type(host).__name__} doesn't serve {type(provider).__name__}'s wire "
+            f"format, {provider.wire_format}; it serves {', '.join(host.wire_formats)}"
+        )
+    return host

@@ -1,23 +1,32 @@
 """One HTTP exchange: bounded reads, and every network fault as one of our errors."""
 
+from __future__ import annotations
+
+import re
 import ssl
 import zlib
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Mapping
 from functools import lru_cache
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import httpx
 
 from ..._records.errors import (
+    AuthenticationError,
     InvalidRequestError,
     InvalidResponseError,
     ProviderError,
     UnavailableError,
 )
 from ..._util.json import excerpt
-from ..hosts._endpoint import Endpoint
+from .auth import send_with_auth
 from .failure import request_id_in
 from .gzip import Inflater
+from .secrets import SECRETS, Secrets
+
+if TYPE_CHECKING:
+    from .._provider import Provider
+    from ..hosts._host import Host
 
 RETRY_AFTER = "stackllm.retry_after"
 """A transport may set this request extension to give the wait after a fault that names none."""
@@ -31,33 +40,46 @@ class Exchange:
     """Talks to the transport directly: an httpx client would add cookies, redirects and time."""
 
     def __init__(
-        self, source: str, max_bytes: int, endpoint: Endpoint, call_headers: Mapping[str, str]
+        self, provider: Provider, host: Host, transport: httpx.AsyncBaseTransport, secrets: Secrets
     ) -> None:
         self.status: int | None = None
         self.headers: dict[str, str] = {}
         self.extensions: dict[str, Any] = {}
-        self._source = source
-        self._limit = max_bytes
+        self.secrets = secrets
+        self._source = provider.name
+        self._limit = provider.limits.max_reply_bytes
+        self._id_headers = host.request_id_headers
+        self._transport = transport
         self._received = self._inflated = 0
-        self._endpoint = endpoint
-        self._call_headers = call_headers
         self._response: httpx.Response | None = None
         self._chunks: AsyncIterator[bytes] | None = None
         self._inflater: Inflater | None = None
 
     async def open(
         self,
-        transport: httpx.AsyncBaseTransport,
         url: str,
         headers: Mapping[str, str],
         body: bytes | None,
         timeout: Mapping[str, float | None],
+        auth: httpx.Auth | None,
+        call_credentials: Mapping[str, str],
     ) -> None:
         """Send the request, a GET if it has no body, and wait for the reply's headers."""
         try:
-            request = _request(url, headers, body, timeout)
-            self.extensions = request.extensions
-            response = self._response = await transport.handle_async_request(request)
+            request = _request(url, headers, body, {"timeout": timeout, SECRETS: self.secrets})
+        except _FAULTS as error:
+            fault = self._fault(error)
+        else:
+            if auth is None:
+                return await self.send(request)
+            return await send_with_auth(self, auth, request, call_credentials)
+        raise fault  # outside the handler, or the original would stay on as its context
+
+    async def send(self, request: httpx.Request) -> None:
+        """Send one request. An auth flow may send several, and the last reply is the one read."""
+        self.status, self.headers, self.extensions = None, {}, request.extensions
+        try:
+            response = self._response = await self._transport.handle_async_request(request)
         except _FAULTS as error:
             fault = self._fault(error)
         else:
@@ -65,13 +87,42 @@ class Exchange:
             self.headers = dict(response.headers.items())
             self.headers.pop("set-cookie", None)
             if response.is_stream_consumed:  # a mock's reply, which httpx has decoded already
-                self._chunks = aiter(httpx.ByteStream(response.content))
+                self._read_from(httpx.ByteStream(response.content))
             else:
-                self._chunks = aiter(cast("AsyncIterable[bytes]", response.stream))
+                self._read_from(cast("AsyncIterable[bytes]", response.stream))
                 if self.headers.get("content-encoding", "").lower() not in ("", "identity"):
                     self._inflater = Inflater()
             return
-        raise fault  # outside the handler, or the original would stay on as its context
+        raise fault
+
+    async def as_httpx(self, request: httpx.Request, *, whole: bool) -> httpx.Response:
+        """The reply, for an auth flow to look at. Reading its body leaves that for us too."""
+        assert self._response is not None
+        headers = self._response.headers.copy()
+        headers.pop("content-encoding", None)
+        reply = httpx.Response(
+            self._response.status_code, headers=headers, content=self._reread(), request=request
+        )
+        if whole:
+            await reply.aread()
+        return reply
+
+    async def _reread(self) -> AsyncIterator[bytes]:
+        data = await self.read()
+        await self.aclose()
+        self._read_from(httpx.ByteStream(data))
+        yield data
+
+    def _read_from(self, stream: AsyncIterable[bytes]) -> None:
+        self._chunks, self._inflater = aiter(stream), None
+        self._received = self._inflated = 0
+
+    @property
+    def request_id(self) -> str | None:
+        for name in self._id_headers:
+            if found := self.headers.get(name):
+                return found
+        return request_id_in(self.headers)
 
     def next_chunk(self) -> Awaitable[bytes | None]:
         """More of the body, decompressed, or None at its end."""
@@ -95,18 +146,17 @@ class Exchange:
         return b"".join(chunks)
 
     async def aclose(self) -> None:
-        if self._response is not None:
+        response, self._response = self._response, None
+        if response is not None:
             try:
                 if close := getattr(self._chunks, "aclose", None):
                     await close()
             finally:
-                await self._response.aclose()
+                await response.aclose()
 
     def scrub(self, data: bytes) -> bytes:
         """`data` without our credentials, which some servers quote back in their errors."""
-        for secret in self._endpoint.secrets(self._call_headers):
-            data = data.replace(secret.encode(), b"[redacted]")
-        return data
+        return self.secrets.scrub(data)
 
     def scrub_text(self, text: str) -> str:
         return self.scrub(text.encode(errors="replace")).decode()
@@ -119,9 +169,28 @@ class Exchange:
             f"{self._source}'s reply can't be read: {why}"
             + ("" if start is None else f". It starts: {excerpt(start)}"),
             status=self.status,
-            request_id=request_id_in(self.headers),
+            request_id=self.request_id,
             raw=start and start.decode(errors="replace"),
         )
+
+    def credential_failure(self, error: Exception) -> ProviderError:
+        """The error to raise when a token function or an auth flow raises `error`."""
+        if isinstance(error, ProviderError) and error.provider is None and error.status:
+            return error  # our own, from reading a reply on the flow's behalf
+        said = self.scrub_text(str(error))
+        cause = error
+        # httpx's exceptions hold their request, and so perhaps a client secret.
+        if isinstance(error, httpx.HTTPError):
+            said = re.sub(r"\?[^\s']+", "", said)
+            cause = (type(error) if isinstance(error, httpx.RequestError) else httpx.HTTPError)(said)
+        elif any(self.scrub_text(str(link)) != str(link) for link in _causes(error)):
+            cause = Exception(f"{type(error).__name__}: {said}")
+        kind = "" if isinstance(error, ProviderError) else f"{type(error).__name__}: "
+        failure = AuthenticationError(
+            f"{self._source}'s credential failed: {kind}{' '.join(said.split())[:2000]}"
+        )
+        failure.__cause__ = (error.__cause__ if not kind else None) or cause
+        return failure
 
     async def _receive(self) -> bytes | None:
         assert self._chunks is not None
@@ -166,7 +235,7 @@ class Exchange:
             kind = InvalidResponseError
         elif isinstance(error, httpx.InvalidURL | httpx.LocalProtocolError):
             kind = InvalidRequestError
-        fault = kind(message, status=self.status, request_id=request_id_in(self.headers))
+        fault = kind(message, status=self.status, request_id=self.request_id)
         if untrusted:
             fault.retryable = False
         # A bare copy: httpx's own exception holds the request, and so the key.
@@ -176,7 +245,7 @@ class Exchange:
 
 
 def _request(
-    url: str, headers: Mapping[str, str], body: bytes | None, timeout: Mapping[str, float | None]
+    url: str, headers: Mapping[str, str], body: bytes | None, extensions: dict[str, Any]
 ) -> httpx.Request:
     # httpx would work out the framing from `content=`, but takes twice as long over it.
     target = _url(url)
@@ -188,7 +257,7 @@ def _request(
         target,
         headers={**framing, **headers},
         stream=httpx.ByteStream(body or b""),
-        extensions={"timeout": timeout},
+        extensions=extensions,
     )
     request.read()  # so that a transport finds `content`
     return request

@@ -11,19 +11,23 @@ from ..._records.events import replay
 from ..._records.request import Request
 from ..._records.response import Response
 from ..._util.json import Json, loads
-from .failure import Failure, request_id_in
+from .._mapping.finish import finish_by_content
+from .._mapping.origins import marked
+from .failure import Failure
 from .streamed import MALFORMED, StreamedReply
 
 if TYPE_CHECKING:
     from .._provider import Provider
+    from ..hosts._host import Host
     from .exchange import Exchange
 
 _T = TypeVar("_T")
 
 
 class Reply:
-    def __init__(self, provider: Provider, exchange: Exchange) -> None:
+    def __init__(self, provider: Provider, host: Host, exchange: Exchange) -> None:
         self.provider = provider
+        self.host = host
         self.exchange = exchange
 
     async def value(self, read: Callable[[Json], _T]) -> _T:
@@ -47,15 +51,17 @@ class Reply:
     def decode(self, request: Request, body: Json) -> Response:
         response = self.provider.codec.decode(request, body)
         return response.replace(
+            message=marked(response.message, request),
+            finish_reason=finish_by_content(response),
             raw=body,
             provider=self.provider.name,
             model=response.model or self.provider.model,
             headers=self.exchange.headers,
-            request_id=request_id_in(self.exchange.headers),
+            request_id=self.exchange.request_id,
         )
 
     def failure(self, data: bytes) -> ProviderError:
-        """The error that the server's own words, `data`, stand for."""
+        """The error to raise for `data`, the body of an error reply or an error event."""
         exchange = self.exchange
         data = exchange.scrub(data)
         try:
@@ -65,8 +71,9 @@ class Reply:
         except ValueError:
             body = data[:8192].decode(errors="replace")
         headers = {name: exchange.scrub_text(value) for name, value in exchange.headers.items()}
-        failure = Failure(self.provider.name, exchange.status or 0, headers, body)
-        return self.provider.codec.error(failure)
+        request_id = exchange.request_id and exchange.scrub_text(exchange.request_id)
+        failure = Failure(self.provider.name, exchange.status or 0, headers, body, request_id=request_id)
+        return self.host.error(self.provider, failure)
 
     def _parse(self, data: bytes, read: Callable[[Json], _T]) -> _T:
         # Errors are raised outside the handlers, so that no unscrubbed context goes with them.

@@ -18,8 +18,7 @@ from ..._records.request import Request
 from ..._records.response import Response
 from ..._util.json import Json, loads
 from .._codec import Assembler
-from .failure import request_id_in
-from .sse import EventSplitter
+from .sse import Frame
 
 if TYPE_CHECKING:
     from .reply import Reply
@@ -49,7 +48,7 @@ class StreamedReply:
         self._lost: UnavailableError | None = None
 
     async def read(self) -> Response:
-        splitter = EventSplitter(self._reply.provider.limits.max_event_bytes)
+        splitter = self._reply.host.framing(self._reply.provider, self._exchange.headers)
         assembler, sink, started = self._assembler, self._sink, False
         while not assembler.closed:
             try:
@@ -64,14 +63,15 @@ class StreamedReply:
                 for event in self._events(batch):
                     await sink(event)
 
-        last, stray = self._readable(splitter.finish)
+        unterminated, stray = self._readable(splitter.finish)
+        name, last = unterminated or (None, b"")
         if assembler.closed:
             await self._drain()
         elif stray and not (started or last or self._lost or _opens_a_field(stray)):
             # Not a stream at all: a server that ignores `stream`, or a proxy's page.
             return await self._reply.unstreamed(self._request, stray)
-        elif last.strip() == b"[DONE]" or _object_in(last):  # whole, but for its blank line
-            for event in self._events([last]):
+        elif last.strip() == b"[DONE]" or _object_in(last) or (name or b"").strip() == b"error":
+            for event in self._events([(name, last)]):  # the last event lacks only its blank line
                 await sink(event)
         if stray:
             self._raise_for_stray(stray)
@@ -82,25 +82,30 @@ class StreamedReply:
             await sink(ToolCallEnd(call))
         return response
 
-    def _events(self, batch: list[bytes]) -> Iterator[Event]:
+    def _events(self, batch: list[Frame]) -> Iterator[Event]:
         assembler, depth, reports_error = self._assembler, self._depth, self._reports_error
-        for data in batch:
+        codec = self._reply.provider.codec
+        for label, data in batch:
             if assembler.closed:
                 return
+            name = label.strip().decode(errors="replace") if label else ""
+            failure: ProviderError | None = None
             try:
                 payload = loads(data, depth)
                 if not reports_error(payload):
-                    yield from assembler.feed(payload)
-                    continue
+                    if name != "error":
+                        yield from assembler.feed(codec.named_event(name, payload) if name else payload)
+                        continue
+                    assembler.feed(payload)  # it may raise an error of its own choosing
             except MALFORMED as error:
                 if data.strip() == b"[DONE]":
                     assembler.done()
-                if data.strip() in (b"[DONE]", b""):
-                    continue
-                failure: ProviderError = self._exchange.unreadable(error, data)
-            else:
-                failure = self._reply.failure(data)
-            failure.response = self._partial()
+                if name != "error":
+                    if data.strip() in (b"[DONE]", b"") or (name and not codec.needs_event(name)):
+                        continue
+                    failure = self._exchange.unreadable(error, data)
+            failure = failure or self._reply.failure(data.strip())
+            failure.response = failure.response or self._partial()
             raise failure  # outside the handler, so that no unscrubbed context goes with it
 
     def _raise_for_stray(self, stray: bytes) -> None:
@@ -108,7 +113,7 @@ class StreamedReply:
         words = stray.removeprefix(b"error:")
         if words != stray or self._readable(lambda: self._reports_error(_object_in(stray))):
             failure = self._reply.failure(words)
-            failure.response = self._partial()
+            failure.response = failure.response or self._partial()
             raise failure
 
     def _readable(self, read: Callable[..., _T], *arguments: bytes) -> _T:
@@ -132,14 +137,14 @@ class StreamedReply:
             f"{self._reply.provider.name}'s stream ended before the reply did"
             + (f" ({self._lost})" if self._lost else ""),
             status=self._exchange.status,
-            request_id=request_id_in(self._exchange.headers),
+            request_id=self._exchange.request_id,
             response=self._partial(),
         )
         error.__cause__ = self._lost.__cause__ if self._lost else None
         return error
 
     async def _drain(self) -> None:
-        """Read to the end, so that the connection can be reused, but don't wait on a lingerer."""
+        """Read to the end, so that the connection can be reused, unless the server keeps it open."""
         with contextlib.suppress(ProviderError, TimeoutError):
             async with asyncio.timeout(_DRAIN_SECONDS):
                 while await self._exchange.next_chunk() is not None:

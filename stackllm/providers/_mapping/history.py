@@ -9,6 +9,8 @@ from ..._records.media import DocumentBlock
 from ..._records.messages import AssistantBlock, AssistantMessage, Message, SystemMessage
 from ..._records.request import Request
 from ..._records.wire import dumps
+from .call_names import with_valid_call_names
+from .origins import is_same_format
 
 _DIRECTIVE = (
     "Answer with one JSON object that matches the JSON Schema below, and with nothing else: "
@@ -19,11 +21,12 @@ _DIRECTIVE = (
 def history(request: Request, valid_id: re.Pattern[str] | None = None) -> list[Message]:
     """The messages to encode.
 
-    Other providers' turns keep only their text and calls. A call id that doesn't match `valid_id`,
-    or that repeats, is replaced in the call and its result alike, always by the same value, so that
-    the prompt cache holds. Under the prompt strategy, the schema joins the system prompt.
+    Turns of another origin keep only their text and calls. Turns of the same origin in another wire
+    format keep their signed reasoning too. A call id that doesn't match `valid_id`, or that
+    repeats, is replaced in the call and its result alike, always by the same value, so that the
+    prompt cache holds. Under the prompt strategy, the schema joins the system prompt.
     """
-    own = (None, request.provider.name)
+    own = (None, request.provider.origin_for(request))
     messages: list[Message] = []
     ids: list[str] = []  # each call has one result, so these are the calls' ids too
     for message in request.messages:
@@ -34,9 +37,12 @@ def history(request: Request, valid_id: re.Pattern[str] | None = None) -> list[M
                 continue
         elif message.role == "assistant" and message.origin not in own:
             message = message if _is_portable(message) else _portable(message)
+        elif message.role == "assistant" and not is_same_format(message, request):
+            message = message if _is_portable(message) else _portable(message, signed=True)
         messages.append(message)
     if len(set(ids)) < len(ids) or (valid_id and not all(map(valid_id.fullmatch, ids))):
         messages = list(_with_new_ids(messages, request, valid_id))
+    messages = with_valid_call_names(messages, request.provider.codec.tool_name)
     if request.output and request.output.strategy == "prompt":
         _add_to_system(messages, _DIRECTIVE + dumps(request.output.schema, "schema").decode())
     return messages
@@ -44,7 +50,7 @@ def history(request: Request, valid_id: re.Pattern[str] | None = None) -> list[M
 
 def is_hosted(request: Request) -> bool:
     """Whether the request goes to the vendor's own service, and not to a compatible server."""
-    return request.provider.base_url == request.provider.codec.default_base_url
+    return request.provider.is_official
 
 
 def _is_portable(turn: AssistantMessage) -> bool:
@@ -59,7 +65,8 @@ def _is_portable(turn: AssistantMessage) -> bool:
     return True
 
 
-def _portable(turn: AssistantMessage) -> AssistantMessage:
+def _portable(turn: AssistantMessage, *, signed: bool = False) -> AssistantMessage:
+    """The turn's text and calls, and with `signed` its signed reasoning too."""
     blocks: list[AssistantBlock] = []
     for block in turn.blocks:
         if block.type == "text" and block.text:
@@ -70,21 +77,26 @@ def _portable(turn: AssistantMessage) -> AssistantMessage:
             else:
                 blocks.append(TextBlock(text=block.text, cache=block.cache))
         elif block.type == "tool_use":
-            signed = block.signature is not None or block.extras
-            blocks.append(block.replace(signature=None, extras={}) if signed else block)
+            is_plain = block.signature is None and not block.extras
+            blocks.append(block if is_plain else block.replace(signature=None, extras={}))
+        elif signed and (
+            block.type == "redacted_thinking" or (block.type == "thinking" and block.signature)
+        ):
+            blocks.append(block.replace(extras={}) if block.extras else block)
     return AssistantMessage(content=blocks, origin=turn.origin, cache=turn.cache)
 
 
 def _with_new_ids(
     messages: list[Message], request: Request, valid_id: re.Pattern[str] | None
 ) -> Iterator[Message]:
-    name, hosted = request.provider.name, is_hosted(request)
+    origin, hosted = request.provider.origin_for(request), is_hosted(request)
     seen: set[str] = set()
     renamed: dict[str, str] = {}
     for message in messages:
         if message.role == "assistant":
             # A compatible server may need its own odd ids back. The vendor itself issues none.
-            pattern = None if message.origin == name and not hosted else valid_id
+            is_own = message.origin == origin and is_same_format(message, request)
+            pattern = None if is_own and not hosted else valid_id
             if renamed := _new_ids(message, pattern, seen):
                 message = message.replace(content=[_renamed(b, renamed) for b in message.blocks])
         elif message.role == "tool" and message.tool_call_id in renamed:

@@ -1,4 +1,4 @@
-"""Where a provider's requests go, and the secrets that go with them."""
+"""A provider's address, headers and credential, resolved once from arguments and environment."""
 
 import hashlib
 import os
@@ -6,61 +6,101 @@ import re
 from collections.abc import Mapping
 from urllib.parse import parse_qsl, urlsplit
 
-from ..._records.errors import InvalidRequestError
+from ..._records.errors import AuthenticationError, InvalidRequestError
+from ..._records.wire import parse_headers
 from ..._util.headers import is_secret_header
 from .._codec import Codec
+from .._http.secrets import public_headers, secret_headers
+from ._credentials import Credential
+from ._host import Host, VendorHost
 
-_PRINTABLE = re.compile(r"[\x21-\x7e]*")
+_BASE_HEADERS = {"content-type": "application/json", "user-agent": "stackllm"}
+# These are hidden like credentials, but vary from call to call and name no account.
+_NOT_CREDENTIALS = re.compile(r"idempotency|(cache|routing|partition|affinity)[-_]key")
+_ACCOUNT_HEADERS = re.compile(r"organi[sz]ation|project|workspace")
 
 
 class Endpoint:
     """The one object that holds credentials. It has no repr that shows them."""
 
     def __init__(
-        self, codec: Codec, base_url: str | None, api_key: str | None, headers: Mapping[str, str]
+        self,
+        codec: Codec,
+        host: Host,
+        base_url: str | None,
+        credential: Credential,
+        headers: Mapping[str, str],
     ) -> None:
-        variable = codec.base_url_variable or ""
-        url = base_url or os.environ.get(variable) or codec.default_base_url
-        self.base_url, self._query = _split(url, "base_url" if base_url else variable, codec)
-        self.is_from_environment = not base_url and url != codec.default_base_url
-        self.secret_headers = {**_credentials(codec, api_key), **secret_headers(headers)}
+        variable, self._key_variables = host.variables(codec)
+        from_variable = None if base_url else os.environ.get(variable or "")
+        url = base_url or from_variable or host.address(codec)
+        if not url:
+            raise InvalidRequestError(
+                f"{host.name or type(host).__name__} has no default address; pass base_url="
+            )
+        where = str(variable) if from_variable else "base_url"
+        self.base_url, self._query = _split(url, where, codec)
+        self.is_from_environment = bool(from_variable) and url != host.default_base_url
+        self.is_default_address = self.base_url == host.default_base_url
+        self.credential = credential
+        self._needs_key = host.needs_key and self.is_default_address
+
+        if isinstance(host, VendorHost):
+            self.host = codec.recognise(self.base_url) or host
+            self.is_official = self.is_default_address
+            environment = parse_headers(codec.environment_headers())
+        else:
+            self.host, self.is_official, environment = host, host.official, {}
+        headers = {**environment, **headers}
+        self.headers = {**_BASE_HEADERS, **codec.headers(), **public_headers(headers)}
+        self.secret_headers = {**credential.headers, **secret_headers(headers)}
+        in_query = [value for name, value in parse_qsl(self._query) if is_secret_header(name)]
+        self.secrets = (*self.secret_headers.values(), *in_query)
+        self._scope = sorted((n, headers[n]) for n in environment if _ACCOUNT_HEADERS.search(n))
 
     def url(self, path: str) -> str:
         if not self._query:
             return self.base_url + path
         return f"{self.base_url}{path}{'&' if '?' in path else '?'}{self._query}"
 
-    def digest(self, model: str) -> str:
-        parts = (self.url(""), model, sorted(self.secret_headers.items()))
-        return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
+    def check_has_key(self, name: str) -> None:
+        """Raise if the service is known to refuse a call that brings no credential of its own."""
+        credential = self.credential
+        has_one = self.secret_headers or credential.source or credential.auth
+        if self._needs_key and self._key_variables and not has_one:
+            raise AuthenticationError(
+                f"{name} has no key; set {self._key_variables[0]} or pass api_key="
+            )
 
-    def secrets(self, call_headers: Mapping[str, str]) -> list[str]:
-        """The strings that must not be quoted, should a server echo them."""
-        values = [*self.secret_headers.values(), *secret_headers(call_headers).values()]
-        values += [value for name, value in parse_qsl(self._query) if is_secret_header(name)]
-        tokens = (value.rpartition(" ")[2] for value in values)  # without "Bearer"
-        # A placeholder such as "test" guards nothing, and blanking it would garble messages.
-        return [token for token in tokens if len(token) >= 8]
+    def own_credentials(self, call_headers: Mapping[str, str]) -> dict[str, str]:
+        """Those of a call's headers that make it another account's call."""
+        return {
+            name: value
+            for name, value in secret_headers(call_headers).items()
+            if value != self.secret_headers.get(name) and not _NOT_CREDENTIALS.search(name)
+        }
+
+    def digest(self, path: str, model: str, credentials: Mapping[str, str]) -> str:
+        """The value of `Provider.key`, for a call with these `own_credentials`."""
+        return _digest(self.url(path), model, *self._identity(credentials), *self._scope)
+
+    def account_digest(self, call_headers: Mapping[str, str]) -> str:
+        """A short name for the account that a call goes to, the same for all its models."""
+        identity = self._identity(self.own_credentials(call_headers))
+        headers = {**self.headers, **call_headers}
+        scope = sorted(item for item in headers.items() if _ACCOUNT_HEADERS.search(item[0]))
+        return _digest(urlsplit(self.base_url).netloc, *identity, *scope)[:12]
+
+    def _identity(self, credentials: Mapping[str, str]) -> tuple[object, ...]:
+        credential = self.credential
+        replaced = credential.is_host_default and credential.is_replaced_by(self.secret_headers)
+        if credential.account is None or replaced:
+            return (sorted({**self.secret_headers, **credentials}.items()),)
+        return credential.account, sorted(credentials.items())
 
 
-def secret_headers(headers: Mapping[str, str]) -> dict[str, str]:
-    return {name: value for name, value in headers.items() if is_secret_header(name)}
-
-
-def _credentials(codec: Codec, api_key: str | None) -> Mapping[str, str]:
-    variable = None
-    if api_key is None:
-        variable = next((v for v in codec.key_variables if os.environ.get(v, "").strip()), None)
-        api_key = os.environ[variable] if variable else ""
-    if not isinstance(api_key, str):
-        raise InvalidRequestError(f"api_key must be a string, not {type(api_key).__name__}")
-    key = api_key.removeprefix("\ufeff").strip()  # as read from a file
-    if not _PRINTABLE.fullmatch(key):
-        raise InvalidRequestError(
-            f"{variable or 'api_key'} has a space, a line break or a non-ASCII character inside "
-            "it; copy the key again"
-        )
-    return codec.credentials(key, variable) if key else {}
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
 
 
 def _split(url: str, where: str, codec: Codec) -> tuple[str, str]:

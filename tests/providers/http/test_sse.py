@@ -27,7 +27,9 @@ def split(stream, cuts=(), limit=10_000):
     """The events, the unfinished last one, and the stray lines."""
     splitter = EventSplitter(limit)
     chunks = (stream[start:end] for start, end in itertools.pairwise([0, *cuts, len(stream)]))
-    return [event for chunk in chunks for event in splitter.feed(chunk)], *splitter.finish()
+    events = [data for chunk in chunks for _, data in splitter.feed(chunk)]
+    last, stray = splitter.finish()
+    return events, last[1] if last else b"", stray
 
 
 @given(EVENTS, NEWLINES, CUTS, st.sampled_from([b"", b"\xef\xbb\xbf"]))
@@ -56,7 +58,7 @@ def test_the_limit_is_on_each_event_however_it_is_read(sizes, cuts):
 
 @pytest.mark.parametrize("newline", [b"\n", b"\r\n", b"\r"])
 def test_an_event_is_given_as_soon_as_its_blank_line_starts(newline):
-    assert EventSplitter(99).feed(b"data:1" + newline + newline[:1]) == [b"1"]
+    assert EventSplitter(99).feed(b"data:1" + newline + newline[:1]) == [(None, b"1")]
 
 
 def test_an_unfinished_event_and_stray_lines_are_kept_for_the_end():

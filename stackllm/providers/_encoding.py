@@ -1,0 +1,105 @@
+"""A request's path, headers and body: made by the codec, then changed by the host."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from .._records.errors import InvalidRequestError
+from .._records.request import Request
+from .._records.wire import Wire, dumps
+from .._util.json import Json
+from ._http.secrets import public_headers, secret_headers
+from .hosts._endpoint import Endpoint
+from .hosts._host import Purpose
+
+if TYPE_CHECKING:
+    from ._provider import Provider
+
+
+def encode_call(endpoint: Endpoint, request: Request) -> Wire:
+    request.validate()
+    _check_output(request)
+    provider, streaming = request.provider, request.on_event is not None
+    path, body = provider.codec.path(provider.model, streaming), provider.codec.encode(request)
+    return _wire(endpoint, request, path, body, "stream" if streaming else "call")
+
+
+def encode_count(endpoint: Endpoint, request: Request) -> Wire:
+    if request.config.max_tokens is None:  # a call may need one, but a count doesn't
+        request = request.replace(config=request.config.replace(max_tokens=1))
+    request.validate()
+    return _wire(endpoint, request, *request.provider.codec.encode_count(request), "count")
+
+
+def encode_empty_call(endpoint: Endpoint, provider: Provider) -> Wire:
+    """A call with no messages. A service checks credential and model before it refuses one."""
+    headers, path = dict(endpoint.headers), call_path(endpoint, provider, streaming=False)
+    in_path = provider.codec.path("a", False) != provider.codec.path("b", False)
+    body = {} if in_path else {"model": provider.model}
+    return Wire(path, headers, dumps(endpoint.host.body(provider, body, headers, "call"), "body"))
+
+
+def call_path(endpoint: Endpoint, provider: Provider, *, streaming: bool) -> str:
+    path = provider.codec.path(provider.model, streaming)
+    return endpoint.host.path(provider, path, "stream" if streaming else "call")
+
+
+def fingerprint(endpoint: Endpoint, request: Request, wire: Wire) -> str:
+    provider, body = request.provider, wire.json()
+    for key in ("stream", "stream_options"):
+        body.pop(key, None)
+    streamed = call_path(endpoint, provider, streaming=True)
+    path = wire.path.replace(streamed, call_path(endpoint, provider, streaming=False))
+    headers = sorted({**wire.headers, **secret_headers(request.headers)}.items())
+    parts = [provider.key, provider.name, path, headers, body]
+    if provider.origin != provider.name:  # a cached reply carries the origin that it was given
+        parts.append(provider.origin)
+    return hashlib.sha256(dumps(parts, "body")).hexdigest()
+
+
+def _wire(endpoint: Endpoint, request: Request, path: str, body: Json, purpose: Purpose) -> Wire:
+    provider, host = request.provider, endpoint.host
+    codec, headers = provider.codec, dict(endpoint.headers)
+    for more in (request.headers, codec.request_headers(request)):
+        if more:
+            _add_headers(headers, public_headers(more), codec.list_headers)
+    body = host.body(provider, body, headers, purpose)
+    return Wire(host.path(provider, path, purpose), headers, _serialise(body, request))
+
+
+def _add_headers(headers: dict[str, str], more: Mapping[str, str], lists: tuple[str, ...]) -> None:
+    for name, value in more.items():
+        if name in lists and name in headers:
+            value = ",".join(dict.fromkeys(map(str.strip, f"{headers[name]},{value}".split(","))))
+        headers[name] = value
+
+
+def _check_output(request: Request) -> None:
+    provider = request.provider
+    if request.output is None:
+        if request.response_schema is not None:
+            raise InvalidRequestError(
+                "response_schema needs the StructuredOutput layer, outside any layer that "
+                "encodes the request; start from default_layers(), and add() the rest"
+            )
+    # Native output is the service's to refuse. Coercion would hide the caller's own tools.
+    elif request.output.strategy == "tool" and "tool" not in provider.output_strategies(request):
+        raise InvalidRequestError(
+            f"the 'tool' output strategy can't be used for this call to {provider.name}: it needs "
+            "a model that takes forced tools, no tools of yours and no thinking budget; "
+            f"use one of {list(provider.output_strategies(request))}"
+        )
+
+
+def _serialise(body: Json, request: Request) -> bytes:
+    try:
+        return dumps(body, "body")
+    except InvalidRequestError as error:
+        in_body = error
+    # A position in the body isn't the caller's, so look for the culprit in what they passed.
+    dumps([message.to_dict() for message in request.messages], "messages")
+    dumps([tool.to_dict() for tool in request.tools], "tools")
+    dumps(request.config.to_dict(), "config")
+    raise in_body

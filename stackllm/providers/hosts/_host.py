@@ -1,0 +1,112 @@
+"""Where a wire format is served."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Literal, TypeAlias
+
+from ..._records.errors import ProviderError
+from ..._util.json import Json
+from .._http.sse import EventSplitter, Framing
+
+if TYPE_CHECKING:
+    import httpx
+
+    from .._codec import Codec
+    from .._http.failure import Failure
+    from .._provider import Provider
+
+Purpose: TypeAlias = Literal["call", "stream", "count"]
+"""What a request is for: a buffered call, a streamed call, or `count_tokens`."""
+TokenSource: TypeAlias = Callable[[], str | Awaitable[str]]
+
+
+class Host:
+    """A service that serves a wire format. Override only what differs from the format's vendor.
+
+    The methods that take a `codec` run once, while the provider is being built. Those that take a
+    `provider` run for its requests. None of them may do I/O, except through a credential.
+    """
+
+    name: str | None = None
+    """The default `name` of a provider on this host."""
+    vendor: str | None = None
+    """OpenTelemetry's name for the service, if it isn't `name`."""
+    price_list: str | None = None
+    """The id under which genai-prices lists the service."""
+    default_base_url: str | None = None
+    base_url_variable: str | None = None
+    key_variables: tuple[str, ...] = ()
+    """The first that is set gives the key."""
+    needs_key: bool = True
+    """Whether a call to the default address is refused, unsent, when `key_variables` give no key."""
+    wire_formats: tuple[str, ...] | None = None
+    """The formats that the host serves. None means any."""
+    official: bool = False
+    """The host runs the format's vendor's own service, with all its rules, and not an imitation."""
+    request_id_headers: tuple[str, ...] = ()
+    """Where replies carry their id, besides `request-id` and `x-request-id`."""
+
+    def address(self, codec: Codec) -> str | None:
+        """The base URL, when neither `base_url=` nor a variable gives one."""
+        return self.default_base_url
+
+    def variables(self, codec: Codec) -> tuple[str | None, Sequence[str]]:
+        """The environment variable for the base URL, and those for the key."""
+        return self.base_url_variable, self.key_variables
+
+    def key_headers(self, codec: Codec, key: str, variable: str | None) -> Mapping[str, str]:
+        """The headers that carry `key`. `variable` is where it was read, or None if it was given."""
+        return codec.credentials(key, variable)
+
+    def token_headers(self, codec: Codec, token: str) -> Mapping[str, str]:
+        """The headers that carry a token that a function returned."""
+        return self.key_headers(codec, token, None)
+
+    def credential(self, codec: Codec) -> TokenSource | httpx.Auth | None:
+        """The credential for a provider that has no `api_key`, no `auth` and no key variable."""
+        return None
+
+    def account(self, codec: Codec) -> str:
+        """Whose `credential` is: a name that isn't secret, and that stays as tokens rotate."""
+        return ""
+
+    def origin(self, provider: Provider) -> str | None:
+        """Whose signed reasoning the provider's model takes. None means the provider's own."""
+        return None
+
+    def path(self, provider: Provider, path: str, purpose: Purpose) -> str:
+        """What follows the base URL here, given the codec's `path`."""
+        return path
+
+    def body(
+        self, provider: Provider, body: Json, headers: dict[str, str], purpose: Purpose
+    ) -> Json:
+        """The body to send here, given the codec's. `headers` may be changed in place."""
+        return body
+
+    def framing(self, provider: Provider, headers: Mapping[str, str]) -> Framing:
+        """What splits a streamed reply into events. `headers` are the reply's."""
+        return EventSplitter(provider.limits.max_event_bytes)
+
+    def error(self, provider: Provider, failure: Failure) -> ProviderError:
+        """The error to raise for an error reply, or for an error inside a stream."""
+        return provider.codec.error(failure)
+
+    def probe_paths(self, provider: Provider) -> Sequence[str]:
+        """Where `ready()` looks the model up. With none, it sends a call that has no messages."""
+        return provider.codec.probe_paths(provider.model)
+
+    def decode_count(self, provider: Provider, body: Json) -> int:
+        """The number of tokens in the reply to `count_tokens`."""
+        return provider.codec.decode_count(body)
+
+
+class VendorHost(Host):
+    """The host of a provider that was given none: the codec's own address and variables."""
+
+    def __init__(self, codec: Codec) -> None:
+        self.vendor = codec.vendor
+        self.default_base_url = codec.default_base_url
+        self.base_url_variable = codec.base_url_variable
+        self.key_variables = codec.key_variables
