@@ -36,7 +36,7 @@ async def send_with_auth(
                 await step.aread()
             except StopAsyncIteration:
                 if response is not None:
-                    return None
+                    return
                 failure: ProviderError = AuthenticationError("auth ended without a request")
             except Exception as error:
                 exchange.secrets.add(_added_headers(request, headers))

@@ -116,5 +116,3 @@ def _timeouts(timeout: float | httpx.Timeout | None) -> dict[str, float | None]:
             f"timeout must be a positive number of seconds, or None for no limit, not {timeout!r}"
         )
     return {"connect": min(timeout, _CONNECT_SECONDS), "read": timeout, "write": timeout}
-
-

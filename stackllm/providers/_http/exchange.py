@@ -182,7 +182,9 @@ class Exchange:
         # httpx's exceptions hold their request, and so perhaps a client secret.
         if isinstance(error, httpx.HTTPError):
             said = re.sub(r"\?[^\s']+", "", said)
-            cause = (type(error) if isinstance(error, httpx.RequestError) else httpx.HTTPError)(said)
+            cause = (type(error) if isinstance(error, httpx.RequestError) else httpx.HTTPError)(
+                said
+            )
         elif any(self.scrub_text(str(link)) != str(link) for link in _causes(error)):
             cause = Exception(f"{type(error).__name__}: {said}")
         kind = "" if isinstance(error, ProviderError) else f"{type(error).__name__}: "

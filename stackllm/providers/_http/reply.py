@@ -72,7 +72,9 @@ class Reply:
             body = data[:8192].decode(errors="replace")
         headers = {name: exchange.scrub_text(value) for name, value in exchange.headers.items()}
         request_id = exchange.request_id and exchange.scrub_text(exchange.request_id)
-        failure = Failure(self.provider.name, exchange.status or 0, headers, body, request_id=request_id)
+        failure = Failure(
+            self.provider.name, exchange.status or 0, headers, body, request_id=request_id
+        )
         return self.host.error(self.provider, failure)
 
     def _parse(self, data: bytes, read: Callable[[Json], _T]) -> _T:

@@ -94,7 +94,9 @@ class StreamedReply:
                 payload = loads(data, depth)
                 if not reports_error(payload):
                     if name != "error":
-                        yield from assembler.feed(codec.named_event(name, payload) if name else payload)
+                        yield from assembler.feed(
+                            codec.named_event(name, payload) if name else payload
+                        )
                         continue
                     assembler.feed(payload)  # it may raise an error of its own choosing
             except MALFORMED as error:
@@ -144,7 +146,7 @@ class StreamedReply:
         return error
 
     async def _drain(self) -> None:
-        """Read to the end, so that the connection can be reused, unless the server keeps it open."""
+        """Read to the end, so that the connection can be reused, unless the server lingers."""
         with contextlib.suppress(ProviderError, TimeoutError):
             async with asyncio.timeout(_DRAIN_SECONDS):
                 while await self._exchange.next_chunk() is not None:

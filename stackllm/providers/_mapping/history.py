@@ -35,6 +35,9 @@ def history(request: Request, valid_id: re.Pattern[str] | None = None) -> list[M
             if messages[-1].role == "system":  # nothing may come between a call and its result
                 messages.insert(_end_of_turns(messages), message)
                 continue
+        elif message.role == "system" and message.sections:
+            messages += message.split()  # so that a cache hint between its blocks is kept
+            continue
         elif message.role == "assistant" and message.origin not in own:
             message = message if _is_portable(message) else _portable(message)
         elif message.role == "assistant" and not is_same_format(message, request):
@@ -83,7 +86,7 @@ def _portable(turn: AssistantMessage, *, signed: bool = False) -> AssistantMessa
             block.type == "redacted_thinking" or (block.type == "thinking" and block.signature)
         ):
             blocks.append(block.replace(extras={}) if block.extras else block)
-    return AssistantMessage(content=blocks, origin=turn.origin, cache=turn.cache)
+    return AssistantMessage(content=blocks, origin=turn.origin, name=turn.name, cache=turn.cache)
 
 
 def _with_new_ids(

@@ -89,7 +89,7 @@ class Credential:
 def _check_arguments(api_key: object, auth: object, account: object) -> None:
     if not (api_key is None or isinstance(api_key, str) or callable(api_key)):
         raise InvalidRequestError(
-            f"api_key must be a string, or a function that returns one, not {type(api_key).__name__}"
+            f"api_key must be a string or a function, not {type(api_key).__name__}"
         )
     if auth is not None and (isinstance(auth, type) or not hasattr(auth, "async_auth_flow")):
         raise InvalidRequestError(
@@ -102,8 +102,8 @@ def _check_arguments(api_key: object, auth: object, account: object) -> None:
         raise InvalidRequestError("account must be a name, such as 'prod'")
     if account is None and (auth is not None or callable(api_key)):
         raise InvalidRequestError(
-            f"{'auth' if auth is not None else 'a function as api_key'} needs account=, a name such "
-            "as 'prod' under which limits, circuit breakers and the cache are kept as tokens rotate"
+            f"{'auth' if auth is not None else 'a function as api_key'} needs account=, a name "
+            "such as 'prod' under which limits, breakers and the cache are kept as tokens rotate"
         )
 
 

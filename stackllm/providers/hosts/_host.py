@@ -39,7 +39,7 @@ class Host:
     key_variables: tuple[str, ...] = ()
     """The first that is set gives the key."""
     needs_key: bool = True
-    """Whether a call to the default address is refused, unsent, when `key_variables` give no key."""
+    """Whether a call to the default address is refused, unsent, when there is no key."""
     wire_formats: tuple[str, ...] | None = None
     """The formats that the host serves. None means any."""
     official: bool = False
@@ -56,7 +56,7 @@ class Host:
         return self.base_url_variable, self.key_variables
 
     def key_headers(self, codec: Codec, key: str, variable: str | None) -> Mapping[str, str]:
-        """The headers that carry `key`. `variable` is where it was read, or None if it was given."""
+        """The headers that carry `key`. `variable` is where it was read, unless it was given."""
         return codec.credentials(key, variable)
 
     def token_headers(self, codec: Codec, token: str) -> Mapping[str, str]:
