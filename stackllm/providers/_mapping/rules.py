@@ -37,7 +37,7 @@ def _check_ends(request: Request) -> None:
     if messages[0].role not in ("system", "user"):
         refuse(0, f"has role {messages[0].role}, but a conversation opens with system or user")
     last = messages[-1]
-    resumes = last.role == "assistant" and last.origin == request.provider.name
+    resumes = last.role == "assistant" and last.origin == request.provider.origin_for(request)
     if last.role not in ("user", "tool") and not resumes:
         refuse(
             len(messages) - 1,

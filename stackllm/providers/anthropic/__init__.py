@@ -57,6 +57,10 @@ class AnthropicCodec(Codec):
         needed = betas(request)
         return {"anthropic-beta": ",".join(needed)} if needed else {}
 
+    def named_event(self, name: str, payload: Json) -> Json:
+        # Some gateways give an event's type only as its name.
+        return payload if "type" in payload else {"type": name, **payload}
+
     def credentials(self, key: str, variable: str | None) -> Mapping[str, str]:
         if variable == "ANTHROPIC_AUTH_TOKEN":
             return super().credentials(key, variable)

@@ -61,7 +61,7 @@ def decode(request: Request, body: Json) -> Response:
     usage, tokens = read_usage(body.get("usage"))
     return Response(
         message=AssistantMessage(
-            content=blocks, origin=request.provider.name, extras=container_extras(body)
+            content=blocks, origin=request.provider.origin, extras=container_extras(body)
         ),
         finish_reason=finish,
         usage=usage,

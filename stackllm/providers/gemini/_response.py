@@ -6,7 +6,7 @@ from ..._records.request import Request
 from ..._records.response import FinishReason, Response, Usage
 from ..._records.tokens import Tokens
 from ..._util.json import Json
-from .._mapping.finish import MALFORMED_CALL, finish_by_content
+from .._mapping.finish import MALFORMED_CALL
 from .._mapping.reading import CallIds, counter, label, read_arguments, unknown_fields
 from ._models import is_before_gemini_3
 
@@ -51,8 +51,8 @@ def decode(request: Request, body: Json) -> Response:
         if whole and all(whole) and not is_reason(reason):  # some gateways give calls no reason
             finish = "tool_calls"
     usage, tokens = _usage(body.get("usageMetadata"), searches)
-    response = Response(
-        message=AssistantMessage(content=blocks, origin=request.provider.name),
+    return Response(
+        message=AssistantMessage(content=blocks, origin=request.provider.origin),
         finish_reason=finish,
         usage=usage,
         tokens=tokens,
@@ -60,7 +60,6 @@ def decode(request: Request, body: Json) -> Response:
         id=label(body.get("responseId")),
         problem=problem,
     )
-    return response.replace(finish_reason=finish_by_content(response))
 
 
 def is_blocked(body: Json) -> bool:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Literal, Unpack
-from urllib.parse import urlsplit
 
 from ..._records.errors import InvalidRequestError
 from ..._records.request import Request
@@ -14,7 +13,8 @@ from .._codec import Assembler, Codec
 from .._mapping.environment import openai_headers
 from .._mapping.strict_schema import DIALECT
 from .._provider import Provider, ProviderOptions
-from ..hosts._quirks import OPENAI, UNKNOWN_HOST, Quirks
+from ..hosts._profiles import quirks_of, recognise
+from ..hosts._quirks import Quirks
 from . import _errors, _request, _response, _stream
 
 __all__ = ["OpenAI"]
@@ -31,6 +31,7 @@ class OpenAICodec(Codec):
     key_variables = ("OPENAI_API_KEY",)
     url_endings = ("/chat/completions",)
 
+    recognise = staticmethod(recognise)
     environment_headers = staticmethod(openai_headers)
     check = staticmethod(_request.check)
     error = staticmethod(_errors.error)
@@ -64,9 +65,7 @@ class OpenAICodec(Codec):
 
     def _quirks(self, request: Request) -> Quirks:
         provider = request.provider
-        hostname = f".{urlsplit(provider.base_url).hostname}"
-        own = hostname.endswith((".api.openai.com", ".openai.azure.com"))
-        quirks = OPENAI if own else UNKNOWN_HOST
+        quirks = quirks_of(provider.host, provider.base_url)
         return _resolved(quirks, provider.model, self.max_tokens_field)
 
 

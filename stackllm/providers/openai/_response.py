@@ -68,7 +68,7 @@ def decode(request: Request, body: Json, think_tags: bool) -> Response:
         message=AssistantMessage(
             content=[*blocks, *_calls(request, calls, body.get("id"), finish)],
             reasoning=reasoning_in(wire) + thought or None,
-            origin=request.provider.name,
+            origin=request.provider.origin,
             extras={k: v for k, v in unknown_fields(wire, _MESSAGE_FIELDS).items() if v},
         ),
         finish_reason=finish,

@@ -10,7 +10,7 @@ from tests.providers import wires as w
         ("end_turn", "stop"),
         ("max_tokens", "length"),
         ("stop_sequence", "stop"),
-        ("tool_use", "tool_calls"),
+        ("tool_use", "stop"),
         ("pause_turn", "stop"),
         ("refusal", "content_filter"),
         ("model_context_window_exceeded", "length"),

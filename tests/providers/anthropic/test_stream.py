@@ -153,3 +153,11 @@ async def test_events_out_of_order_are_an_invalid_response(events):
 async def test_a_stop_with_no_message_is_no_reply():
     error = await w.failure(Anthropic, w.sse({"type": "message_stop"}), stream=True)
     assert isinstance(error, IncompleteStreamError)
+
+
+async def test_an_events_name_stands_in_for_a_missing_type():
+    events = [w.begin(), w.start(0, w.text("Hi")), w.stop(0), *w.ending("end_turn")]
+    frames = [
+        b"event: %s\n%s" % (event.pop("type").encode(), w.frames([event])) for event in events
+    ]
+    assert (await w.streamed(Anthropic, w.raw_stream(*frames)))[0].text == "Hi"
