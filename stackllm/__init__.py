@@ -75,7 +75,9 @@ from .providers import (
     Gemini,
     OpenAI,
     OpenAIResponses,
+    Profile,
     Provider,
+    Quirks,
     messages_from_anthropic,
 )
 
@@ -125,8 +127,10 @@ __all__ = [
     "OpenAI",
     "OpenAIResponses",
     "Output",
+    "Profile",
     "Provider",
     "ProviderError",
+    "Quirks",
     "RateLimitError",
     "Reasoning",
     "RedactedThinkingBlock",

@@ -3,6 +3,7 @@
 from ._capabilities import Capabilities
 from ._codec import Assembler, Codec
 from ._http.failure import Failure
+from ._http.sse import Framing
 from ._mapping.dialect import Dialect
 from ._mapping.extras import merge_extras
 from ._mapping.history import history
@@ -11,6 +12,9 @@ from ._provider import Provider, ProviderOptions
 from .anthropic import Anthropic, messages_from_anthropic
 from .converse import Converse
 from .gemini import Gemini
+from .hosts._host import Host
+from .hosts._profile import Profile
+from .hosts._quirks import Quirks
 from .openai import OpenAI
 from .responses import OpenAIResponses
 
@@ -22,11 +26,15 @@ __all__ = [
     "Converse",
     "Dialect",
     "Failure",
+    "Framing",
     "Gemini",
+    "Host",
     "OpenAI",
     "OpenAIResponses",
+    "Profile",
     "Provider",
     "ProviderOptions",
+    "Quirks",
     "counter",
     "history",
     "merge_extras",

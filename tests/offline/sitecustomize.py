@@ -7,7 +7,7 @@ import loopback
 loopback.install()
 
 if os.environ.get("STACKLLM_TESTS_SIMULATE"):  # for the code in the docs
-    from stackllm.providers import _provider
+    from stackllm.providers._http import connection
     from stackllm.testing import Simulator, forever, improvise
 
-    _provider.pooled_transport = lambda: Simulator(forever(improvise))
+    connection.pooled_transport = lambda: Simulator(forever(improvise))
