@@ -1,6 +1,9 @@
 """A bulk job on a local Dask cluster, whose workers all keep to one limit in Redis.
 
-    python examples/dask_bulk_job.py [redis://127.0.0.1:6379]
+    python examples/dask_bulk_job.py [redis://127.0.0.1:6379 [folder for checkpoints]]
+
+Each shard has a checkpoint. When Dask reruns a dead worker's task, or you run the script again with
+the same folder, finished rows aren't paid for twice.
 
 Given no URL, it starts a redis-server of its own. The model is simulated. To use the real one, drop
 `transport=` and set ANTHROPIC_API_KEY on the workers.
@@ -16,6 +19,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 
 import distributed
 
@@ -26,29 +30,29 @@ from stackllm.testing import Simulator, forever, say
 REVIEWS = [f"Review {number}: it arrived early, and it works." for number in range(60)]
 
 
-def classify(client: Client, reviews: list[str]) -> list[str]:
+def classify(client: Client, reviews: dict[int, str], checkpoint: Path) -> dict[int, str]:
     """Runs on a worker, with a pickled copy of the client."""
 
-    async def run() -> list[str]:
-        prompts = (f"Positive or negative? One word.\n\n{review}" for review in reviews)
+    async def run() -> dict[int, str]:
+        job = client.bulk(reviews, checkpoint=checkpoint, system="Positive or negative? One word.")
         async with client:
-            return [
-                outcome.text if isinstance(outcome, Response) else type(outcome).__name__
-                async for outcome in client.map(prompts, concurrency=10)
-            ]
+            return {
+                id: outcome.text if isinstance(outcome, Response) else type(outcome).__name__
+                async for id, outcome in job
+            }
 
     labels = asyncio.run(run())
     print(f"process {os.getpid()} labelled {len(labels)} reviews")
     return labels
 
 
-def main(url: str) -> None:
+def main(url: str, folder: Path) -> None:
     model = Simulator(forever(say("positive").delayed(0.02)))
     provider = Anthropic("claude-haiku-4-5", transport=model)
     limit = RateLimit(requests_per_minute=500, max_concurrency=4, store=url)
     client = Client(provider, layers=default_layers().replace(limit), config={"max_tokens": 5})
 
-    batches = [REVIEWS[start : start + 15] for start in range(0, len(REVIEWS), 15)]
+    shards = [dict(list(enumerate(REVIEWS))[first::4]) for first in range(4)]
     with (
         distributed.LocalCluster(
             n_workers=2,
@@ -59,8 +63,11 @@ def main(url: str) -> None:
         ) as cluster,
         distributed.Client(cluster) as dask,
     ):
-        jobs = [dask.submit(classify, client, batch) for batch in batches]
-        labels = [label for batch in dask.gather(jobs) for label in batch]
+        jobs = [
+            dask.submit(classify, client, shard, folder / f"shard-{number}.db")
+            for number, shard in enumerate(shards)
+        ]
+        labels = [label for shard in dask.gather(jobs) for label in shard.values()]
 
     print(dict(Counter(labels)))
     print("left of the shared limit:", asyncio.run(limit.remaining(provider)))
@@ -87,5 +94,8 @@ def own_redis() -> Iterator[str]:
 
 
 if __name__ == "__main__":
-    with nullcontext(sys.argv[1]) if sys.argv[1:] else own_redis() as redis_url:
-        main(redis_url)
+    with (
+        nullcontext(sys.argv[1]) if sys.argv[1:] else own_redis() as redis_url,
+        nullcontext(sys.argv[2]) if sys.argv[2:] else tempfile.TemporaryDirectory() as checkpoints,
+    ):
+        main(redis_url, Path(checkpoints))

@@ -7,7 +7,9 @@ import inspect
 import os
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack
-from typing import TYPE_CHECKING, Any, NoReturn, Self, Unpack
+from typing import TYPE_CHECKING, Any, NoReturn, Self, Unpack, overload
+
+from typing_extensions import TypeForm
 
 from .._chain import Layer, compose
 from .._records.approval import Approvals
@@ -17,6 +19,7 @@ from .._records.events import Event, Sink, Tap, replay
 from .._records.messages import Messages, SystemMessage, parse_messages
 from .._records.request import Request
 from .._records.response import Parsed, Response
+from .._records.schema import with_parsed
 from .._records.tools import ToolChoice, Tools
 from .._stack import Stack, check_layers
 from .._util.fork_guard import ForkGuard
@@ -87,17 +90,43 @@ class Client:
     def layers(self, layers: Iterable[Layer]) -> None:
         refuse_new_layers(self)
 
+    @overload
     async def complete(
         self,
         messages: Messages,
         tools: Tools | None = None,
         config: ConfigLike | None = None,
-        response_schema: type[Parsed] | Mapping[str, Any] | None = None,
+        response_schema: Mapping[str, Any] | None = None,
         tool_choice: ToolChoice | Mapping[str, str] | None = None,
         *,
         on_event: Callable[[Event], object] | None = None,
         **options: Unpack[CallOptions],
-    ) -> Response[Parsed]:
+    ) -> Response[Any]: ...
+
+    @overload
+    async def complete(
+        self,
+        messages: Messages,
+        tools: Tools | None = None,
+        config: ConfigLike | None = None,
+        response_schema: TypeForm[Parsed] = ...,
+        tool_choice: ToolChoice | Mapping[str, str] | None = None,
+        *,
+        on_event: Callable[[Event], object] | None = None,
+        **options: Unpack[CallOptions],
+    ) -> Response[Parsed]: ...
+
+    async def complete(
+        self,
+        messages: Messages,
+        tools: Tools | None = None,
+        config: ConfigLike | None = None,
+        response_schema: Any = None,
+        tool_choice: ToolChoice | Mapping[str, str] | None = None,
+        *,
+        on_event: Callable[[Event], object] | None = None,
+        **options: Unpack[CallOptions],
+    ) -> Response[Any]:
         """Make one call. With `on_event`, a plain or async function, the reply is streamed to it.
 
         Settings merge by key, the later winning: the provider's, the client's, `config`, keywords.
@@ -105,21 +134,42 @@ class Client:
         arguments = (messages, tools, config, response_schema, tool_choice)
         return await self._send(self._request(*arguments, on_event=on_event, **options))
 
+    @overload
     def stream(
         self,
         messages: Messages,
         tools: Tools | None = None,
         config: ConfigLike | None = None,
-        response_schema: type[Parsed] | Mapping[str, Any] | None = None,
+        response_schema: Mapping[str, Any] | None = None,
         tool_choice: ToolChoice | Mapping[str, str] | None = None,
         **options: Unpack[CallOptions],
-    ) -> Stream[Parsed]:
+    ) -> Stream[Any]: ...
+
+    @overload
+    def stream(
+        self,
+        messages: Messages,
+        tools: Tools | None = None,
+        config: ConfigLike | None = None,
+        response_schema: TypeForm[Parsed] = ...,
+        tool_choice: ToolChoice | Mapping[str, str] | None = None,
+        **options: Unpack[CallOptions],
+    ) -> Stream[Parsed]: ...
+
+    def stream(
+        self,
+        messages: Messages,
+        tools: Tools | None = None,
+        config: ConfigLike | None = None,
+        response_schema: Any = None,
+        tool_choice: ToolChoice | Mapping[str, str] | None = None,
+        **options: Unpack[CallOptions],
+    ) -> Stream[Any]:
         """The same call as `complete()`, as events: `async with client.stream(...) as stream`."""
         return Stream(
             lambda sink: self.complete(
                 messages, tools, config, response_schema, tool_choice, on_event=sink, **options
-            ),
-            response_schema,
+            )
         )
 
     def map(
@@ -226,6 +276,8 @@ class Client:
     async def _send(self, request: Request) -> Response:
         with ForkGuard(asyncio.get_running_loop()):
             response = await self._handler(request)
+        if request.response_schema is not None:
+            response = with_parsed(request, response)
         tap = request.on_event
         if isinstance(tap, Tap) and not tap.emitted:  # a layer answered by itself
             await replay(response, tap)

@@ -13,6 +13,7 @@ from .._records.events import Event
 from .._records.messages import Message
 from .._records.response import Parsed, Response
 from .background_loop import UNWIND_SECONDS
+from .partial_answer import PartialAnswer
 from .streamed_call import Call, StreamedCall
 
 
@@ -23,8 +24,8 @@ class Stream(Generic[Parsed]):
     handler has sent its 200. Leaving, from any task, cancels the call and waits for it.
     """
 
-    def __init__(self, call: Call[Parsed], response_schema: object = None) -> None:
-        self._call = StreamedCall(call, response_schema)
+    def __init__(self, call: Call[Parsed]) -> None:
+        self._call = StreamedCall(call)
         self._task: asyncio.Task[Response[Parsed]] | None = None
         # Unbounded: with a bound, a consumer that makes a call of its own can deadlock with a
         # limiter slot that this call holds. The reply size limit bounds it all the same.
@@ -71,11 +72,11 @@ class Stream(Generic[Parsed]):
 
         Successive values share their finished parts, so copy one before changing it.
         """
-        answer = self._call.partial_answer()
+        answer = PartialAnswer()
         async for event in self:
             for value in answer.read(event):
                 yield value
-        for value in answer.flush():
+        for value in answer.finish():
             yield value
 
     @property

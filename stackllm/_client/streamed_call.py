@@ -8,8 +8,6 @@ from typing import Any, Generic
 from .._records.events import Event, Sink
 from .._records.messages import Message
 from .._records.response import Parsed, Response
-from .._records.schema import Schema
-from .partial_answer import PartialAnswer
 
 Call = Callable[[Sink], Coroutine[Any, Any, Response[Parsed]]]
 
@@ -17,9 +15,8 @@ Call = Callable[[Sink], Coroutine[Any, Any, Response[Parsed]]]
 class StreamedCall(Generic[Parsed]):
     """Keeps `new_messages` up to date as events are sent, whether or not anyone reads them."""
 
-    def __init__(self, call: Call[Parsed], response_schema: Any) -> None:
+    def __init__(self, call: Call[Parsed]) -> None:
         self._call = call
-        self._response_schema = response_schema
         self.new_messages: tuple[Message, ...] = ()
         # A turn whose tools are still running. No vendor accepts a history that ends like that.
         self._open_turn: list[Message] = []
@@ -41,13 +38,6 @@ class StreamedCall(Generic[Parsed]):
             raise
         self.new_messages = response.new_messages
         return response
-
-    def partial_answer(self) -> PartialAnswer:
-        if self._response_schema is None:
-            return PartialAnswer(None)
-        return PartialAnswer(
-            getattr(Schema(self._response_schema, "response_schema"), "wrapper", None)
-        )
 
     def _record(self, event: Event) -> None:
         if event.type == "turn_end" and event.response.problem is None:

@@ -8,7 +8,9 @@ import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
-from typing import Any, Self, Unpack
+from typing import Any, Self, Unpack, overload
+
+from typing_extensions import TypeForm
 
 from .._chain import Layer
 from .._records.config import ConfigLike, RuntimeConfig
@@ -55,17 +57,43 @@ class SyncClient:
     def config(self) -> RuntimeConfig:
         return self._client.config
 
+    @overload
     def complete(
         self,
         messages: Messages,
         tools: Tools | None = None,
         config: ConfigLike | None = None,
-        response_schema: type[Parsed] | Mapping[str, Any] | None = None,
+        response_schema: Mapping[str, Any] | None = None,
         tool_choice: ToolChoice | Mapping[str, str] | None = None,
         *,
         on_event: Callable[[Event], object] | None = None,
         **options: Unpack[CallOptions],
-    ) -> Response[Parsed]:
+    ) -> Response[Any]: ...
+
+    @overload
+    def complete(
+        self,
+        messages: Messages,
+        tools: Tools | None = None,
+        config: ConfigLike | None = None,
+        response_schema: TypeForm[Parsed] = ...,
+        tool_choice: ToolChoice | Mapping[str, str] | None = None,
+        *,
+        on_event: Callable[[Event], object] | None = None,
+        **options: Unpack[CallOptions],
+    ) -> Response[Parsed]: ...
+
+    def complete(
+        self,
+        messages: Messages,
+        tools: Tools | None = None,
+        config: ConfigLike | None = None,
+        response_schema: Any = None,
+        tool_choice: ToolChoice | Mapping[str, str] | None = None,
+        *,
+        on_event: Callable[[Event], object] | None = None,
+        **options: Unpack[CallOptions],
+    ) -> Response[Any]:
         """See `Client.complete`. A plain `on_event` runs in this thread, so it may block."""
         arguments = (messages, tools, config, response_schema, tool_choice)
         if on_event is None or inspect.iscoroutinefunction(on_event):
@@ -74,21 +102,40 @@ class SyncClient:
             lambda sink: self._client.complete(*arguments, on_event=sink, **options), on_event
         )
 
+    @overload
     def stream(
         self,
         messages: Messages,
         tools: Tools | None = None,
         config: ConfigLike | None = None,
-        response_schema: type[Parsed] | Mapping[str, Any] | None = None,
+        response_schema: Mapping[str, Any] | None = None,
         tool_choice: ToolChoice | Mapping[str, str] | None = None,
         **options: Unpack[CallOptions],
-    ) -> SyncStream[Parsed]:
+    ) -> SyncStream[Any]: ...
+
+    @overload
+    def stream(
+        self,
+        messages: Messages,
+        tools: Tools | None = None,
+        config: ConfigLike | None = None,
+        response_schema: TypeForm[Parsed] = ...,
+        tool_choice: ToolChoice | Mapping[str, str] | None = None,
+        **options: Unpack[CallOptions],
+    ) -> SyncStream[Parsed]: ...
+
+    def stream(
+        self,
+        messages: Messages,
+        tools: Tools | None = None,
+        config: ConfigLike | None = None,
+        response_schema: Any = None,
+        tool_choice: ToolChoice | Mapping[str, str] | None = None,
+        **options: Unpack[CallOptions],
+    ) -> SyncStream[Any]:
         """The same call as `complete()`, as events: `with client.stream(...) as stream`."""
         arguments = (messages, tools, config, response_schema, tool_choice)
-        return SyncStream(
-            lambda sink: self._client.complete(*arguments, on_event=sink, **options),
-            response_schema,
-        )
+        return SyncStream(lambda sink: self._client.complete(*arguments, on_event=sink, **options))
 
     def map(
         self,

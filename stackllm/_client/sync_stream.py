@@ -9,14 +9,15 @@ from .._records.events import Event
 from .._records.messages import Message
 from .._records.response import Parsed, Response
 from .background_loop import Job, new_queue
+from .partial_answer import PartialAnswer
 from .streamed_call import Call, StreamedCall
 
 
 class SyncStream(Generic[Parsed]):
     """`Stream`, for a `with` block and a `for` loop."""
 
-    def __init__(self, call: Call[Parsed], response_schema: object = None) -> None:
-        self._call = StreamedCall(call, response_schema)
+    def __init__(self, call: Call[Parsed]) -> None:
+        self._call = StreamedCall(call)
         self._job: Job[Response[Parsed]] | None = None
         self._queue = new_queue()  # of events, and then None
         self._first: Event | None = None
@@ -55,10 +56,10 @@ class SyncStream(Generic[Parsed]):
 
     def partial(self) -> Iterator[Any]:
         """See `Stream.partial`."""
-        answer = self._call.partial_answer()
+        answer = PartialAnswer()
         for event in self:
             yield from answer.read(event)
-        yield from answer.flush()
+        yield from answer.finish()
 
     @property
     def new_messages(self) -> tuple[Message, ...]:

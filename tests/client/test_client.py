@@ -145,16 +145,16 @@ async def test_closing_reaches_every_layer_even_if_one_fails():
     assert closed == holders
 
 
-def test_a_model_name_is_not_a_provider():
-    with pytest.raises(TypeError, match=r"such as Anthropic\('model'\), not str"):
-        Client("claude-opus-4-6")
+def test_a_provider_is_an_object_or_a_model_string():
+    with pytest.raises(TypeError, match=r"such as Anthropic\('model'\).*not type"):
+        Client(Anthropic)
 
 
 def test_explain_shows_settings_and_the_bound_but_no_key():
     backup = Fallback(OpenAI("gpt", api_key="sk-planted-key"))
     client = client_for(Simulator(), ToolLoop([len_of], 4), backup, api_key="sk-planted-key")
     explained = client.explain()
-    assert "ToolLoop(tools=[len_of], max_turns=4)" in explained
+    assert "ToolLoop(tools=[len_of], max_turns=4, max_parallel=32)" in explained
     assert "Fallback(providers=[OpenAI('gpt')], when=is_transient)" in explained
     assert explained.endswith("At most 24 requests per call (ToolLoop 4 x Fallback 2 x Retry 3).")
     assert "planted" not in explained + repr(client)

@@ -116,3 +116,23 @@ async def test_an_inputs_settings_and_context_merge_over_the_shared_ones(kind):
     (response,) = await collect(client_for(model, report, kind=kind).map([item], **shared))
     assert response.metadata == {"tenant": "a", "row": 1}
     assert (model.calls[0].max_tokens, model.calls[0].temperature) == (7, 1)
+
+
+@each_client
+async def test_an_input_is_copied_when_it_is_read_but_its_context_values_are_not(kind):
+    async def report(request, call_next):
+        request.context["log"].append(request.context["row"])
+        return await call_next(request)
+
+    def reused():
+        block, user = {"type": "text"}, {}
+        item = {"messages": [{"role": "user", "content": [block]}], "config": {"metadata": user}}
+        item["context"] = {"log": log}
+        for number in range(10):
+            block["text"] = user["user_id"] = item["context"]["row"] = str(number)
+            yield item
+
+    model, log, expected = Simulator(forever(Echo())), [], list(map(str, range(10)))
+    outcomes = await collect(client_for(model, report, kind=kind).map(reused(), concurrency=1))
+    assert [outcome.text for outcome in outcomes] == log == expected
+    assert [call.body["metadata"]["user_id"] for call in model.calls] == expected

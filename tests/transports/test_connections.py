@@ -15,6 +15,7 @@ import respx
 from stackllm import Anthropic, Client, UnavailableError, fast_transport
 from tests.transports.calls import failure
 from tests.transports.server import (
+    Server,
     chunk,
     open_sockets,
     stall,
@@ -308,3 +309,31 @@ def test_the_fast_transport_names_its_missing_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "aiohttp", None)
     with pytest.raises(ImportError, match=r"needs aiohttp; run: pip install 'stackllm\[fast\]'"):
         fast_transport()
+
+
+async def test_idle_connections_are_closed_with_no_further_call(serve, connect, monkeypatch):
+    monkeypatch.setattr("stackllm._transports._pooled._SWEEP_SECONDS", 0)
+    for module in ("_pooled", "_fast"):
+        monkeypatch.setattr(f"stackllm._transports.{module}.KEEP_ALIVE_SECONDS", 0.02)
+    server = await serve(ANSWER)
+    client, before = connect(server.url), open_sockets()
+    await asyncio.gather(*(ask(client) for _ in range(5)))
+    await until(lambda: open_sockets() <= before, "idle sockets to close")
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+async def test_a_loop_per_job_that_is_closed_without_shutting_down_logs_nothing(caplog):
+    def jobs():
+        for _ in range(3):
+            loop = asyncio.new_event_loop()
+            loop.run_until_complete(ask(client))
+            loop.close()
+        asyncio.run(ask(client))
+        gc.collect()
+
+    async with Server(ANSWER) as server:
+        provider = Anthropic("m", api_key=KEY, base_url=server.url, transport=fast_transport())
+        client = Client(provider, config={"max_tokens": 5})
+        await asyncio.to_thread(jobs)
+        await until(lambda: not server.tasks, "the sockets to close")
+    assert caplog.messages == []

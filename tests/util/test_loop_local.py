@@ -39,3 +39,17 @@ def test_loops_that_have_ended_are_let_go():
     loops = [asyncio.run(use()) for _ in range(5)]
     gc.collect()
     assert [loop() for loop in loops[:-1]] == [None] * 4
+
+
+def test_loops_that_are_never_closed_are_let_go_but_a_few_that_alternate_are_kept():
+    local, closed = numbered()
+    loops = [asyncio.new_event_loop() for _ in range(8)]
+    assert [loop.run_until_complete(local.get()) for loop in loops[:2] * 2] == [1, 2, 1, 2]
+    for loop in loops[2:]:
+        loop.run_until_complete(local.get())
+    assert loops[0].run_until_complete(local.get()) == 9
+    for loop in loops:
+        loop.run_until_complete(asyncio.sleep(0.001))
+        loop.run_until_complete(loop.shutdown_asyncgens())
+        loop.close()
+    assert sorted(closed) == list(range(1, 10))

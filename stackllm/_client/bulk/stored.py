@@ -12,10 +12,10 @@ from typing import Any
 from pydantic_core import to_json
 
 from ..._chain import Layer
-from ..._records.errors import InvalidRequestError
+from ..._records.errors import InvalidRequestError, StructuredOutputError
 from ..._records.request import Request
 from ..._records.response import Response
-from ..._records.schema import Schema
+from ..._records.schema import Schema, with_parsed
 from ..._records.tools import Tool
 from ..._records.wire import dumps
 from ..._util.headers import is_secret_header
@@ -71,10 +71,12 @@ def decode_response(stored: str, request: Request) -> Response | None:
         # A later release may store fields that this one doesn't know.
         fields = {k: v for k, v in loads(stored).items() if k in Response.model_fields}
         response: Response = Response.model_validate(fields)
-        if request.response_schema is None or response.message.tool_calls or response.paused:
+        if request.response_schema is None:
             return response
-        return response.replace(parsed=_schema_of(request).parse(response.text))
-    except ValueError:
+        if response.output_strategy is None:  # a layer answered by itself, perhaps in prose
+            return with_parsed(request, response)
+        return _schema_of(request).read(response)
+    except (ValueError, StructuredOutputError):
         return None
 
 

@@ -127,6 +127,12 @@ async def test_parsed_is_made_again_and_a_reply_that_no_longer_validates_is_aske
     assert (await run(client, {1: "Hi"}, path, response_schema=Label))[1].parsed.name == "y!"
 
 
+async def test_a_fenced_and_wrapped_answer_is_not_asked_again(path):
+    client = client_for(Simulator('<think>Hm.</think>```json\n{"value": [1, 2]}\n```'))
+    for _ in range(2):
+        assert (await run(client, {1: "Hi"}, path, response_schema=list[int]))[1].parsed == [1, 2]
+
+
 async def test_ids_keep_their_type_and_any_text(path):
     ids = [1, "1", (1, "a"), uuid.UUID(int=1), "'); drop table replies; --", "nul\0", "nul"]
     rows, model = {id: repr(id) for id in ids}, echo()
