@@ -4,10 +4,10 @@ from typing import Annotated
 
 import typer
 
-from ..providers import Anthropic, Gemini, OpenAI, Provider
+from .._records.errors import InvalidRequestError
+from ..providers import Provider
 
-_VENDORS: dict[str, type[Provider]] = {"anthropic": Anthropic, "openai": OpenAI, "gemini": Gemini}
-FORMS = "anthropic:NAME, openai:NAME or gemini:NAME"
+FORMS = "anthropic:NAME, openai:NAME, bedrock:NAME, groq:NAME and so on"
 
 Model = Annotated[
     str,
@@ -20,7 +20,9 @@ BaseUrl = Annotated[
 
 
 def provider_for(model: str, base_url: str | None) -> Provider:
-    vendor, _, name = model.partition(":")  # the name may hold more colons, as llama3:8b does
-    if vendor.lower() not in _VENDORS or not name:
-        raise typer.BadParameter(f"{model!r} isn't {FORMS}", param_hint="--model")
-    return _VENDORS[vendor.lower()](name, base_url=base_url)
+    try:
+        return Provider.from_string(model, base_url=base_url)
+    except InvalidRequestError as error:
+        if str(error).startswith(repr(model)):  # the string itself is wrong, and not a setting
+            raise typer.BadParameter(str(error), param_hint="--model") from None
+        raise

@@ -16,7 +16,9 @@ if TYPE_CHECKING:
     from .exchange import Exchange
 
 _MAX_STEPS = 20  # httpx's own limit
-_NEVER_SECRET = re.compile(r"host|accept.*|content-.*|user-agent|connection|(.*-)?date")
+_NEVER_SECRET = re.compile(
+    r"host|accept.*|content-.*|user-agent|connection|(.*-)?date|x-goog-user-project"
+)
 
 
 async def send_with_auth(

@@ -1,0 +1,133 @@
+"""Microsoft Azure: OpenAI's two formats, and Claude on Foundry."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
+
+from ..._records.errors import InvalidRequestError
+from ..._util.threads import run_in_thread
+from .._mapping.listing import path_segment
+from ._cloud import Cloud, TokenCache, dns_label, from_environment, import_extra, required
+
+if TYPE_CHECKING:
+    from .._codec import Codec
+    from .._provider import Provider
+    from ._host import Purpose, TokenSource
+
+_OPENAI_SCOPE = "https://cognitiveservices.azure.com/.default"
+_FOUNDRY_SCOPE = "https://ai.azure.com/.default"
+_API_ROOT = re.compile(r"/(openai(/v1)?|anthropic(/v1)?)?/*$")
+
+
+class Azure(Cloud):
+    """Azure, for `OpenAI`, `OpenAIResponses` and `Anthropic`. The model is a deployment's name.
+
+    `endpoint` is the resource's URL. `api_version` selects the older, dated API in place of v1.
+    `credential` is azure-identity's, sync or async. Without one, Azure's key variables or else
+    `DefaultAzureCredential` is used.
+    """
+
+    name = "azure"
+    vendor = "azure.ai.openai"
+    price_list = "azure"
+    wire_formats = ("openai", "responses", "anthropic")
+    request_id_headers = ("x-request-id", "request-id", "apim-request-id")
+
+    def __init__(
+        self, endpoint: str | None = None, api_version: str | None = None, credential: Any = None
+    ) -> None:
+        if credential is not None and not hasattr(credential, "get_token"):
+            raise InvalidRequestError(
+                f"credential must be azure-identity's, not {type(credential).__name__}; "
+                "pass a key, or a function that returns a token, as the provider's api_key="
+            )
+        self._endpoint = endpoint
+        self._api_version = api_version or from_environment("OPENAI_API_VERSION")
+        self._credential, self._has_credential = credential, credential is not None
+        self._tokens = {
+            scope: TokenCache(partial(self._fetch, scope))
+            for scope in (_OPENAI_SCOPE, _FOUNDRY_SCOPE)
+        }
+
+    def address(self, codec: Codec) -> str:
+        endpoint = self._endpoint
+        if not endpoint:
+            variable = (
+                "ANTHROPIC_FOUNDRY_RESOURCE" if _is_claude(codec) else "AZURE_OPENAI_ENDPOINT"
+            )
+            fix = f"Azure has no endpoint; set {variable} or pass Azure(endpoint=...)"
+            endpoint = required(from_environment(variable), fix)
+        if re.search(r"[./:]", endpoint):
+            return _API_ROOT.sub("", endpoint)
+        domain = "services.ai.azure.com" if _is_claude(codec) else "openai.azure.com"
+        return f"https://{dns_label(endpoint, 'the name of a resource')}.{domain}"
+
+    def variables(self, codec: Codec) -> tuple[str | None, Sequence[str]]:
+        keys: tuple[str, ...] = ("AZURE_OPENAI_AD_TOKEN", "AZURE_OPENAI_API_KEY")
+        address = None
+        if _is_claude(codec):
+            keys = ("ANTHROPIC_FOUNDRY_API_KEY",)
+            address = None if self._endpoint else "ANTHROPIC_FOUNDRY_BASE_URL"
+        return address, () if self._has_credential else keys
+
+    def key_headers(self, codec: Codec, key: str, variable: str | None) -> Mapping[str, str]:
+        if variable == "AZURE_OPENAI_AD_TOKEN":
+            return self.token_headers(codec, key)
+        return {"api-key": key, "x-api-key": key} if _is_claude(codec) else {"api-key": key}
+
+    def token_headers(self, codec: Codec, token: str) -> Mapping[str, str]:
+        return {"authorization": f"Bearer {token}"}
+
+    def credential(self, codec: Codec) -> TokenSource:
+        return self._tokens[_FOUNDRY_SCOPE if _is_claude(codec) else _OPENAI_SCOPE].get
+
+    def account(self, codec: Codec) -> str:
+        return "entra"  # quotas belong to the resource, whose URL is part of `Provider.key`
+
+    def origin(self, provider: Provider) -> str | None:
+        return "anthropic" if _is_claude(provider.codec) else None
+
+    def path(self, provider: Provider, path: str, purpose: Purpose) -> str:
+        root = "/anthropic"
+        if not _is_claude(provider.codec):
+            root = "/openai/v1"
+            if self._api_version not in (None, "v1"):
+                path += f"?api-version={quote(self._api_version or '', safe='')}"
+                if self._api_version != "preview":  # the v1 API's own preview
+                    deployment = f"/deployments/{path_segment(provider.model)}"
+                    root = "/openai" + ("" if provider.wire_format == "responses" else deployment)
+        return _not_yet_in(provider.base_url, root) + path
+
+    def probe_paths(self, provider: Provider) -> Sequence[str]:
+        return ()  # Azure lists models, but not a resource's deployments
+
+    async def _fetch(self, scope: str) -> tuple[str, float]:
+        is_async = inspect.iscoroutinefunction(getattr(self._credential, "get_token", None))
+        if is_async:
+            token = await self._credential.get_token(scope)
+        else:
+            token = await run_in_thread(self._get_token, scope)
+        return token.token, token.expires_on
+
+    def _get_token(self, scope: str) -> Any:
+        if self._credential is None:
+            purpose = "Azure, with no api_key= or AZURE_OPENAI_API_KEY,"
+            identity = import_extra("azure.identity", "azure", purpose)
+            self._credential = identity.DefaultAzureCredential()
+        return self._credential.get_token(scope)
+
+
+def _is_claude(codec: Codec) -> bool:
+    return codec.wire_format == "anthropic"
+
+
+def _not_yet_in(base_url: str, root: str) -> str:
+    """The part of `root` that a user's own base URL doesn't already end with."""
+    if "/openai/deployments/" in base_url or base_url.endswith(("/openai/v1", "/anthropic")):
+        return ""
+    return root.removeprefix("/openai") if base_url.endswith("/openai") else root
