@@ -14,8 +14,7 @@ _HOW_MANY = {"anyOf": "at least one", "oneOf": "exactly one"}
 def flatten_root(schema: Json, also_refused: Collection[str] = ()) -> Json:
     """A schema of type object, with every property that any branch of the root has.
 
-    It accepts all that `schema` does. The rules that it can no longer express are in its
-    description.
+    The rules that it can no longer express are in its description.
     """
     root = _Flattener(schema).flatten(schema)
     for keyword in also_refused:
@@ -90,7 +89,7 @@ def _both(first: Any, second: Any) -> Any:
 
 
 def _unite(branches: list[Json], how_many: str) -> Json:
-    """One object that accepts what any of the branches does."""
+    """One object with all the branches' properties. It requires only what they all require."""
     if len(branches) == 1:
         return branches[0]
     variants: dict[str, list[Any]] = {}

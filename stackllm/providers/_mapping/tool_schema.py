@@ -1,7 +1,7 @@
 """Repairing tool schemas, as MCP servers, zod and pydantic write them, for a stricter service.
 
-A repair never narrows a schema. What the service can't take moves to the description, and calls
-are still validated against the original.
+A rule that the service can't take moves to the description, and calls are still validated against
+the original.
 """
 
 import copy

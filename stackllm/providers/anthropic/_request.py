@@ -14,6 +14,7 @@ from .._mapping.extras import merge_config_extras, merge_extras
 from .._mapping.history import history, is_hosted
 from .._mapping.media import with_media_after_results
 from .._mapping.rules import refuse
+from .._mapping.tool_schema import ToolSchemaRules
 from ._container import container_field
 from ._content import cache_control, encode_system, encode_turns, with_cache
 
@@ -100,7 +101,7 @@ def _ask_for_output(request: Request, body: Json) -> None:
         format = {"type": "json_schema", "schema": output.schema}
         body.setdefault("output_config", {})["format"] = format
     elif output and output.strategy == "tool":
-        body["tools"] = [_tool(output_tool(output.schema), output.schema)]
+        body["tools"] = [_tool(output_tool(output.schema), ToolSchemaRules().repair(output.schema))]
         body["tool_choice"] = {"type": "tool", "name": OUTPUT_TOOL}
 
 

@@ -87,3 +87,9 @@ async def test_an_answer_that_does_not_conform_is_never_coerced(model, block, st
         await client.complete("Where?", response_schema=w.CITY)
     assert caught.value.finish_reason == finish
     assert caught.value.output_content == block.get("text", "")
+
+
+async def test_a_coerced_answers_schema_is_repaired_like_any_tools():
+    schema = w.CITY | {"anyOf": [{"required": ["city"]}, {"required": ["town"]}]}
+    body = await w.sent(Anthropic, response_schema=schema, options={"model": OLD})
+    assert "anyOf" not in body["tools"][0]["input_schema"]
