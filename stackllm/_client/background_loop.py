@@ -9,13 +9,14 @@ import threading
 import time
 from collections.abc import Callable, Coroutine
 from queue import Empty, SimpleQueue
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, TypeVarTuple
 
 from .._util import gevent_compat
 from .._util.gevent_compat import GreenletQueue
 from .._util.threads import run_in_thread
 
 _T = TypeVar("_T")
+_Args = TypeVarTuple("_Args")
 UNWIND_SECONDS = 5
 """How long a cancelled call is given to release what it holds."""
 
@@ -31,7 +32,9 @@ class _BackgroundLoop(_PlatformLoop):
         self.serving_thread = threading.get_ident()
         self.jobs: set[Job[Any]] = set()
 
-    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> asyncio.Future[Any]:
+    def run_in_executor(
+        self, executor: Any, func: Callable[[*_Args], _T], *args: *_Args
+    ) -> asyncio.Future[_T]:
         # Name lookups come here. The default executor refuses work once the main thread has ended,
         # though other threads may go on making calls for hours.
         if executor is None:

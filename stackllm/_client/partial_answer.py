@@ -71,8 +71,10 @@ class PartialAnswer:
     def _start_over(self, state: str) -> None:
         self._state = state
         self._json = PartialJson()
-        self._unread = self._tail = ""
-        self._changes_shown = self._allowance = 0
+        self._unread = ""
+        self._tail: str = ""
+        self._changes_shown: int = 0
+        self._allowance: int = 0
 
     def _feed(self, text: str) -> None:
         if self._state != "json":

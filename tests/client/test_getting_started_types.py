@@ -1,10 +1,12 @@
+from textwrap import indent
+
 from mypy import api
 
 from tests.test_docs import ROOT, blocks
 
 
 def test_the_code_of_getting_started_passes_strict_mypy():
-    program = "".join(blocks(ROOT / "docs/getting-started.md", "python"))
-    options = ["--strict", "--config-file=", "--disable-error-code=top-level-await"]
-    report, _, status = api.run([*options, "-c", program])
+    code = "".join(map(str.lstrip, blocks(ROOT / "docs/getting-started.md", "python")))
+    program = "async def main() -> None:\n" + indent(code, "    ")
+    report, _, status = api.run(["--strict", "--config-file=", "-c", program])
     assert status == 0, report
