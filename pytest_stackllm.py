@@ -60,7 +60,9 @@ def cassette(request: pytest.FixtureRequest) -> Iterator[Cassette]:
 
     made = Cassette(_cassette_path(request), mode=request.config.getoption("--cassettes"))
     yield made
-    if request.node.stash.get(_PASSED, False) and made.mismatch:
+    passed = request.node.stash.get(_PASSED, False)
+    made.finish(passed=passed)
+    if passed and made.mismatch:
         pytest.fail(f"the test passed, but swallowed this: {made.mismatch}", False)
 
 

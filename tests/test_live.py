@@ -1,4 +1,4 @@
-"""Against a real llama.cpp server, whose address is in STACKLLM_LIVE_URL, on both of its wires."""
+"""Against a real llama.cpp server, whose address is in STACKLLM_LIVE_URL, in its three formats."""
 
 import os
 
@@ -10,6 +10,7 @@ from stackllm import (
     Client,
     InvalidModelError,
     OpenAI,
+    OpenAIResponses,
     Tool,
     ToolMessage,
     UserMessage,
@@ -35,6 +36,7 @@ WEATHER = Tool(
 THINKING = {
     "anthropic": {"thinking": {"type": "enabled", "budget_tokens": 3}},
     "openai": {"thinking_budget_tokens": 3},
+    "responses": {"thinking_budget_tokens": 3},
 }
 
 
@@ -42,11 +44,14 @@ class Place(BaseModel):
     city: str
 
 
-@pytest.fixture(params=["anthropic", "openai"])
+@pytest.fixture(params=["anthropic", "openai", "responses"])
 async def client(request):
     options = {"api_key": "", "config": {"temperature": 0, "max_tokens": 64}}
     if request.param == "openai":
         provider = OpenAI("smollm2", base_url=f"{URL}/v1", **options)
+    elif request.param == "responses":  # this endpoint ignores an output format
+        lacks = {"native_structured_output": False}
+        provider = OpenAIResponses("smollm2", base_url=f"{URL}/v1", capabilities=lacks, **options)
     else:  # this endpoint ignores both an output format and a forced tool
         lacks = {"native_structured_output": False, "forced_tool_choice": False}
         provider = Anthropic("smollm2", base_url=URL, capabilities=lacks, **options)

@@ -4,7 +4,7 @@ import json
 
 from hypothesis import strategies as st
 
-from stackllm import Anthropic, Gemini, OpenAI
+from stackllm import Anthropic, Converse, Gemini, OpenAI, OpenAIResponses
 from tests.providers import wires as w
 
 texts = st.text(st.sampled_from('ab \n\r"\\{}:é\u2028\x85😀'), max_size=6).map("x{}".format)
@@ -92,5 +92,75 @@ def gemini(draw):
     return w.generated(*parts), [*(w.generated(p, finish=None) for p in pieces), w.generated()]
 
 
-REPLIES = {Anthropic: anthropic(), OpenAI: openai(), Gemini: gemini()}
+@st.composite
+def responses(draw):
+    items, events = [], [{"type": "response.created", "response": w.responded(status="queued")}]
+    for i, kind in enumerate(draw(st.lists(st.sampled_from("mrcs"), max_size=4))):
+        if kind == "m":
+            parts = draw(st.lists(texts, min_size=1, max_size=2))
+            item, delta = w.message_item(f"msg_{i}", *parts), "output_text"
+        elif kind == "r":
+            parts = draw(st.lists(private, max_size=2))
+            item, delta = (
+                w.reasoning_item(f"rs_{i}", draw(private), *parts),
+                "reasoning_summary_text",
+            )
+        elif kind == "c":
+            parts = [json.dumps(draw(objects))]
+            item, delta = w.call_item(f"c{i}", "clean", parts[0]), "function_call_arguments"
+        else:
+            item, parts = {"type": "mcp_call", "id": f"mcp_{i}", "output": draw(private)}, []
+        empty = {"content": [], "summary": [], "arguments": "", "status": "in_progress"}
+        added = {name: empty.get(name, value) for name, value in item.items()}
+        events += [{"type": "response.output_item.added", "output_index": i, "item": added}]
+        for n, part in enumerate(parts):
+            where = {"output_index": i, "summary_index" if kind == "r" else "content_index": n}
+            events += [
+                {"type": f"response.{delta}.delta", **where, "delta": p} for p in split(draw, part)
+            ]
+        events += [{"type": "response.output_item.done", "output_index": i, "item": item}]
+        items += [item]
+    body = w.responded(*items)
+    return body, [*events, {"type": "response.completed", "response": body}]
+
+
+@st.composite
+def converse(draw):
+    blocks, events = [], [{"messageStart": {"role": "assistant"}}]
+    for i, kind in enumerate(draw(st.lists(st.sampled_from("trc"), max_size=4))):
+        at = {"contentBlockIndex": i}
+        if kind == "t":
+            blocks += [{"text": (said := draw(texts))}]
+            deltas = [{"text": piece} for piece in split(draw, said)]
+        elif kind == "r":
+            blocks += [w.reasoning_block(thought := draw(private), signature := draw(private))]
+            pieces = [
+                *({"text": piece} for piece in split(draw, thought)),
+                {"signature": signature},
+            ]
+            deltas = [{"reasoningContent": piece} for piece in pieces]
+        else:
+            call, arguments = {"toolUseId": f"c{i}", "name": "clean"}, draw(objects)
+            blocks += [{"toolUse": call | {"input": arguments}}]
+            events += [{"contentBlockStart": {**at, "start": {"toolUse": call}}}]
+            deltas = [{"toolUse": {"input": p}} for p in split(draw, json.dumps(arguments))]
+        events += [{"contentBlockDelta": {**at, "delta": delta}} for delta in deltas]
+        events += [{"contentBlockStop": at}]
+    body = w.conversed(
+        *blocks, stop="tool_use" if any("toolUse" in b for b in blocks) else "end_turn"
+    )
+    ending = (
+        {"messageStop": {"stopReason": body["stopReason"]}},
+        {"metadata": {"usage": body["usage"]}},
+    )
+    return body, [*events, *ending]
+
+
+REPLIES = {
+    Anthropic: anthropic(),
+    OpenAI: openai(),
+    Gemini: gemini(),
+    OpenAIResponses: responses(),
+    Converse: converse(),
+}
 """Each draws a buffered body and the events of the same reply."""

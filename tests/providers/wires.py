@@ -4,17 +4,32 @@ The testing kit's simulator is not used here: it must not vouch for the codecs t
 """
 
 import json
+import struct
+import zlib
 
 import httpx
 import pytest
 
-from stackllm import Anthropic, Client, Gemini, OpenAI, ProviderError, Request, Tool
+from stackllm import (
+    Anthropic,
+    Client,
+    Converse,
+    Gemini,
+    OpenAI,
+    OpenAIResponses,
+    ProviderError,
+    Request,
+    Tool,
+)
 from stackllm.middleware import Retry, default_layers
 
 KEY = "sk-planted-0123456789"
 URL = "http://127.0.0.1:9"
+AWS_STREAM = "application/vnd.amazon.eventstream"
 VENDORS = (Anthropic, OpenAI, Gemini)
 each_vendor = pytest.mark.parametrize("vendor", VENDORS)
+FORMATS = (*VENDORS, OpenAIResponses, Converse)
+each_format = pytest.mark.parametrize("vendor", FORMATS)
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 WEATHER = Tool(name="weather", description="The weather in a city.", parameters=CITY)
@@ -50,14 +65,22 @@ def frames(events):
     ).encode()
 
 
-def raw_stream(*chunks, then=None):
+def frames_for(vendor, events):
+    return b"".join(map(aws_frame, events)) if vendor is Converse else frames(events)
+
+
+def stream_for(vendor, *chunks):
+    return raw_stream(*chunks, kind=AWS_STREAM) if vendor is Converse else raw_stream(*chunks)
+
+
+def raw_stream(*chunks, then=None, kind="text/event-stream"):
     async def content():
         for chunk in chunks:
             yield chunk
         if then:
             raise then
 
-    headers = {"content-type": "text/event-stream"}
+    headers = {"content-type": kind}
     return lambda: httpx.Response(200, content=content(), headers=headers)
 
 
@@ -129,6 +152,10 @@ def arguments_of(response):
 def says(vendor, words):
     if issubclass(vendor, Anthropic):
         return message(text(words))
+    if issubclass(vendor, OpenAIResponses):
+        return responded(message_item("msg_1", words))
+    if issubclass(vendor, Converse):
+        return conversed({"text": words})
     return completion(words) if issubclass(vendor, OpenAI) else generated({"text": words})
 
 
@@ -235,3 +262,58 @@ def function_call(name, args=None, signature=None, **fields):
 
 def google_error(code, name, words="No.", *details):
     return {"error": {"code": code, "status": name, "message": words, "details": list(details)}}
+
+
+# Responses
+
+
+def responded(*items, **fields):
+    head = {"id": "resp_1", "model": "gpt", "status": "completed", "incomplete_details": None}
+    return {
+        **head,
+        "output": list(items),
+        "usage": {"input_tokens": 10, "output_tokens": 5},
+        **fields,
+    }
+
+
+def message_item(id, *texts, **fields):
+    parts = [{"type": "output_text", "text": words, "annotations": []} for words in texts]
+    head = {"type": "message", "id": id, "role": "assistant", "status": "completed"}
+    return {**head, "content": parts, **fields}
+
+
+def reasoning_item(id, ciphertext, *texts):
+    summary = [{"type": "summary_text", "text": words} for words in texts]
+    return {"type": "reasoning", "id": id, "summary": summary, "encrypted_content": ciphertext}
+
+
+def call_item(id, name, arguments, **fields):
+    head = {"type": "function_call", "id": f"fc_{id}", "status": "completed"}
+    return {**head, "call_id": id, "name": name, "arguments": arguments, **fields}
+
+
+# Converse
+
+
+def conversed(*content, stop="end_turn"):
+    turn = {"role": "assistant", "content": list(content)}
+    usage = {"inputTokens": 10, "outputTokens": 5, "totalTokens": 15}
+    return {"output": {"message": turn}, "stopReason": stop, "usage": usage}
+
+
+def reasoning_block(words, signature):
+    return {"reasoningContent": {"reasoningText": {"text": words, "signature": signature}}}
+
+
+def aws_frame(event):
+    """The frame of a `{name: payload}` event. Any other value is sent as a delta's payload."""
+    is_named = isinstance(event, dict) and len(event) == 1
+    [(name, payload)] = event.items() if is_named else [("contentBlockDelta", event)]
+    headers = b""
+    for key, value in ((b":message-type", b"event"), (b":event-type", name.encode())):
+        headers += bytes([len(key)]) + key + struct.pack(">BH", 7, len(value)) + value
+    data = json.dumps(payload).encode()
+    frame = struct.pack(">II", 16 + len(headers) + len(data), len(headers))
+    frame += struct.pack(">I", zlib.crc32(frame)) + headers + data
+    return frame + struct.pack(">I", zlib.crc32(frame))

@@ -57,14 +57,16 @@ async def test_what_a_server_said_replays_with_the_server_gone(vendor, streamed,
     live_events, replayed_events = [], []
     with serve(Simulator(*steps)) as url:
         tape = Cassette(path, mode="once")
-        async with client_for(vendor, tape, layers, base_url=url, api_key=KEY) as client:
+        async with client_for(
+            vendor, tape, layers, base_url=url, api_key=KEY, origin="o"
+        ) as client:
             await client.ready()
             live = await ask(client, streamed, events=live_events)
     assert KEY not in path.read_text(encoding="utf-8")
     assert "Zürich" in path.read_text(encoding="utf-8")
 
     tape = Cassette(path, mode="once")
-    client = client_for(vendor, tape, layers, base_url="http://127.0.0.1:9")
+    client = client_for(vendor, tape, layers, base_url="http://127.0.0.1:9", origin="o")
     assert (tape.recording, tape.remaining) == (False, 4)
     await client.ready()
     assert await ask(client, streamed, events=replayed_events) == live

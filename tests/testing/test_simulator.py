@@ -362,7 +362,6 @@ class TestScript:
             (lambda: say(5), "say takes a string"),
             (lambda: say("\ud800"), "lone surrogate"),
             (lambda: call("t", x=float("nan")), "arguments.x is NaN"),
-            (lambda: answer("text"), "use say"),
             (lambda: fail(200), "from 400 to 599"),
             (lambda: fail(RateLimitError), "from 400 to 599"),
             (lambda: fail(429, retry_after=-1), "retry_after must be"),
@@ -425,3 +424,10 @@ async def test_it_can_stand_behind_respx():
         respx.route(host="localhost").mock(side_effect=simulator.handle_async_request)
         async with client_for(OpenAI, None, base_url="http://localhost/v1") as client:
             assert (await ask(client, True)).text == "Hi."
+
+
+@every_vendor
+@pytest.mark.parametrize(("kind", "value"), [(list[int], [1, 2]), (int, 7), (str, "x")])
+async def test_an_answer_of_any_type_arrives_as_parsed(vendor, kind, value):
+    client = client_for(vendor, Simulator(answer(value)))
+    assert (await client.complete("Hi", response_schema=kind)).parsed == value

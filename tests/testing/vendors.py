@@ -3,9 +3,14 @@
 import httpx
 import pytest
 
-from stackllm import Anthropic, Client, Gemini, OpenAI
+from stackllm import Anthropic, Client, Gemini, OpenAI, OpenAIResponses
 
-MODELS = {Anthropic: "claude-opus-4-6", OpenAI: "gpt-5", Gemini: "gemini-3-pro"}
+MODELS = {
+    Anthropic: "claude-opus-4-6",
+    OpenAI: "gpt-5",
+    Gemini: "gemini-3-pro",
+    OpenAIResponses: "gpt-5",
+}
 
 every_vendor = pytest.mark.parametrize("vendor", MODELS, ids=lambda vendor: vendor.__name__)
 both_modes = pytest.mark.parametrize("streamed", [False, True], ids=["buffered", "streamed"])

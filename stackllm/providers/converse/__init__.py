@@ -33,6 +33,9 @@ class ConverseCodec(Codec):
     def path(self, model: str, streaming: bool) -> str:
         return f"/model/{path_segment(model)}/{'converse-stream' if streaming else 'converse'}"
 
+    def named_event(self, name: str, payload: Json) -> Json:
+        return {name: payload}
+
     def capabilities(self, model: str) -> Capabilities:
         if family_named(model).native_output:
             return claude.capabilities(model)  # the defaults, for any other model

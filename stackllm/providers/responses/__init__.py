@@ -6,8 +6,10 @@ from ..._records.request import Request
 from ..._records.response import Strategy
 from ..._util.json import Json
 from .._codec import Codec
+from .._mapping.environment import openai_headers
 from .._mapping.strict_schema import DIALECT
 from .._provider import Provider
+from ..hosts._profiles import recognise
 from . import _errors, _request, _response, _stream
 
 __all__ = ["OpenAIResponses"]
@@ -22,6 +24,8 @@ class ResponsesCodec(Codec):
     url_endings = ("/responses",)
     binds_reasoning_to_account = True
 
+    environment_headers = staticmethod(openai_headers)
+    recognise = staticmethod(recognise)
     check = staticmethod(_request.check)
     encode = staticmethod(_request.encode)
     encode_count = staticmethod(_request.encode_count)

@@ -9,8 +9,9 @@ import httpx
 
 from ..._transports import pooled_transport
 from ...providers._http.exchange import RETRY_AFTER
-from ._file import FAULTS, Body, CassetteError, Exchange, Reply, load, save
+from ._file import FAULTS, Body, CassetteError, Exchange, Reply, load
 from ._matching import explain_mismatch, is_same
+from ._recording import Recording
 from ._scrubbing import Scrubber, as_sent
 
 __all__ = ["Cassette", "CassetteError"]
@@ -26,6 +27,10 @@ class Cassette(httpx.AsyncBaseTransport):
     With `mode="record"` it sends requests through `transport`, by default the usual one, and
     replaces the file. `"once"` records only if there is no file yet. Each recorded exchange is
     replayed once, to a request with the same method, path, query, version headers and body.
+
+    `"once"` saves no recording that has an authentication failure. Such a recording, or one that
+    ends in any error, never replaces a file.
+    Set `keep_errors` to record those on purpose.
     """
 
     def __init__(
@@ -34,6 +39,7 @@ class Cassette(httpx.AsyncBaseTransport):
         *,
         mode: CassetteMode = "replay",
         transport: httpx.AsyncBaseTransport | None = None,
+        keep_errors: bool = False,
     ) -> None:
         if mode not in get_args(CassetteMode):
             raise ValueError(f"mode is one of {get_args(CassetteMode)}, not {mode!r}")
@@ -41,12 +47,12 @@ class Cassette(httpx.AsyncBaseTransport):
         self.recording = mode == "record" or (mode == "once" and not self.path.exists())
         self.mismatch: CassetteError | None = None
         """The first one raised, in case the code under test swallowed it."""
+        self.keep_errors = keep_errors
         self._transport = transport
         self._scrubber = Scrubber()
         self._unplayed = [] if self.recording else load(self.path)
         self._played: list[Exchange] = []
-        # A place is taken when a request is sent, so that equal requests keep their order.
-        self._recorded: list[Exchange | None] = []
+        self._recording = Recording(self.path, once=mode == "once")
 
     @property
     def remaining(self) -> int:
@@ -57,6 +63,14 @@ class Cassette(httpx.AsyncBaseTransport):
         await request.aread()
         self._scrubber.learn(request)
         return await self._record(request) if self.recording else self._replay(request)
+
+    def finish(self, *, passed: bool) -> None:
+        """Tell a recording how its test ended, as the `cassette` fixture does.
+
+        After a failure the earlier file is put back. After a pass, a final error was expected, so
+        the recording replaces that file, unless it holds an authentication failure.
+        """
+        self._recording.save(keep_errors=self.keep_errors, passed=passed)
 
     async def aclose(self) -> None:
         if self._transport is not None:
@@ -85,14 +99,16 @@ class Cassette(httpx.AsyncBaseTransport):
 
     async def _record(self, request: httpx.Request) -> httpx.Response:
         self._transport = self._transport or pooled_transport()
-        place = len(self._recorded)
-        self._recorded.append(None)
+        # The place is taken now, so that equal requests in flight together keep their order.
+        exchanges = self._recording.exchanges
+        place = len(exchanges)
+        exchanges.append(None)
 
         def keep(reply: Reply | None, fault: Exception | None) -> None:
             name = next((name for name, kind in FAULTS.items() if isinstance(fault, kind)), None)
             sent = self._scrubber.request(request)
-            self._recorded[place] = Exchange(request=sent, response=reply, fault=name)
-            save(self.path, [exchange for exchange in self._recorded if exchange])
+            exchanges[place] = Exchange(request=sent, response=reply, fault=name)
+            self._recording.save(keep_errors=self.keep_errors)
 
         try:
             response = await self._transport.handle_async_request(request)
@@ -101,8 +117,11 @@ class Cassette(httpx.AsyncBaseTransport):
             raise
         status = response.status_code
         headers = httpx.Headers([(k, v) for k, v in response.headers.raw if not _is_framing(k)])
-        tee = _Tee(response, lambda data, f: keep(self._scrubber.reply(status, headers, data), f))
-        return httpx.Response(status, headers=headers, stream=tee)
+
+        def keep_reply(data: bytes, fault: Exception | None) -> None:
+            keep(self._scrubber.reply(request, status, headers, data), fault)
+
+        return httpx.Response(status, headers=headers, stream=_Tee(response, keep_reply))
 
 
 class _Tee(httpx.AsyncByteStream):

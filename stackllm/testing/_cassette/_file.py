@@ -121,14 +121,21 @@ def load(path: Path) -> list[Exchange]:
     raise CassetteError(f"can't read the cassette {path}: {problem}")
 
 
-def save(path: Path, exchanges: Sequence[Exchange]) -> None:
+def to_bytes(exchanges: Sequence[Exchange]) -> bytes:
     stored = {"format": FORMAT, "version": VERSION, "exchanges": [e.to_dict() for e in exchanges]}
-    text = json.dumps(stored, indent=2, ensure_ascii=False) + "\n"
+    return (json.dumps(stored, indent=2, ensure_ascii=False) + "\n").encode()
+
+
+def save(path: Path, data: bytes | None) -> None:
+    """Replace the file atomically, or for None, delete it."""
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
+        if data is None:
+            path.unlink(missing_ok=True)
+            return
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            draft.write_bytes(text.encode())
+            draft.write_bytes(data)
             os.replace(draft, path)
         finally:
             draft.unlink(missing_ok=True)

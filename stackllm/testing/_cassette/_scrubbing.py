@@ -8,6 +8,9 @@ from urllib.parse import quote, unquote
 import httpx
 
 from ..._util.headers import is_secret_header
+from ..._util.json import Json
+from ...providers._http.secrets import AUTH_STEP, SECRET_PARAMETERS, SECRETS
+from .. import _event_stream
 from ._file import Body, Reply, Sent
 
 _REDACTED = "[redacted]"
@@ -15,7 +18,10 @@ _REDACTED = "[redacted]"
 _KEPT = ("anthropic-version", "anthropic-beta", "openai-beta")
 _ACCOUNT = re.compile(r"organi[sz]ation|\borg\b|project|workspace|account|tenant|team|user|email")
 _PARAMETER = re.compile(r"(?<=[?&])([\w.-]+)=([^&#\s\"'\\]+)")
-_SECRET_PARAMETERS = ("sig", "code")
+_SECRET_NAMES = ("sig", "code")
+_AWS_KEY_ID = re.compile(r"Credential=([^/]+)/")
+# What a flow parses in a token reply: the scheme, a lifetime or an expiry.
+_HARMLESS = re.compile(r"[Bb]earer|\d{1,10}|\d{4}-\d\d-\d\dT[\d:.+Z-]+")
 # Anything shorter is a stand-in such as "test", and replacing it would mangle ordinary text.
 _SHORTEST = 8
 
@@ -30,6 +36,8 @@ class Scrubber:
         for name, value in request.headers.multi_items():
             if is_secret_header(name):  # with and without its scheme, or a cookie's name
                 self._secrets |= {value, *re.split(r"[\s;]+(?:[\w-]+=(?=[^=]))?", f" {value}")}
+        self._secrets |= {*request.extensions.get(SECRETS, ())}  # whatever name they went under
+        self._secrets |= {*_AWS_KEY_ID.findall(request.headers.get("authorization", ""))}
         self._secrets |= {request.url.username, request.url.password}
         self._secrets |= {*_parameters(str(request.url))}
         # A signed link to an image, say. Here "code" is too often no secret to be taken for one.
@@ -39,9 +47,13 @@ class Scrubber:
     def request(self, request: httpx.Request) -> Sent:
         sent = as_sent(request)
         url = _without(self._secrets, sent.url.encode()).decode()
-        return sent.replace(url=url, body=Body.of(_without(self._secrets, request.content)))
+        return sent.replace(url=url, body=Body.of(_without(self._secrets, _storable(request))))
 
-    def reply(self, status: int, headers: httpx.Headers, data: bytes) -> Reply:
+    def reply(
+        self, request: httpx.Request, status: int, headers: httpx.Headers, data: bytes
+    ) -> Reply:
+        if request.extensions.get(AUTH_STEP):
+            return Reply(status=status, body=_token_reply(data))
         private = {k: v for k, v in headers.items() if is_secret_header(k) or _ACCOUNT.search(k)}
         # An error may name the account. In an answer, a name such as "personal" is just a word.
         secrets = self._secrets | ({*private.values()} if status >= 400 else set())
@@ -50,21 +62,50 @@ class Scrubber:
             for name, value in headers.items()
             if name not in private
         }
-        return Reply(status=status, headers=kept, body=Body.of(_without(secrets, data)))
+        if headers.get("content-type", "").startswith(_event_stream.CONTENT_TYPE):
+            data = _event_stream.with_payloads_changed(data, lambda part: _without(secrets, part))
+        else:
+            data = _without(secrets, data)
+        return Reply(status=status, headers=kept, body=Body.of(data))
 
 
 def as_sent(request: httpx.Request) -> Sent:
     """Without the places that are meant for credentials, but with its body as it is."""
+    url = request.url.copy_with(username=None, password=None)
+    for name in request.extensions.get(SECRET_PARAMETERS, ()):
+        url = url.copy_remove_param(name)  # a signature differs on every run, so it can't match
     return Sent(
         method=request.method,
-        url=_without_parameters(str(request.url.copy_with(username=None, password=None))),
+        url=_without_parameters(str(url)),
         headers={name: request.headers[name] for name in _KEPT if name in request.headers},
-        body=Body.of(request.content),
+        body=Body.of(_storable(request)),
     )
 
 
+def _storable(request: httpx.Request) -> bytes:
+    """The body, unless `auth` made the request for itself: then it holds a client secret."""
+    return b"" if request.extensions.get(AUTH_STEP) else request.content
+
+
+def _token_reply(data: bytes) -> Body:
+    """A token endpoint's reply with its shape and none of its text, so that `auth` can replay."""
+    fields = Body.of(data).object
+    return Body(lines=(_REDACTED,)) if fields is None else Body(object=_blanked(fields))
+
+
+def _blanked(fields: Json) -> Json:
+    def blank(value: object) -> object:
+        if isinstance(value, dict):
+            return _blanked(value)
+        if isinstance(value, list):
+            return [blank(item) for item in value]
+        return _REDACTED if isinstance(value, str) and not _HARMLESS.fullmatch(value) else value
+
+    return {name: blank(value) for name, value in fields.items()}
+
+
 def _is_secret(parameter: str) -> bool:
-    return is_secret_header(parameter) or parameter.lower() in _SECRET_PARAMETERS
+    return is_secret_header(parameter) or parameter.lower() in _SECRET_NAMES
 
 
 def _parameters(url: str) -> Iterator[str]:

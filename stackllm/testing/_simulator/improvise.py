@@ -6,7 +6,8 @@ from typing import Any
 from ..._records.tools import NamedTool, Tool
 from ..._util.json import Json
 from .received import ReceivedCall
-from .steps import Step, answer, call, say
+from .steps import Step, Value, call, say
+from .vendor import to_bytes
 
 _FORMATS = {
     "date-time": "2026-01-01T12:00:00Z",
@@ -36,7 +37,7 @@ def improvise(received: ReceivedCall) -> Step:
     if tools and choice != "none" and (choice not in (None, "auto") or not received.tool_results):
         return call(tools[0].name, _object(tools[0].parameters))
     if received.schema is not None:
-        return answer(_object(received.schema))
+        return Step((Value(to_bytes(_object(received.schema)).decode(), fits_wire_schema=True),))
     if results := received.tool_results:
         return say(f"The tool returned: {results[-1].text[:200]}")
     return say(f"This is a simulated reply to: {received.text[:200]}")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from http import HTTPStatus
 from typing import Literal
 
+from ..._records.answer import WRAPPER_KEY, WRAPPER_TITLE
 from ..._records.tokens import Tokens
 from ..._records.tools import NamedTool
 from ..._util.json import Json
@@ -24,7 +25,6 @@ Beat = Head | bytes | float | Literal["drop"]
 """What happens next: the reply starts, bytes arrive, seconds pass, or the connection is lost."""
 
 _JSON = {"content-type": "application/json"}
-_EVENT_STREAM = {"content-type": "text/event-stream; charset=utf-8"}
 _PHRASES = {status.value: status.phrase for status in HTTPStatus} | {529: "Overloaded"}
 _ENDINGS: dict[str, list[Beat]] = {"drop": ["drop"], "stall": [math.inf], "end": []}
 
@@ -42,7 +42,8 @@ def play(vendor: Vendor, call: ReceivedCall, step: Step, number: int) -> list[Be
         beats = _ENDINGS[fault]
     elif call.stream:
         chunks = _chunks(vendor, _turn(call, step, number))
-        beats = [Head(200, _EVENT_STREAM | headers), *_streamed(vendor, step, chunks)]
+        headers = {"content-type": vendor.stream_type, **headers}
+        beats = [Head(200, headers), *_streamed(vendor, step, chunks)]
     else:
         beats = [
             Head(200, _JSON | headers),
@@ -61,9 +62,10 @@ def rejected(
     wait: float | None = None,
     headers: dict[str, str] | None = None,
 ) -> list[Beat]:
-    status, body = _error(vendor, rejection, wait)
+    status, error = _error(vendor, rejection, wait)
+    named, body = vendor.error_reply(error)
     waits = vendor.wait_headers(wait) if wait else {}
-    return [Head(status, _JSON | waits | (headers or {})), to_bytes(body)]
+    return [Head(status, _JSON | named | waits | (headers or {})), to_bytes(body)]
 
 
 def _error(vendor: Vendor, rejection: Rejection, wait: float | None) -> tuple[int, Json]:
@@ -110,11 +112,19 @@ def _chunks(vendor: Vendor, turn: Turn) -> list[bytes]:
 
 
 def _turn(call: ReceivedCall, step: Step, number: int) -> Turn:
-    given = list(step.parts)
+    given = [_wrapped(call, part) for part in step.parts]
     if step.stop == "length" and isinstance(last := given[-1], ToolUse | Value):
         given[-1] = replace(last, text=last.text[: len(last.text) // 2])
     parts = [_settle(call, part) for part in given]
     return Turn(call, number, parts, step.stop, _counts(call, parts, step.usage))
+
+
+def _wrapped(call: ReceivedCall, part: Part | Value) -> Part | Value:
+    """An answer inside the object that stackllm asks for when the output type isn't one."""
+    wraps = call.schema is not None and call.schema.get("title") == WRAPPER_TITLE
+    if wraps and isinstance(part, Value) and not part.fits_wire_schema:
+        return Value(f'{{"{WRAPPER_KEY}":{part.text}}}')
+    return part
 
 
 def _settle(call: ReceivedCall, part: Part | Value) -> Part:

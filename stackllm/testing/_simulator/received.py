@@ -21,7 +21,8 @@ _CHARACTERS_PER_TOKEN = 4
 class ReceivedCall:
     """An entry of `Simulator.calls`, and what a function in a script is given."""
 
-    vendor: Literal["anthropic", "openai", "gemini"]
+    vendor: Literal["anthropic", "openai", "gemini", "responses", "converse"]
+    """The wire format, whichever host it was sent to."""
     model: str
     messages: tuple[Message, ...]
     tools: tuple[Tool | ServerTool, ...] = ()

@@ -1,23 +1,23 @@
-"""An httpx transport that plays a script as any of the three vendors."""
+"""An httpx transport that plays a script in any wire format, as any host."""
 
+import contextlib
 import inspect
 import json
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import httpx
 
 from ..._util.clock import Clock
+from ...providers._http.connection import Connection
 from ...providers._http.exchange import RETRY_AFTER
 from .._httpx import is_from_sdk
-from .anthropic import AnthropicService
-from .gemini import GeminiService
-from .openai import OpenAIService
 from .playback import Beat, answered, play, rejected
 from .player import Player
 from .received import ReceivedCall, input_tokens, prompted_schema
+from .routing import find_service
 from .script import Forever, Script, StepLike, as_step
 from .steps import Rejection
 from .vendor import RefusedError, Route, Vendor, reject
@@ -25,13 +25,15 @@ from .vendor import RefusedError, Route, Vendor, reject
 SERVED = "stackllm.served"
 """The extension that marks a request as having come over a socket."""
 
-_VENDORS = (AnthropicService(), GeminiService(), OpenAIService())
 _KEPT = 1000
 _ANY_MODEL = "simulated"
+_patches: list["Simulator"] = []
+"""The simulators whose `patch()` blocks are open. The latest answers."""
+_patches_lock = threading.Lock()
 
 
 @dataclass
-class _Cue:
+class _Pending:
     """A call that the script has to answer."""
 
     request: httpx.Request
@@ -76,6 +78,23 @@ class Simulator(httpx.AsyncBaseTransport, httpx.BaseTransport):
             self._script.add(steps)
         return self
 
+    @contextlib.contextmanager
+    def patch(self) -> Iterator[Self]:
+        """Answer every provider in the process, on any thread and in place of any transport.
+
+        Providers may be made before the block or in it. They need no key, and no token function,
+        `auth` or cloud credential chain is run.
+        """
+        with _patches_lock:
+            _patches.append(self)
+            Connection.stand_in = self
+        try:
+            yield self
+        finally:
+            with _patches_lock:  # blocks on different threads may end in any order
+                del _patches[-1 - _patches[::-1].index(self)]
+                Connection.stand_in = _patches[-1] if _patches else None
+
     @property
     def call_count(self) -> int:
         """How many calls have taken a step, however many `calls` still holds."""
@@ -89,23 +108,23 @@ class Simulator(httpx.AsyncBaseTransport, httpx.BaseTransport):
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         await request.aread()
         beats = self._receive(request)
-        if isinstance(cue := beats, _Cue):
+        if isinstance(pending := beats, _Pending):
             try:
-                step = self._take(cue)
-                beats = _play(cue, await step if inspect.isawaitable(step) else step)
+                step = self._take(pending)
+                beats = _play(pending, await step if inspect.isawaitable(step) else step)
             except Exception as error:
-                beats = self._report(cue, error)
+                beats = self._report(pending, error)
         assert isinstance(beats, list)
         return await Player(request, beats, self._clock).astart()
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
         request.read()
         beats = self._receive(request)
-        if isinstance(cue := beats, _Cue):
+        if isinstance(pending := beats, _Pending):
             try:
-                beats = _play(cue, self._take(cue))
+                beats = _play(pending, self._take(pending))
             except Exception as error:
-                beats = self._report(cue, error)
+                beats = self._report(pending, error)
         assert isinstance(beats, list)
         return Player(request, beats, self._clock).start()
 
@@ -119,11 +138,10 @@ class Simulator(httpx.AsyncBaseTransport, httpx.BaseTransport):
     def __repr__(self) -> str:
         return f"<Simulator: {self.call_count} call(s) answered, {self.remaining} step(s) left>"
 
-    def _receive(self, request: httpx.Request) -> _Cue | list[Beat]:
+    def _receive(self, request: httpx.Request) -> _Pending | list[Beat]:
         with self._lock:
             self._keep(self.requests, request)
-        routes = ((vendor, vendor.route(request)) for vendor in _VENDORS)
-        vendor, route = next((found for found in routes if found[1]), (_VENDORS[0], None))
+        vendor, route = find_service(request)
         if route is None:
             return rejected(vendor, Rejection(404, f"Not found: {request.method} at this path"))
         try:
@@ -134,23 +152,23 @@ class Simulator(httpx.AsyncBaseTransport, httpx.BaseTransport):
             return rejected(vendor, refusal.rejection)
         if route.action == "count":
             return answered(vendor.count(input_tokens(call)))
-        return _Cue(request, vendor, call)
+        return _Pending(request, vendor, call)
 
-    def _take(self, cue: _Cue) -> object:
+    def _take(self, pending: _Pending) -> object:
         with self._lock:
-            step = self._script.take(cue.call)
-            cue.number = self._script.taken
-            self._keep(self.calls, cue.call)
-        return step(cue.call) if callable(step) else step
+            step = self._script.take(pending.call)
+            pending.number = self._script.taken
+            self._keep(self.calls, pending.call)
+        return step(pending.call) if callable(step) else step
 
-    def _report(self, cue: _Cue, error: Exception) -> list[Beat]:
+    def _report(self, pending: _Pending, error: Exception) -> list[Beat]:
         """Raise the error of a script, or of a function in it, if the caller can take that."""
         if isinstance(error, httpx.TransportError):  # a function's way to pick its network fault
             raise error
         self.script_error = self.script_error or error
-        if not _is_remote(cue.request):
+        if not _is_remote(pending.request):
             raise error
-        return rejected(cue.vendor, Rejection(400, f"{type(error).__name__}: {error}"))
+        return rejected(pending.vendor, Rejection(400, f"{type(error).__name__}: {error}"))
 
     def _read(self, vendor: Vendor, route: Route, request: httpx.Request) -> ReceivedCall:
         try:
@@ -189,14 +207,15 @@ class Simulator(httpx.AsyncBaseTransport, httpx.BaseTransport):
         del history[: -(_KEPT + len(self._script.once))]
 
 
-def _play(cue: _Cue, given: object) -> list[Beat]:
+def _play(pending: _Pending, given: object) -> list[Beat]:
     step = as_step(given)
     if step.fault is not None and step.retry_after is not None:
-        cue.request.extensions[RETRY_AFTER] = step.retry_after
-        if step.retry_after == 0 and _is_remote(cue.request):
-            soon = "1" if is_from_sdk(cue.request) else "0"  # to an SDK, 0 means "not given"
+        pending.request.extensions[RETRY_AFTER] = step.retry_after
+        if step.retry_after == 0:
+            # The header outranks a wait in the message. Over HTTP, clients take 0 for "not given".
+            soon = "1" if _is_remote(pending.request) else "0"
             step = replace(step, headers={"retry-after-ms": soon, **step.headers})
-    return play(cue.vendor, cue.call, step, cue.number)
+    return play(pending.vendor, pending.call, step, pending.number)
 
 
 def _is_remote(request: httpx.Request) -> bool:

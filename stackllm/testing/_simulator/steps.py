@@ -35,6 +35,8 @@ class ToolUse:
 class Value:
     text: str
     """As JSON."""
+    fits_wire_schema: bool = False
+    """It was made from the schema as sent, and not from the caller's output type."""
 
 
 Part = Text | Thought | ToolUse
@@ -157,11 +159,8 @@ def call(tool: str, given: Mapping[str, Any] | None = None, /, **arguments: Any)
 
 
 def answer(value: Any) -> Step:
-    """The model gives `value`, a dict or a pydantic instance, by whichever strategy was used."""
-    encoded = dumps(value, "the answer")
-    if not isinstance(loads(encoded), dict):
-        raise TypeError(f"answer takes an object, not {type(value).__name__}; for text, use say")
-    return Step((Value(encoded.decode()),))
+    """The model gives `value` as its structured output, by whichever strategy the call used."""
+    return Step((Value(dumps(value, "the answer").decode()),))
 
 
 def refuse(text: str = "I can't help with that.") -> Step:

@@ -1,4 +1,4 @@
-"""What the simulator needs of a vendor, and what the three share.
+"""What the simulator needs of a vendor, and what the vendors share.
 
 These are the services' side of the wire. They use nothing of `stackllm.providers`, so that a
 mistake there is caught here, and not repeated.
@@ -57,7 +57,7 @@ class Counts:
 
 @dataclass(frozen=True)
 class Turn:
-    """A step, settled for one call."""
+    """A step, with its parts and token counts worked out for one call."""
 
     call: ReceivedCall
     number: int
@@ -75,6 +75,7 @@ class Turn:
 
 class Vendor(ABC):
     request_id_header: ClassVar[str | None] = None
+    stream_type: ClassVar[str] = "text/event-stream; charset=utf-8"
     named_failures: ClassVar[Mapping[type[ProviderError], tuple[int, str, str | None]]]
     """The status, message and code of the failures that a status alone doesn't tell."""
 
@@ -114,6 +115,10 @@ class Vendor(ABC):
         return b"data: %s\n\n" % (
             payload.encode() if isinstance(payload, str) else to_bytes(payload)
         )
+
+    def error_reply(self, error: Json) -> tuple[dict[str, str], Json]:
+        """The headers and the body that carry `error` in place of a reply."""
+        return {}, error
 
     def error_frame(self, error: Json) -> bytes:
         return self.frame(error)

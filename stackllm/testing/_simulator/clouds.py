@@ -1,0 +1,127 @@
+"""The vendors' formats where a cloud changes the path or the body.
+
+Each checks what the cloud adds, and hands the vendor's own request to the vendor's service. Mantle,
+Foundry, Azure's v1 API and Gemini on Vertex change only the start of the path, and need no class.
+"""
+
+import base64
+import json
+import re
+from dataclasses import replace
+
+import httpx
+
+from ..._util.json import Json
+from .anthropic import AnthropicService
+from .aws import BedrockRuntime, event
+from .openai import OpenAIService
+from .received import ReceivedCall
+from .steps import Rejection
+from .vendor import RefusedError, Route, reject, to_bytes
+
+_INVOKE = re.compile(r"/model/(.+)/(invoke|invoke-with-response-stream|count-tokens)\Z")
+_RAW_PREDICT = re.compile(r"/publishers/anthropic/models/(.+):(rawPredict|streamRawPredict)\Z")
+_DEPLOYMENT = re.compile(r"/openai/deployments/(.+)/chat/completions\Z")
+_CURRENT_VERSION = "2026-10-21"
+
+
+class BedrockInvokeService(BedrockRuntime, AnthropicService):
+    """Claude through InvokeModel."""
+
+    def route(self, request: httpx.Request) -> Route | None:
+        if request.method != "POST" or not (found := _INVOKE.search(request.url.path)):
+            return None
+        if found[2] == "count-tokens":  # Converse has the same path
+            return Route("count", found[1]) if b'"invokeModel"' in request.content[:64] else None
+        return Route("generate", found[1], stream=found[2] != "invoke")
+
+    def check(self, route: Route, headers: httpx.Headers, body: Json) -> None:
+        body = _invoked(route, body)
+        for name in ("model", "stream"):
+            if name in body:
+                reject(f"{name}: Extra inputs are not permitted")
+        if "max_tokens" not in body:  # even for a count
+            reject("max_tokens: Field required")
+        if _has_url_source(body.get("messages")):
+            reject("URL content sources are not yet supported for this model")
+        own = {"anthropic-version": _version(body, "bedrock-2023-05-31")}
+        if betas := body.get("anthropic_beta"):
+            own["anthropic-beta"] = ",".join(betas)
+        super().check(route, httpx.Headers(own), _as_messages(route, body))
+
+    def read(self, route: Route, body: Json) -> ReceivedCall:
+        body = _invoked(route, body)
+        call = super().read(route, _as_messages(route, body))
+        return replace(call, stream=route.stream, body=body)
+
+    def frame(self, payload: Json | str) -> bytes:
+        return event("chunk", {"bytes": base64.b64encode(to_bytes(payload)).decode()})
+
+
+class VertexClaudeService(AnthropicService):
+    def route(self, request: httpx.Request) -> Route | None:
+        if request.method != "POST" or not (found := _RAW_PREDICT.search(request.url.path)):
+            return None
+        return Route("count") if found[1] == "count-tokens" else Route("generate", found[1])
+
+    def check(self, route: Route, headers: httpx.Headers, body: Json) -> None:
+        if route.model and "model" in body:
+            reject("model: Extra inputs are not permitted")
+        own = httpx.Headers(headers)
+        own["anthropic-version"] = _version(body, "vertex-2023-10-16")
+        super().check(route, own, _as_messages(route, body))
+
+    def read(self, route: Route, body: Json) -> ReceivedCall:
+        return replace(super().read(route, _as_messages(route, body)), body=body)
+
+
+class AzureDeploymentService(OpenAIService):
+    """Chat Completions on Azure's dated API, where the path names the deployment."""
+
+    def route(self, request: httpx.Request) -> Route | None:
+        if request.method != "POST" or not (found := _DEPLOYMENT.search(request.url.path)):
+            return None
+        return Route("generate", found[1] if "api-version" in request.url.params else None)
+
+    def check(self, route: Route, headers: httpx.Headers, body: Json) -> None:
+        if route.model is None:  # what Azure answers when api-version is missing
+            raise RefusedError(Rejection(404, "Resource not found", "404"))
+        super().check(route, headers, body | {"model": route.model})
+
+    def read(self, route: Route, body: Json) -> ReceivedCall:
+        model = route.model or body["model"]
+        return replace(super().read(route, body | {"model": model}), body=body)
+
+    def unknown_model(self, model: str) -> Rejection:
+        message = "The API deployment for this resource does not exist."
+        return Rejection(404, message, "DeploymentNotFound")
+
+
+def _invoked(route: Route, body: Json) -> Json:
+    """InvokeModel's body, which a count wraps in base64."""
+    if route.action != "count":
+        return body
+    inner: Json = json.loads(base64.b64decode(body["input"]["invokeModel"]["body"]))
+    return inner
+
+
+def _version(body: Json, older: str) -> str:
+    """The `anthropic-version` header that the body's `anthropic_version` stands for."""
+    given = body["anthropic_version"]
+    if given not in (older, _CURRENT_VERSION):
+        reject(f"Invalid API version: {given}")
+    return "2023-06-01" if given == older else _CURRENT_VERSION
+
+
+def _as_messages(route: Route, body: Json) -> Json:
+    own = {k: v for k, v in body.items() if k not in ("anthropic_version", "anthropic_beta")}
+    return own | ({"model": route.model} if route.model else {})
+
+
+def _has_url_source(blocks: object) -> bool:
+    """Whether any of these turns or blocks, or any within them, points at a URL."""
+    return isinstance(blocks, list) and any(
+        (isinstance(source := block.get("source"), dict) and source.get("type") == "url")
+        or _has_url_source(block.get("content"))
+        for block in blocks
+    )

@@ -1,0 +1,101 @@
+"""Which recordings are saved, and what a credential leaves in them."""
+
+import base64
+import contextlib
+import itertools
+import json
+
+import httpx
+import pytest
+
+from stackllm import AuthenticationError, Client, Gemini, OpenAI, ProviderError
+from stackllm.testing import Cassette, Simulator, disconnect, fail, forever
+from tests.providers import wires as w
+from tests.testing.vendors import client_for
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "tape.json"
+
+
+async def record(path, *steps, mode="record", vendor=OpenAI, **options):
+    """Make one call for each step, with no retries."""
+    cassette = Cassette(path, mode=mode, transport=Simulator(*steps), **options)
+    for number in range(len(steps)):
+        with contextlib.suppress(ProviderError):
+            await client_for(vendor, cassette, layers=[]).complete(f"Call {number}")
+    return cassette
+
+
+@pytest.mark.parametrize(
+    ("vendor", "denial"),
+    [(OpenAI, fail(401)), (OpenAI, fail(403)), (Gemini, fail(400, "API key not valid."))],
+)
+async def test_once_keeps_no_recording_with_an_authentication_failure(path, vendor, denial):
+    await record(path, "Fine.", denial, "Fine.", mode="once", vendor=vendor)
+    assert not path.exists()
+
+
+@pytest.mark.parametrize("failure", [fail(401), fail(503), disconnect()])
+async def test_a_failed_recording_leaves_the_good_file(path, failure, caplog):
+    await record(path, "Good.")
+    good = path.read_bytes()
+    await record(path, "New.", failure)
+    assert path.read_bytes() == good
+    assert "keep_errors" in caplog.text
+
+
+async def test_an_error_can_be_recorded_on_purpose(path):
+    await record(path, "Good.")
+    await record(path, fail(401), keep_errors=True)
+    with pytest.raises(AuthenticationError):
+        await client_for(OpenAI, Cassette(path)).complete("Call 0")
+
+
+async def test_the_tests_result_decides_whether_the_earlier_file_stays(path):
+    await record(path, "Good.")
+    (await record(path, "New.")).finish(passed=False)
+    assert "Good." in path.read_text()
+    (await record(path, fail(400, "Expected."))).finish(passed=True)
+    assert "Expected." in path.read_text()
+
+
+class Signer(httpx.Auth):
+    """Fetches a token, and signs anew each time under names that don't look secret."""
+
+    requires_response_body = True
+    numbers = itertools.count()
+
+    def auth_flow(self, request):
+        reply = yield httpx.Request("POST", f"{w.URL}/grant", data={"pw": "PLANTED-client"})
+        request.headers["x-badge"] = reply.json()["ticket"]
+        request.url = request.url.copy_add_param("proof", f"PLANTED-proof-{next(self.numbers)}")
+        yield request
+
+
+async def test_nothing_that_auth_adds_is_stored_and_the_recording_replays(path):
+    def serve(request):
+        if request.url.path == "/grant":
+            return httpx.Response(200, json={"ticket": "PLANTED-ticket", "expires_in": 60})
+        echo = f"{request.headers['x-badge']} {request.url.params['proof']}"
+        return httpx.Response(200, json=w.completion("Hello.", echo=echo))
+
+    for options in ({"mode": "record", "transport": httpx.MockTransport(serve)}, {}):
+        cassette = Cassette(path, **options)
+        provider = OpenAI("m", base_url=w.URL, auth=Signer(), account="a", transport=cassette)
+        assert (await Client(provider).complete("Hi")).text == "Hello."
+    assert "PLANTED" not in path.read_text()
+
+
+async def test_a_secret_in_a_binary_stream_is_removed_and_its_frames_stay_valid(path):
+    eventstream = pytest.importorskip("botocore.eventstream")
+    cassette = Cassette(path, mode="record", transport=Simulator(forever(f"Is {w.KEY} yours?")))
+    body = {"messages": [{"role": "user", "content": [{"text": "Hi"}]}]}
+    async with httpx.AsyncClient(transport=cassette, headers={"x-amz-security-token": w.KEY}) as c:
+        await c.post(f"{w.URL}/model/m/converse-stream", json=body)
+    [exchange] = json.loads(path.read_text())["exchanges"]
+    frames = eventstream.EventStreamBuffer()
+    frames.add_data(base64.b64decode(exchange["response"]["body"]["base64"]))
+    deltas = [json.loads(frame.payload).get("delta", {}).get("text", "") for frame in frames]
+    assert "".join(deltas) == "Is [redacted] yours?"

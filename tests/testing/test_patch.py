@@ -1,0 +1,50 @@
+import contextlib
+
+import httpx
+import pytest
+
+from stackllm import Anthropic, AuthenticationError, Client, OpenAI, SyncClient
+from stackllm.testing import Simulator, forever
+from tests.testing.vendors import client_for, every_vendor
+
+
+def never(*_):
+    raise AssertionError("this must not run")
+
+
+@every_vendor
+async def test_a_keyless_provider_made_earlier_is_answered_only_inside_the_block(vendor):
+    client = client_for(vendor, None, api_key="")
+    with Simulator("Patched.").patch() as simulator:
+        assert (await client.complete("Hi")).text == "Patched."
+    assert simulator.call_count == 1
+    own = client_for(vendor, Simulator("Own."))
+    assert (await own.complete("Hi")).text == "Own."
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"transport": httpx.MockTransport(never)},
+        {"api_key": never, "account": "a"},
+        {"auth": type("Never", (httpx.Auth,), {"auth_flow": never})(), "account": "a"},
+    ],
+    ids=["transport", "token function", "auth"],
+)
+def test_no_transport_or_credential_runs_even_on_another_thread(options):
+    with Simulator("Patched.").patch(), SyncClient(OpenAI("m", **options)) as client:
+        assert client.complete("Hi").text == "Patched."
+
+
+async def test_blocks_nest_and_may_end_in_any_order():
+    client = Client(Anthropic("m"), config={"max_tokens": 10})
+    with contextlib.ExitStack() as outer:
+        outer.enter_context(Simulator(forever("Outer.")).patch())
+        with Simulator("Inner.").patch():
+            assert (await client.complete("Hi")).text == "Inner."
+        assert (await client.complete("Hi")).text == "Outer."
+        with Simulator("Last.").patch():
+            outer.close()
+            assert (await client.complete("Hi")).text == "Last."
+    with pytest.raises(AuthenticationError, match="no key"):
+        await client.complete("Hi")
