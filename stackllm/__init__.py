@@ -70,6 +70,8 @@ from ._util.loop_local import LoopLocal
 from ._util.threads import run_in_thread
 from .providers import (
     Anthropic,
+    Azure,
+    Bedrock,
     Capabilities,
     Converse,
     Gemini,
@@ -78,6 +80,7 @@ from .providers import (
     Profile,
     Provider,
     Quirks,
+    Vertex,
     messages_from_anthropic,
 )
 
@@ -88,6 +91,8 @@ __all__ = [
     "Anthropic",
     "AssistantMessage",
     "AuthenticationError",
+    "Azure",
+    "Bedrock",
     "BillingError",
     "BudgetExceededError",
     "Capabilities",
@@ -175,6 +180,7 @@ __all__ = [
     "UrlSource",
     "Usage",
     "UserMessage",
+    "Vertex",
     "Wire",
     "dump_messages",
     "fast_transport",

@@ -12,15 +12,20 @@ from ._provider import Provider, ProviderOptions
 from .anthropic import Anthropic, messages_from_anthropic
 from .converse import Converse
 from .gemini import Gemini
+from .hosts._azure import Azure
+from .hosts._bedrock import Bedrock
 from .hosts._host import Host
 from .hosts._profile import Profile
 from .hosts._quirks import Quirks
+from .hosts._vertex import Vertex
 from .openai import OpenAI
 from .responses import OpenAIResponses
 
 __all__ = [
     "Anthropic",
     "Assembler",
+    "Azure",
+    "Bedrock",
     "Capabilities",
     "Codec",
     "Converse",
@@ -35,6 +40,7 @@ __all__ = [
     "Provider",
     "ProviderOptions",
     "Quirks",
+    "Vertex",
     "counter",
     "history",
     "merge_extras",
