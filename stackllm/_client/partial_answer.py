@@ -36,6 +36,11 @@ _TAIL_LENGTH = 200
 class PartialAnswer:
     """Finds the JSON in a turn's text, past any reasoning, prose or code fence, and parses it."""
 
+    _tail: str
+    """The end of the turn's text so far."""
+    _changes_shown: int
+    _allowance: int
+
     def __init__(self) -> None:
         self._index = 0
         self._start_over("start")
@@ -72,9 +77,9 @@ class PartialAnswer:
         self._state = state
         self._json = PartialJson()
         self._unread = ""
-        self._tail: str = ""
-        self._changes_shown: int = 0
-        self._allowance: int = 0
+        self._tail = ""
+        self._changes_shown = 0
+        self._allowance = 0
 
     def _feed(self, text: str) -> None:
         if self._state != "json":
