@@ -57,7 +57,7 @@ async def test_a_reason_that_blames_a_call_gives_words_for_the_model(vendor, rep
     assert "nothing was run" in response.problem
 
 
-@w.each_vendor
+@w.each_format
 @pytest.mark.parametrize(
     ("invented", "sent"),
     [("stock<|channel|>x", "stock__channel__x"), ("", "tool_"), ("1 + 1", "tool_1___1")],
@@ -65,5 +65,5 @@ async def test_a_reason_that_blames_a_call_gives_words_for_the_model(vendor, rep
 async def test_an_invented_name_goes_back_in_a_form_that_the_service_takes(vendor, invented, sent):
     turn = AssistantMessage(tool_calls=[ToolCall(id="a", name=invented)])
     history = [UserMessage(content="Hi"), turn, ToolMessage(tool_call_id="a", content="Unknown.")]
-    assert f"'name': '{sent}'" in str(await w.sent(vendor, history))
+    assert f"'name': '{sent}'" in str(await w.sent(vendor, history, tools=[w.CLEAN]))
     assert turn.tool_calls[0].name == invented

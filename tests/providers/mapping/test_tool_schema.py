@@ -89,11 +89,11 @@ SCHEMAS = {
 async def sent_schema(vendor, schema, **fields):
     simulator = Simulator("Hi.")
     client = Client(vendor("m", api_key=w.KEY, transport=simulator))
-    await client.complete("Hi", [Tool(name="act", parameters=schema, **fields)], max_tokens=9)
+    await client.complete("Hi", [Tool(name="act", parameters=schema, **fields)], max_tokens=99)
     return simulator.calls[0].tools[0].parameters
 
 
-@w.each_vendor
+@w.each_format
 @pytest.mark.parametrize("name", SCHEMAS)
 async def test_the_service_takes_it_and_it_accepts_what_the_original_does(vendor, name):
     schema, arguments = SCHEMAS[name]
@@ -117,7 +117,7 @@ async def test_a_union_keeps_its_properties_its_descriptions_and_its_rule():
     assert all(words in sent["description"] for words in ("exactly one", "About move", "About say"))
 
 
-@w.each_vendor
+@w.each_format
 async def test_a_schema_that_the_service_takes_keeps_its_bytes(vendor):
     schema = DRAFT_7 | {"properties": {"z": {"anyOf": [TEXT]}, "items": TEXT, "not": TEXT}}
     assert json.dumps(await sent_schema(vendor, schema)) == json.dumps(schema)
