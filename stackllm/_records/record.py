@@ -1,5 +1,6 @@
 """The base of all records: frozen, validated, and wrong only by way of `InvalidRequestError`."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
@@ -66,11 +67,16 @@ class Record(BaseModel):
         return ((name, value) for name, value in self._given() if fields[name].repr)
 
     def _given(self, always: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
-        for name, field in type(self).model_fields.items():
+        for name, default in _defaults(self.__class__).items():
             value = getattr(self, name)
-            default = field.get_default(call_default_factory=True)
-            if not field.exclude and (name in always or value != default):
+            if name in always or value != default:
                 yield name, value
+
+
+@functools.cache
+def _defaults(cls: type[Record]) -> dict[str, Any]:
+    fields = cls.model_fields.items()
+    return {name: f.get_default(call_default_factory=True) for name, f in fields if not f.exclude}
 
 
 def _plain(value: Any) -> Any:
