@@ -1,21 +1,40 @@
 """The four kinds of message."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    Discriminator,
+    Field,
+    Tag,
+    field_validator,
+    model_validator,
+)
 
 from .blocks import OpaqueBlock, RedactedThinkingBlock, TextBlock, ThinkingBlock, ToolCall
 from .errors import InvalidRequestError
-from .media import DocumentBlock, ImageBlock
+from .media import DocumentBlock, ImageBlock, media_block
 from .record import CacheHint, Items, Record
+from .vendor_formats import anthropic, openai
+from .vendor_formats.fields import plain
 
 UserBlock = TextBlock | ImageBlock | DocumentBlock | OpaqueBlock
 AssistantBlock = TextBlock | ThinkingBlock | RedactedThinkingBlock | ToolCall | OpaqueBlock
 
 
-def _strings_as_blocks(items: Any) -> Any:
-    return [TextBlock(text=item) if isinstance(item, str) else item for item in items]
+def _as_blocks(items: Any) -> Any:
+    return [_as_block(item) for item in items]
+
+
+def _as_block(item: Any) -> Any:
+    if isinstance(item, str):
+        return TextBlock(text=item)
+    if isinstance(item, Record | dict):
+        return item
+    return media_block(item) if isinstance(item, bytes | os.PathLike) else plain(item)
 
 
 def _shape(content: Any) -> str:
@@ -25,14 +44,14 @@ def _shape(content: Any) -> str:
 _Block = TypeVar("_Block")
 if TYPE_CHECKING:
     Content = str | Sequence[_Block]
-    _Given = str | Sequence[_Block | str | Mapping[str, Any]]
+    _Given = str | Sequence[_Block | str | bytes | os.PathLike[str] | Mapping[str, Any]]
 else:
     # Choosing the branch first keeps an error about one block from also blaming the string form.
     Content = Annotated[
         Annotated[str, Tag("string")]
         | Annotated[
             tuple[Annotated[_Block, Field(discriminator="type")], ...],
-            BeforeValidator(_strings_as_blocks),
+            BeforeValidator(_as_blocks),
             Tag("blocks"),
         ],
         Discriminator(_shape),
@@ -81,7 +100,7 @@ class SystemMessage(Record):
         if not isinstance(given, Mapping) or not isinstance(given.get("content"), list | tuple):
             return given
         try:
-            items = enumerate(_strings_as_blocks(given["content"]))
+            items = enumerate(_as_blocks(given["content"]))
             blocks = [_system_block(item, f"content[{index}]") for index, item in items]
         except InvalidRequestError as error:
             raise ValueError(str(error)) from None
@@ -227,8 +246,8 @@ class AssistantMessage(Record):
         if not content:
             return ""
         only = content[0]
-        plain = only.type == "text" and only.signature is None and not (only.extras or only.cache)
-        return only.text if plain else content
+        bare = only.type == "text" and only.signature is None and not (only.extras or only.cache)
+        return only.text if bare else content
 
     @property
     def blocks(self) -> tuple[AssistantBlock, ...]:
@@ -256,8 +275,11 @@ def _id_in(block: object) -> object:
 
 
 Message = SystemMessage | UserMessage | AssistantMessage | ToolMessage
-Messages = str | Iterable[Message | Mapping[str, Any]]
-"""What a call takes: one user message as a string, or messages as records or plain dicts."""
+Messages = str | Iterable[Message | Mapping[str, Any] | BaseModel]
+"""What a call takes: one user message as a string, or a list of messages.
+
+Each is a record, its plain dict, or a dict or SDK object in OpenAI's or Anthropic's format.
+"""
 
 _BY_ROLE: dict[str, type[Message]] = {
     "system": SystemMessage,
@@ -278,17 +300,63 @@ def parse_messages(messages: Messages) -> tuple[Message, ...]:
     given: tuple[Any, ...] = tuple(messages)
     if _KINDS.issuperset(map(type, given)):
         return given
-    return tuple([_parse(message, position) for position, message in enumerate(given)])
+    return tuple(read_messages(given))
 
 
-def _parse(message: object, position: int) -> Message:
-    where = f"messages[{position}]"
+Reader = Callable[[Mapping[str, Any]], Iterable[Mapping[str, Any]]]
+"""Translates one message of a vendor's format to the plain dicts of ours."""
+
+
+def read_messages(messages: Iterable[Any], reader: Reader | None = None) -> list[Message]:
+    """Messages in the format that `reader` reads, or without one, each in the format it is in."""
+    if isinstance(messages, str | bytes | Mapping) or not isinstance(messages, Iterable):
+        raise InvalidRequestError(f"messages must be a list, not {type(messages).__name__}")
+    result: list[Message] = []
+    after_item = False
+    for position, given in enumerate(messages):
+        message = plain(given)
+        new = read_message(message, f"messages[{position}]", reader)
+        # The Responses API splits one turn into several items.
+        is_item = isinstance(message, Mapping) and openai.is_output_item(message)
+        if (is_item or after_item) and result and result[-1].role == new[0].role == "assistant":
+            result[-1] = result[-1].replace(content=[*result[-1].blocks, *new[0].blocks])
+        else:
+            result += new
+        after_item = is_item
+    return result
+
+
+def read_message(message: object, where: str, reader: Reader | None) -> list[Message]:
     if isinstance(message, Message):
-        return message
+        return [message]
     if not isinstance(message, Mapping):
         raise InvalidRequestError(
             f"{where} must be a message or a dict with a role, not {type(message).__name__}"
         )
+    if "choices" in message:
+        raise InvalidRequestError(f"{where} is a whole completion; pass its choices[0].message")
+    reader = reader or _reader_for(message)
+    try:
+        translated = list(reader(message)) if reader else [message]
+    except KeyError as error:
+        raise InvalidRequestError(f"{where} lacks the field {error}") from None
+    except (TypeError, ValueError, AttributeError, InvalidRequestError) as error:
+        raise InvalidRequestError(f"{where} can't be read: {error}") from None
+    return [_parse(each, where) for each in translated]
+
+
+def _reader_for(message: Mapping[str, Any]) -> Reader | None:
+    if len(message) == 2 and type(message.get("content")) is str and message.get("role") == "user":
+        return None  # the commonest message, which is the same in every format
+    if openai.matches(message):
+        return openai.read
+    if anthropic.matches(message):
+        # LiteLLM and OpenRouter put Anthropic's cache hints in OpenAI's tool messages.
+        return openai.read if message.get("role") == "tool" else anthropic.read
+    return None
+
+
+def _parse(message: Mapping[str, Any], where: str) -> Message:
     role = message.get("role")
     if not isinstance(role, str) or role not in _BY_ROLE:
         raise InvalidRequestError(f"{where}.role is {role!r}; use one of {', '.join(_BY_ROLE)}")

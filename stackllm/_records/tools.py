@@ -6,13 +6,15 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
-from pydantic import Field
+from pydantic import BaseModel, Field
 
 from .errors import InvalidRequestError
 from .limits import Limits
 from .record import CacheHint, Record
 from .schema import Schema, tool_schema
 from .signature import SchemaSignature, Signature
+from .vendor_formats.fields import plain
+from .vendor_formats.tools import read_tool, read_tool_choice
 
 if TYPE_CHECKING:
     from .blocks import ToolCall
@@ -127,8 +129,8 @@ class NamedTool(Record):
 
 
 ToolChoice = Literal["auto", "required", "none"] | NamedTool
-Tools = Iterable[Tool | ServerTool | Mapping[str, Any] | Callable[..., Any]]
-"""What a call takes: tools, their plain dicts, server tools' definitions, functions or classes."""
+Tools = Iterable[Tool | ServerTool | Mapping[str, Any] | BaseModel | Callable[..., Any]]
+"""What a call takes: tools, functions, classes, or dicts in our format or a vendor's."""
 
 
 def parse_tools(
@@ -138,29 +140,36 @@ def parse_tools(
         return ()
     if isinstance(tools, str | Mapping | Record) or not isinstance(tools, Iterable):
         raise InvalidRequestError(f"tools must be a list, not {type(tools).__name__}")
-    return tuple([t if type(t) is Tool else _parse(t, f"tools[{i}]") for i, t in enumerate(tools)])
+    return tuple(
+        [
+            t if type(t) is Tool else _parse(t, f"tools[{i}]", wire_format)
+            for i, t in enumerate(tools)
+        ]
+    )
 
 
-def _parse(tool: object, where: str) -> Tool | ServerTool:
+def _parse(tool: object, where: str, wire_format: str | None) -> Tool | ServerTool:
     if isinstance(tool, Tool | ServerTool):
         return tool
     if inspect.isclass(tool):
         return Tool.from_model(tool)
     if callable(tool):
         return Tool.from_function(tool)
-    if isinstance(tool, Mapping):
-        if tool.get("type") == "function" or ("input_schema" in tool and "type" not in tool):
-            raise InvalidRequestError(
-                f"{where} is in a vendor's own shape; give its name, description and parameters"
-            )
-        if "definition" in tool:
-            return ServerTool.parse(tool, where)
-        if "type" in tool:
-            return ServerTool.parse({"definition": tool}, where)
-    return Tool.parse(tool, where)
+    if not isinstance(tool := plain(tool), Mapping):
+        return Tool.parse(tool, where)
+    try:
+        fields = read_tool(tool, wire_format)
+    except (ValueError, AttributeError) as error:
+        raise InvalidRequestError(f"{where}: {error}") from None
+    return (ServerTool if "definition" in fields else Tool).parse(fields, where)
 
 
 def parse_tool_choice(choice: object) -> ToolChoice | None:
+    if isinstance(choice := plain(choice), Mapping):
+        try:
+            choice = read_tool_choice(choice)
+        except ValueError as error:
+            raise InvalidRequestError(f"tool_choice: {error}") from None
     if choice is None or choice in ("auto", "required", "none"):
         return choice
     if isinstance(choice, str):

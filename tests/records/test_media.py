@@ -1,8 +1,9 @@
 import base64
+import io
 
 import pytest
 
-from stackllm import DocumentBlock, ImageBlock, InvalidRequestError
+from stackllm import DocumentBlock, ImageBlock, InlineSource, InvalidRequestError, UserMessage
 
 
 def saved(folder, name, data):
@@ -60,3 +61,56 @@ def test_a_document_is_a_pdf_or_text():
 
 def test_inline_data_stays_out_of_reprs():
     assert len(repr(ImageBlock.from_bytes(b"x" * 10_000, "image/png"))) < 100
+
+
+JPEG = b"\xff\xd8\xff\xe0" + b"\xfb\xff" * 60
+JPEG_64 = base64.b64encode(JPEG).decode()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda folder: ImageBlock.from_path(saved(folder, "a.png", JPEG)),
+        lambda folder: ImageBlock.from_path(saved(folder, "upload", JPEG)),
+        lambda folder: UserMessage(content=[saved(folder, "a.txt", JPEG)]).content[0],
+        lambda _: UserMessage(content=[JPEG]).content[0],
+        lambda _: ImageBlock.from_bytes(JPEG, "image/png"),
+        lambda _: ImageBlock.from_bytes(io.BytesIO(JPEG)),
+        lambda _: ImageBlock.from_bytes(JPEG_64),
+        lambda _: ImageBlock.from_bytes(base64.encodebytes(JPEG)),
+        lambda _: ImageBlock.from_bytes(base64.urlsafe_b64encode(JPEG).decode().rstrip("=")),
+        lambda _: ImageBlock.from_url(f"data:image/png;name=a.png;base64,{JPEG_64}"),
+        lambda _: ImageBlock(source=InlineSource(base64_data=f"data:;base64,{JPEG_64}")),
+        lambda _: ImageBlock(source={"type": "inline", "base64_data": JPEG_64}, media_type="png"),
+    ],
+)
+def test_an_image_is_what_its_bytes_say_however_it_is_held(tmp_path, make):
+    block = make(tmp_path)
+    assert (block.media_type, block.source) == ("image/jpeg", InlineSource(base64_data=JPEG_64))
+
+
+def test_a_document_is_what_its_bytes_say(tmp_path):
+    pdf = DocumentBlock.from_bytes(b"%PDF-1.7", "text/plain")
+    assert pdf.source.type == "inline"
+    assert DocumentBlock.from_path(saved(tmp_path, "download", b"%PDF-1.7")).source == pdf.source
+    assert DocumentBlock.from_url(f"data:;base64,{pdf.source.base64_data}") == pdf
+    assert DocumentBlock.from_path(saved(tmp_path, "a.pdf", b"1,2")).source.text == "1,2"
+    assert DocumentBlock.from_bytes(b"{}", "application/json").source.text == "{}"
+    assert DocumentBlock.from_url("data:text/csv,1%2C2").source.text == "1,2"
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: ImageBlock.from_bytes(b"%PDF-1.7", "image/png"), "as a DocumentBlock"),
+        (lambda: ImageBlock.from_bytes(b"<!DOCTYPE html>404", "image/png"), "text/html"),
+        (lambda: DocumentBlock.from_bytes(JPEG), "as an ImageBlock"),
+        (lambda: DocumentBlock.from_bytes(b"PK\x03\x04", "application/pdf"), "application/zip"),
+        (lambda: ImageBlock.from_bytes("cat.png"), "use from_path"),
+        (lambda: ImageBlock.from_bytes(io.StringIO("x")), "binary mode"),
+        (lambda: ImageBlock.from_path("https://example.com/cat.png"), "use from_url"),
+    ],
+)
+def test_media_of_another_kind_is_refused_with_the_fix(make, cause):
+    with pytest.raises(InvalidRequestError, match=cause):
+        make()

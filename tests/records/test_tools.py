@@ -165,8 +165,8 @@ def test_a_call_takes_tools_in_every_form():
     [
         ({"tools": forecast}, "tools must be a list"),
         ({"tools": [{"description": "x"}]}, r"tools\[0\]\.name: Field required"),
-        ({"tools": [{"type": "function", "function": {}}]}, r"tools\[0\] is in a vendor's own"),
-        ({"tools": [{"name": "f", "input_schema": {}}]}, r"tools\[0\] is in a vendor's own"),
+        ({"tools": [{"type": "function", "function": {}}]}, r"tools\[0\]\.name: Field required"),
+        ({"tool_choice": {"type": "any", "disable_parallel_tool_use": True}}, "config="),
         ({"tool_choice": "any"}, "use 'auto', 'required', 'none'"),
         ({"tool_choice": {"type": "tool"}}, r"tool_choice\.name: Field required"),
     ],

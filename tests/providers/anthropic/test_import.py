@@ -75,7 +75,7 @@ async def test_an_empty_turn_is_kept_so_that_it_is_refused_and_not_lost():
         ([{"role": "user"}], r"messages\[0\] lacks the field 'content'"),
         ([CALLS, {"role": "tool", "content": "x"}], r"messages\[1\].*its role is 'tool'"),
         ([user({"type": "tool_result"})], "lacks the field 'tool_use_id'"),
-        ([user(5)], "isn't in the Messages format"),
+        ([user(5)], r"messages\[0\]\.content\[0\]"),
     ],
 )
 def test_a_malformed_history_is_refused_by_position(turns, words):

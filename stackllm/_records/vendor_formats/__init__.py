@@ -1,0 +1,1 @@
+"""Messages and tools in the vendors' own formats, translated to our plain dicts."""

@@ -1,0 +1,59 @@
+"""Converting a history to and from the formats of the vendors' SDKs."""
+
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any
+
+from pydantic import BaseModel
+
+from .._records.messages import Message, Messages, UserMessage, parse_messages, read_messages
+from .._records.request import Request
+from .._records.vendor_formats import openai
+from .._util.json import Json, loads, serialise
+from ._mapping.rules import inputs_of, refuse_block
+from ._provider import Provider
+from .anthropic import Anthropic
+from .openai import OpenAI
+
+
+def messages_from_openai(
+    messages: Iterable[Mapping[str, Any] | BaseModel], *, origin: str | None = None
+) -> list[Message]:
+    """Translate the `messages` of a Chat Completions request, or a Responses request's `input`.
+
+    `origin` names the provider that wrote the assistant turns, so that their reasoning goes back
+    to no other.
+    """
+    return read_messages(messages, partial(openai.read, origin=origin))
+
+
+def messages_to_openai(messages: Messages) -> list[Json]:
+    """The `messages` that `OpenAI` would send. Other vendors' thinking is left out."""
+    url = "https://api.openai.com/v1"
+    turns: list[Json] = _encode(OpenAI("gpt", api_key="unused", base_url=url), messages)["messages"]
+    return turns
+
+
+def messages_to_anthropic(messages: Messages) -> Json:
+    """The `messages` and any `system` that `Anthropic` would send, as keyword arguments."""
+    url = "https://api.anthropic.com"
+    body = _encode(Anthropic("claude", api_key="unused", base_url=url), messages)
+    return {key: body[key] for key in ("system", "messages") if key in body}
+
+
+def _encode(provider: Provider, messages: Messages) -> Json:
+    """A request body for part of a conversation, which need not be ready to send."""
+    history = parse_messages(messages)
+    # A codec expects something before a tool result.
+    padding = [UserMessage(content="-")] if not history or history[0].role == "tool" else []
+    request = Request(provider, [*padding, *history], config={"max_tokens": 1})
+    for position, message in inputs_of(history):
+        for block in message.blocks:
+            if block.type == "opaque" and block.wire_format not in (None, provider.wire_format):
+                what = f"a block in {block.wire_format}'s format"
+                refuse_block(request, position, what, "remove it")
+    provider.codec.check(request)
+    # Through JSON, so that the caller can change the result without changing the messages.
+    body: Json = loads(serialise(provider.codec.encode(request), "messages"))
+    del body["messages"][: len(padding)]
+    return body
