@@ -82,6 +82,9 @@ from .providers import (
     Quirks,
     Vertex,
     messages_from_anthropic,
+    messages_from_openai,
+    messages_to_anthropic,
+    messages_to_openai,
 )
 
 _register_old_names()
@@ -188,6 +191,9 @@ __all__ = [
     "keep_progress",
     "load_messages",
     "messages_from_anthropic",
+    "messages_from_openai",
+    "messages_to_anthropic",
+    "messages_to_openai",
     "pooled_transport",
     "replay",
     "run_in_thread",

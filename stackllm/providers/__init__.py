@@ -2,6 +2,7 @@
 
 from ._capabilities import Capabilities
 from ._codec import Assembler, Codec
+from ._convert import messages_from_openai, messages_to_anthropic, messages_to_openai
 from ._http.failure import Failure
 from ._http.sse import Framing
 from ._mapping.dialect import Dialect
@@ -45,6 +46,9 @@ __all__ = [
     "history",
     "merge_extras",
     "messages_from_anthropic",
+    "messages_from_openai",
+    "messages_to_anthropic",
+    "messages_to_openai",
     "mint_id",
     "read_arguments",
 ]
