@@ -17,6 +17,8 @@ FIELDS = """
     tool_calls function function_call arguments reasoning reasoning_details refusal x_groq object
     candidates parts functionCall args finishReason promptFeedback blockReason groundingChunks
     retryDelay reason request_id data source tool_use_id cache_control
+    output item response summary call_id
+    annotations toolUse toolResult reasoningContent citationsContent contentBlockDelta messageStop
 """
 VALUES = "error text thinking tool_use tool_result image user assistant stop length STOP 429"
 anything = st.recursive(
@@ -70,32 +72,33 @@ async def use(vendor, reply, *, stream):
     ask = s.UserMessage(content="Hi")
     results = [s.ToolMessage(tool_call_id=call.id, content="done") for call in response.tool_calls]
     history = s.load_messages(s.dump_messages([ask, response.message, *results, ask]))
-    for target in map(w.provider_for, w.VENDORS):
+    for target in map(w.provider_for, w.FORMATS):
         with contextlib.suppress(s.InvalidRequestError):
             target.encode(s.Request(target, history))
 
 
-@w.each_vendor
+@w.each_format
 @given(code=st.sampled_from([200, 200, 400, 404, 429, 503]), body=anything, stream=st.booleans())
 async def test_any_json_under_any_status(vendor, code, body, stream):
     await use(vendor, w.status(code, body), stream=stream)
 
 
-@w.each_vendor
+@w.each_format
 @given(events=st.lists(anything, max_size=4))
 async def test_any_events(vendor, events):
-    await use(vendor, w.sse(*events, "[DONE]"), stream=True)
+    await use(vendor, w.stream_for(vendor, w.frames_for(vendor, [*events, "[DONE]"])), stream=True)
 
 
-@w.each_vendor
+@w.each_format
 @given(data=st.data())
 async def test_a_damaged_reply(vendor, data):
     body, events = data.draw(REPLIES[vendor])
     await use(vendor, w.status(200, mutated(data.draw, body)), stream=False)
-    await use(vendor, w.sse(*mutated(data.draw, events)), stream=True)
+    damaged = w.frames_for(vendor, mutated(data.draw, events))
+    await use(vendor, w.stream_for(vendor, damaged), stream=True)
 
 
-@w.each_vendor
+@w.each_format
 @given(data=st.data(), code=st.sampled_from([200, 400, 429, 500]))
 async def test_a_damaged_error(vendor, data, code):
     body = w.google_error(429, "RESOURCE_EXHAUSTED", "No.", {"retryDelay": "1s", "reason": "X"})

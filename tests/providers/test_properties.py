@@ -41,13 +41,14 @@ async def test_messages_to_the_anthropic_wire_and_back_is_lossless(data):
     assert s.messages_from_anthropic(body["messages"], body["system"]) == history
 
 
-@w.each_vendor
+@w.each_format
 @given(data=st.data(), newline=st.sampled_from([b"\n", b"\r\n", b"\r"]), size=st.integers(1, 300))
 async def test_a_stream_cut_into_any_pieces_equals_its_buffered_reply(vendor, data, newline, size):
     body, events = data.draw(REPLIES[vendor])
-    whole = w.frames(events).replace(b"\n", newline)
+    whole = w.frames_for(vendor, events)
+    whole = whole if vendor is s.Converse else whole.replace(b"\n", newline)
     reads = [whole[start : start + size] for start in range(0, len(whole), size)]
-    streamed, shown = await w.streamed(vendor, w.raw_stream(*reads))
+    streamed, shown = await w.streamed(vendor, w.stream_for(vendor, *reads))
     buffered = await w.received(vendor, body)
     assert streamed.replace(headers={}) == buffered.replace(headers={})
     assert "".join(e.text for e in shown if e.type == "text_delta") == buffered.text
@@ -57,33 +58,33 @@ async def test_a_stream_cut_into_any_pieces_equals_its_buffered_reply(vendor, da
         assert json.loads("".join(pieces) or "{}") == call.arguments
 
 
-@w.each_vendor
+@w.each_format
 @given(data=st.data())
 async def test_a_stream_cut_off_anywhere_gives_no_call_with_other_arguments(vendor, data):
     body, events = data.draw(REPLIES[vendor])
     true_calls = (await w.received(vendor, body)).tool_calls
-    kept = w.frames(events[: data.draw(st.integers(0, len(events)))])
+    kept = w.frames_for(vendor, events[: data.draw(st.integers(0, len(events)))])
     tail = data.draw(
         st.one_of(
             st.sampled_from([b"", w.frames(["[DONE]"]), w.frames([{"type": "message_stop"}])]),
             st.just(w.frames([{"error": {"message": "Oops"}}])),
-            st.integers(1, 200).map(lambda size: w.frames(events)[len(kept) :][:size]),
+            st.integers(1, 200).map(lambda size: w.frames_for(vendor, events)[len(kept) :][:size]),
         )
     )
     try:
-        response, _ = await w.streamed(vendor, w.raw_stream(kept + tail))
+        response, _ = await w.streamed(vendor, w.stream_for(vendor, kept + tail))
     except s.ProviderError as error:
         response = error.response
     for call in response.tool_calls if response else ():
         assert call.arguments is None or call in true_calls
 
 
-@pytest.mark.parametrize("source", w.VENDORS)
+@pytest.mark.parametrize("source", w.FORMATS)
 @given(data=st.data())
 async def test_no_signature_or_thought_reaches_another_vendor(source, data):
     turn = (await w.received(source, data.draw(REPLIES[source])[0])).message
     results = [s.ToolMessage(tool_call_id=call.id, content="done") for call in turn.tool_calls]
-    for target in w.VENDORS:
+    for target in w.FORMATS:
         options = {"name": "other"} if target is source else {}
         assert "PRIVATE" not in str(
             await w.sent(target, [ASK, turn, *results, ASK], options=options)

@@ -12,6 +12,7 @@ import pytest
 
 from stackllm import (
     Anthropic,
+    Bedrock,
     Client,
     Converse,
     Gemini,
@@ -90,6 +91,8 @@ def sse(*events, then=None):
 
 def provider_for(vendor, server=None, model="m", **options):
     defaults = {"api_key": KEY, "base_url": URL, "config": {"max_tokens": 100}}
+    if vendor is Converse:
+        defaults["host"] = Bedrock(region="us-east-1")
     return vendor(model, transport=server or Server(says(vendor, "ok")), **defaults | options)
 
 

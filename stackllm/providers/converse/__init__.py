@@ -1,6 +1,7 @@
 """Amazon Bedrock's Converse API."""
 
 from collections.abc import Sequence
+from typing import Unpack
 
 from ..._records.request import Request
 from ..._records.response import Strategy
@@ -10,7 +11,8 @@ from .._codec import Codec
 from .._mapping.claude import output as claude
 from .._mapping.listing import path_segment
 from .._mapping.reading import token_count
-from .._provider import Provider
+from .._provider import Provider, ProviderOptions
+from ..hosts._bedrock import Bedrock
 from . import _request, _response, _stream
 from ._families import family_named
 
@@ -64,3 +66,7 @@ class Converse(Provider):
     """
 
     codec = ConverseCodec()
+
+    def __init__(self, model: str, **options: Unpack[ProviderOptions]) -> None:
+        options["host"] = options.get("host") or Bedrock()
+        super().__init__(model, **options)

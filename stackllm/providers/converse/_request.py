@@ -19,7 +19,8 @@ from ._content import BlockEncoder
 from ._families import CLAUDE, Family, family_of
 from ._turns import encode_system, encode_turns, mark_end, with_calls_as_text
 
-_CALL_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")  # Converse also takes `.` and `:`, but Claude doesn't
+_CALL_ID = re.compile(r"[A-Za-z0-9_.:-]{1,64}")
+_CLAUDE_CALL_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 _MODEL_FIELDS = "additionalModelRequestFields"
 _MERGED = (
@@ -91,7 +92,7 @@ def encode(request: Request) -> Json:
 
 
 def _history(request: Request, family: Family, has_tools: bool) -> list[Message]:
-    messages = history(request, _CALL_ID)
+    messages = history(request, _CLAUDE_CALL_ID if family is CLAUDE else _CALL_ID)
     if family is CLAUDE and must_strip_thinking(request):
         messages = without_thinking(messages)
     if not has_tools:
