@@ -3,22 +3,20 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from stackllm import (
-    AllProvidersFailedError,
     Event,
     Handler,
     Provider,
     Request,
     Response,
     StackLLMError,
-    Tap,
     Tokens,
     UnavailableError,
     keep_progress,
 )
 
+from ._shared.failover import Failover, providers_from
+from ._shared.partial_result import progress_of
 from ._shared.settings import require_callable, require_positive
-
-_Failures = list[tuple[Provider, StackLLMError]]
 
 
 def is_transient(error: StackLLMError) -> bool:
@@ -29,91 +27,90 @@ def is_transient(error: StackLLMError) -> bool:
 class Fallback:
     """Sends the call to each backup in turn, unless the user has already seen part of the reply.
 
-    `when` says which errors to move on after. `timeout` bounds each provider's time to its first
-    event, or to its reply if it isn't streamed, retries included. It sits inside `ToolLoop`, so
-    that a backup takes over in mid-conversation, and outside every layer that adapts to a vendor.
+    `when` says which errors to move on after. A backoff, hold or queue longer than `max_wait` is
+    skipped while there is another provider to try, and waited out if they all fail. `timeout`
+    bounds each provider's time to its first event, or to its reply if it isn't streamed, retries
+    included. It sits inside `ToolLoop`, so that a backup takes over in mid-conversation, and
+    outside every layer that adapts to a vendor.
     """
 
     providers: tuple[Provider, ...]
     when: Callable[[StackLLMError], bool]
     timeout: float | None
+    max_wait: float | None = 5.0
 
     place = "Fallback"
 
     def __init__(
         self,
-        *providers: Provider,
+        *providers: Provider | str,
         when: Callable[[StackLLMError], bool] = is_transient,
         timeout: float | None = None,
+        max_wait: float | None = 5.0,
     ) -> None:
-        if not providers or not all(isinstance(provider, Provider) for provider in providers):
-            raise TypeError("Fallback takes one or more providers: Fallback(OpenAI('model'), ...)")
-        self.providers, self.when, self.timeout = providers, when, timeout
+        self.providers = providers_from("Fallback", providers)
+        self.when, self.timeout, self.max_wait = when, timeout, max_wait
         require_positive(self, optional=["timeout"])
         require_callable(self, "when", "lambda error: isinstance(error, ...)")
+        if not (max_wait is None or (isinstance(max_wait, int | float) and max_wait >= 0)):
+            raise ValueError(f"Fallback's max_wait must be 0 or more, or None, not {max_wait!r}")
 
     @property
     def max_calls(self) -> int:
         return 1 + len(self.providers)
 
     async def __call__(self, request: Request, call_next: Handler) -> Response:
-        tap = Tap(request.on_event)
-        request = tap.on(request)
-        failures: _Failures = []
-        for provider in dict.fromkeys((request.provider, *self.providers)):
-            if failures:
-                category = failures[-1][1].category
-                request.observer.note(
-                    "fallback", provider=provider.name, model=provider.model, category=category
-                )
-            try:
-                response = await self._try(request.route(provider), call_next)
-            except StackLLMError as error:
-                if not (tap.emitted or tap.failed) and self.when(error):
-                    failures.append((provider, error))
-                    continue
-                if failures:  # it keeps its class, which an outer layer may be waiting for
-                    error.args = (f"{error}\nThat was {provider!r}, after:{_listed(failures)}",)
-                    keep_progress(error, tokens=_spent(failures))
-                raise
-            if failures:
-                return response.replace(earlier_tokens=_spent(failures) + response.earlier_tokens)
-            return response
-        outage = AllProvidersFailedError(
-            f"every provider failed:{_listed(failures)}", errors=[error for _, error in failures]
-        )
-        keep_progress(outage, tokens=_spent(failures))
-        raise outage from failures[0][1]
+        return await _InOrder(self, request, call_next).run()
 
     async def aclose(self) -> None:
         for provider in self.providers:
             await provider.aclose()
 
-    async def _try(self, request: Request, call_next: Handler) -> Response:
-        if self.timeout is None:
-            return await call_next(request)
-        sink, scope = request.on_event, asyncio.timeout(self.timeout)
 
-        async def stop_the_clock(event: Event) -> None:
+class _InOrder(Failover):
+    event = "fallback"
+
+    def __init__(self, layer: Fallback, request: Request, call_next: Handler) -> None:
+        self._layer, self._call_next = layer, call_next
+        self._order = list(dict.fromkeys((request.provider, *layer.providers)))
+        super().__init__(request, self._order, layer.max_wait)
+
+    def choose(self) -> Provider:
+        return self.untried[0] if self.untried else min(self.skipped, key=self.wait_at)
+
+    def moves_on(self, error: StackLLMError) -> bool:
+        return self._layer.when(error)
+
+    def stop_at(self, provider: Provider) -> None:
+        # Had the earlier providers been waited for, the call might never have come this far.
+        earlier = [p for p in self.skipped if self._order.index(p) < self._order.index(provider)]
+        super().stop_at(provider)
+        self.skipped = earlier
+
+    async def send(self, request: Request) -> Response:
+        if (seconds := self._layer.timeout) is None:
+            return await self._call_next(request)
+        sink, scope = request.on_event, asyncio.timeout(seconds)
+
+        async def stop_timeout(event: Event) -> None:
             assert sink is not None
             if scope.when() is not None and not scope.expired():
                 scope.reschedule(None)
             await sink(event)
 
-        request = request.replace(on_event=sink and stop_the_clock, provider_timeout=scope)
+        request = request.replace(on_event=sink and stop_timeout, provider_timeout=scope)
         try:
             async with scope:
-                return await call_next(request)
-        except TimeoutError:
+                return await self._call_next(request)
+        except TimeoutError as timeout:
             if not scope.expired():
-                raise  # some layer's or sink's own
-            name = request.provider.name
-            raise UnavailableError(f"{name} gave nothing within {self.timeout:g} s") from None
+                raise  # raised by an inner layer or by the sink
+            _, tokens = progress_of(timeout.__context__ or timeout)
+            raise _timed_out(request.provider, seconds, tokens) from None
 
 
-def _listed(failures: _Failures) -> str:
-    return "".join(f"\n- {provider!r}: {error}" for provider, error in failures)
-
-
-def _spent(failures: _Failures) -> Tokens:
-    return sum((error.total_tokens for _, error in failures), Tokens())
+def _timed_out(provider: Provider, seconds: float, tokens: Tokens) -> UnavailableError:
+    error = UnavailableError(f"{provider.name} gave nothing within {seconds:g} s")
+    error.provider, error.model = provider.name, provider.model
+    keep_progress(error, tokens=tokens)
+    return error

@@ -1,21 +1,26 @@
-from __future__ import annotations
-
 import asyncio
 import random
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field, replace
 
-from stackllm import Clock, Handler, Request, Response, StackLLMError, Tap
+from stackllm import (
+    Clock,
+    Handler,
+    Request,
+    Response,
+    SkippedWait,
+    StackLLMError,
+    Tap,
+    Tokens,
+    keep_progress,
+)
 
 from ._shared.settings import require_callable, require_positive
-
-if TYPE_CHECKING:
-    import tenacity
+from ._shared.tracebacks import drop_traceback
 
 
 def full_jitter(attempt: int) -> float:
-    """Anything up to 0.5 s, 1 s, 2 s... and at most 8 s, so that callers don't retry in step."""
+    """A random wait of up to 0.5 s, 1 s, 2 s... and at most 8 s, so callers don't retry in step."""
     return random.uniform(0, 0.5 * 2 ** min(attempt, 4))
 
 
@@ -25,8 +30,8 @@ class Retry:
 
     `max_attempts` includes the first. The wait is the server's if it names one, and otherwise
     `backoff(attempt)`, counting from 0. If the server's wait is over `max_wait`, or any wait would
-    pass the deadline, the error is raised at once. It sits outside `RateLimit` and `Tracing`, so
-    that each attempt is counted and seen.
+    pass the deadline or `request.max_wait`, the error is raised at once. It sits outside
+    `RateLimit` and `Tracing`, so that each attempt is limited and traced.
     """
 
     max_attempts: int = 3
@@ -47,69 +52,120 @@ class Retry:
     async def __call__(self, request: Request, call_next: Handler) -> Response:
         tap = Tap(request.on_event)
         request = tap.on(request)
+        if request.resumes is not None and request.resumes.skipped_wait:
+            return await _Retries(self, request, call_next, tap, request.resumes).run()
+        # tenacity takes over only after a failure: its controller adds over 10% to a short call.
         try:
             return await call_next(request)
         except StackLLMError as error:
-            first_error = error
-        return await self._retry(first_error, request, call_next, tap)
+            if not error.retryable:
+                raise
+            retries = _Retries(self, request, call_next, tap, error)
+        return await retries.run()
 
-    async def _retry(
-        self, first_error: StackLLMError, request: Request, call_next: Handler, tap: Tap
-    ) -> Response:
-        # tenacity takes over only after a failure: its controller adds over 10% to a short call.
+
+class _Retries:
+    """The attempts of one call that follow `error`."""
+
+    def __init__(
+        self, policy: Retry, request: Request, call_next: Handler, tap: Tap, error: StackLLMError
+    ) -> None:
+        self._policy, self._call_next, self._tap = policy, call_next, tap
+        self._request = request.replace(resumes=None) if request.resumes else request
+        self._outcome: Response | BaseException = error
+        self._attempt = 0
+        """The number of the next attempt, from 0."""
+        self._wait: float | None = None
+        """Seconds until the next attempt, or None if there won't be one."""
+        self._spent = Tokens()
+        """What the attempts that were followed by a wait used."""
+        self._resumed = request.resumes
+        if error is request.resumes:
+            self._resume(error)
+        else:
+            self._plan(error)
+
+    async def run(self) -> Response:
         import tenacity
 
-        last_error: BaseException = first_error
+        try:
+            if self._wait is not None:
+                await self._sleep(self._wait)
+                await tenacity.AsyncRetrying(
+                    retry=tenacity.retry_if_result(lambda wait: wait is not None),
+                    wait=lambda state: self._wait or 0,
+                    sleep=self._sleep,
+                )(self._try)
+            if isinstance(self._outcome, Response):
+                earlier = self._spent + self._outcome.earlier_tokens
+                return self._outcome.replace(earlier_tokens=earlier)
+            raise self._outcome
+        except BaseException as error:
+            keep_progress(error, tokens=self._spent)
+            raise
+        finally:
+            # tenacity's controller is a reference cycle. It mustn't keep the request's body alive.
+            vars(self).clear()
 
-        def worth_retrying(error: BaseException) -> bool:
-            # Named errors only: a list of exclusions would retry cancellation too.
-            nonlocal last_error
-            last_error = error
-            retryable = isinstance(error, StackLLMError) and error.retryable
-            return retryable and not (tap.emitted or tap.failed)
+    async def _try(self) -> float | None:
+        """Make one attempt and keep its outcome. Returns the wait, if another is to follow."""
+        if isinstance(self._outcome, BaseException):
+            drop_traceback(self._outcome)
+        self._wait = None
+        try:
+            self._outcome = await self._call_next(self._request.replace(attempt=self._attempt))
+        except BaseException as error:
+            self._outcome = error
+            if isinstance(error, StackLLMError):
+                self._plan(error)
+        return self._wait
 
-        async def sleep(seconds: float) -> None:
-            try:
-                await self.clock.sleep(seconds)
-            except asyncio.CancelledError as cancellation:
-                raise cancellation from last_error  # says why we were waiting
+    async def _sleep(self, seconds: float) -> None:
+        error = self._outcome
+        assert isinstance(error, StackLLMError)
+        if error is not self._resumed:  # which the layer that sent the call again has counted
+            self._spent += error.total_tokens
+        if error.retryable:  # and not a hold or a queue, which does its own waiting
+            self._request.observer.note(
+                "retry", attempt=self._attempt, wait=seconds, category=error.category
+            )
+        try:
+            await self._policy.clock.sleep(seconds)
+        except asyncio.CancelledError as cancellation:
+            raise cancellation from error  # tells CircuitBreaker what the wait was for
 
-        # One controller per call: it holds the call's state, so concurrent calls can't share it.
-        attempts = tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception(worth_retrying),
-            wait=self._wait,
-            stop=lambda state: self._gives_up(state, request.deadline),
-            before_sleep=lambda state: _note_wait(state, request),
-            sleep=sleep,
-            reraise=True,
-        )
-        async for attempt in attempts:
-            with attempt:
-                if number := attempt.retry_state.attempt_number - 1:
-                    return await call_next(request.replace(attempt=number))
-                raise first_error
-        raise AssertionError("tenacity ends by raising")
+    def _plan(self, error: StackLLMError) -> None:
+        """Decide what follows a failed attempt."""
+        if self._tap.emitted or self._tap.failed:
+            return
+        if skipped := error.skipped_wait:  # by a layer further in
+            error.skipped_wait = replace(skipped, attempt=self._attempt + skipped.attempt)
+            return
+        self._attempt += 1
+        policy, asked = self._policy, error.retry_after
+        if not error.retryable or self._attempt >= policy.max_attempts:
+            return
+        if asked is None:
+            self._wait_for(policy.backoff(self._attempt - 1), error)
+        elif asked <= policy.max_wait:
+            self._wait_for(asked, error)
 
-    def _wait(self, state: tenacity.RetryCallState) -> float:
-        asked = _error(state).retry_after
-        return self.backoff(state.attempt_number - 1) if asked is None else asked
+    def _resume(self, error: StackLLMError) -> None:
+        """Go on from where the call stood when its wait was skipped."""
+        skipped, error.skipped_wait = error.skipped_wait, None
+        assert skipped is not None
+        self._attempt = skipped.attempt
+        if skipped.until is None:
+            self._wait = 0
+        else:
+            self._wait_for(max(0.0, skipped.until - self._policy.clock.monotonic()), error)
 
-    def _gives_up(self, state: tenacity.RetryCallState, deadline: float | None) -> bool:
-        return (
-            state.attempt_number >= self.max_attempts
-            or (_error(state).retry_after or 0) > self.max_wait
-            or (deadline is not None and self.clock.monotonic() + state.upcoming_sleep >= deadline)
-        )
-
-
-def _error(state: tenacity.RetryCallState) -> StackLLMError:
-    error = state.outcome.exception() if state.outcome else None
-    assert isinstance(error, StackLLMError)
-    return error
-
-
-def _note_wait(state: tenacity.RetryCallState, request: Request) -> None:
-    category = _error(state).category
-    request.observer.note(
-        "retry", attempt=state.attempt_number, wait=state.upcoming_sleep, category=category
-    )
+    def _wait_for(self, seconds: float, error: StackLLMError) -> None:
+        until = self._policy.clock.monotonic() + seconds
+        deadline, bound = self._request.deadline, self._request.max_wait
+        if deadline is not None and until >= deadline:
+            return
+        if bound is not None and (seconds > bound or bound == 0):
+            error.retry_after, error.skipped_wait = seconds, SkippedWait(self._attempt, until)
+        else:
+            self._wait = seconds

@@ -32,7 +32,7 @@ class Timeout:
                 return await call_next(request)
         except TimeoutError as timeout:
             if not scope.expired():
-                raise  # some layer's or sink's own
+                raise  # raised by an inner layer or by the sink
             error = DeadlineExceededError(f"the call took longer than its {self.seconds:g} s")
             keep_progress(error, *progress_of(timeout.__context__ or timeout))
             raise error from None

@@ -18,8 +18,9 @@ from stackllm import (
     Tool,
     UnavailableError,
 )
-from stackllm.middleware import Budget, Cache, MemoryStore, RateLimit, default_layers
+from stackllm.middleware import Budget, Cache, MemoryStore, RateLimit, Timeout, default_layers
 from stackllm.testing import FakeClock, Simulator, answer, call, fail, forever, refuse, say, think
+from tests.calls import forever_pending, text_of
 from tests.middleware.stores.support import Gate, claude, client_with, tenant
 
 pytest_plugins = ["tests.middleware.stores.fixtures"]
@@ -304,3 +305,70 @@ async def test_a_memory_cache_pickles_empty_and_a_shared_one_stays_shared(unopen
 async def test_a_request_that_cant_be_encoded_fails_as_it_would_with_no_cache():
     with pytest.raises(StackLLMError, match="max_tokens"):
         await Client(claude(Simulator(), config={}), layers=[Cache()]).complete("Hi")
+
+
+async def test_a_leaders_stalled_sink_stalls_no_follower():
+    simulator, stalled, interrupted = Simulator("One two three."), asyncio.Event(), []
+    client = client_with(simulator, Cache())
+
+    async def dead_socket(event):
+        stalled.set()
+        try:
+            await forever_pending()
+        finally:
+            interrupted.append(event.text)
+
+    leader = asyncio.create_task(client.complete("Hi", on_event=dead_socket))
+    await stalled.wait()
+    assert (await client.complete("Hi")).text == "One two three."
+    leader.cancel()
+    await asyncio.wait([leader])
+    assert (simulator.call_count, len(interrupted), leader.cancelled()) == (1, 1, True)
+
+
+@pytest.mark.parametrize("cut", [False, True])
+async def test_a_slow_sink_gets_every_event_before_the_call_ends(cut):
+    step, clock, events = say("One two three."), FakeClock(), []
+    client = client_with(Simulator(step.cut(after=2) if cut else step), Cache())
+
+    async def slow(event):
+        await clock.sleep(1)
+        events.append(event)
+
+    await asyncio.gather(client.complete("Hi", on_event=slow), return_exceptions=True)
+    assert text_of(events).strip() == ("One two" if cut else "One two three.")
+
+
+async def test_an_exception_from_the_leaders_sink_ends_its_call():
+    events = []
+
+    def broken(event):
+        events.append(event)
+        raise ConnectionResetError
+
+    with pytest.raises(ConnectionResetError):
+        await client_with(Simulator("One two three."), Cache()).complete("Hi", on_event=broken)
+    assert len(events) == 1
+
+
+async def test_a_reply_with_a_botched_call_is_never_kept():
+    async def botch(request, call_next):
+        return (await call_next(request)).replace(problem="That call isn't valid.")
+
+    client = Client(claude(Simulator("One.", "Two.")), layers=[Cache(), botch])
+    assert [(await client.complete("Hi")).text for _ in range(2)] == ["One.", "Two."]
+
+
+@pytest.mark.parametrize("operation", ["get", "put"])
+async def test_a_hung_store_doesnt_take_a_call_past_its_deadline(operation):
+    clock = FakeClock()
+
+    async def nearly_out_of_time(request, call_next):
+        clock.advance(599.98)
+        return await call_next(request)
+
+    hung = type("Hung", (MemoryStore,), {operation: lambda *_: forever_pending()})()
+    layers = [Timeout(600, clock), nearly_out_of_time, Cache(store=hung, clock=clock)]
+    assert (
+        await Client(claude(Simulator("Hello.")), layers=layers).complete("Hi")
+    ).text == "Hello."

@@ -2,9 +2,9 @@ import asyncio
 
 import pytest
 
-from stackllm import CircuitOpenError, OpenAI, StackLLMError
+from stackllm import CircuitOpenError, IncompleteStreamError, OpenAI, StackLLMError
 from stackllm.middleware import CircuitBreaker, Fallback, RateLimit
-from stackllm.testing import FakeClock, Simulator, fail, forever, stall
+from stackllm.testing import FakeClock, Simulator, fail, forever, say, stall
 from tests.calls import client_for, no_retries
 
 
@@ -85,3 +85,49 @@ async def test_a_timeout_spent_waiting_counts_only_if_an_outage_caused_it(first,
     assert (await outcomes(client, 2))[-1] == "backup"
     direct = client_for(Simulator("ok"), breaker)
     assert await outcomes(direct, 1) == ["circuit_open" if trips else "ok"]
+
+
+async def test_a_streamed_probe_closes_the_circuit_at_its_first_event():
+    clock, _, client = breaker_over(fail(500), "Probe.", forever("ok"), failures=1)
+    await outcomes(client, 1)
+    clock.advance(30)
+    meanwhile = []
+
+    async def sink(event):
+        meanwhile.extend(await outcomes(client, 1))
+
+    await client.complete("Hi", on_event=sink)
+    assert meanwhile == ["ok"]
+
+
+async def test_a_probe_that_breaks_off_reopens_the_circuit_at_once():
+    clock, _, client = breaker_over(fail(500), fail(500), say("One two.").cut())
+    await outcomes(client, 2)
+    clock.advance(30)
+    with pytest.raises(IncompleteStreamError):
+        await client.complete("Hi", on_event=id)
+    assert await outcomes(client, 1) == ["circuit_open"]
+
+
+async def test_a_silent_probe_blocks_others_for_one_cooldown_only():
+    clock, model, client = breaker_over(fail(500), stall(), forever("ok"), failures=1)
+    await outcomes(client, 1)
+    clock.advance(30)
+    probe = asyncio.create_task(client.complete("Hi"))
+    while len(model.requests) < 2:
+        await asyncio.sleep(0)
+    clock.advance(30)
+    assert await outcomes(client, 2) == ["ok", "ok"]
+    probe.cancel()
+    await asyncio.wait([probe])
+    assert await outcomes(client, 1) == ["ok"]
+
+
+async def test_a_credential_in_a_calls_headers_has_its_own_circuit():
+    _, _, client = breaker_over(fail(500), forever("ok"), failures=1)
+    results = []
+    for key in ("sk-first", "sk-first", "sk-second"):
+        call = client.complete("Hi", headers={"x-api-key": key})
+        results += await asyncio.gather(call, return_exceptions=True)
+    assert (type(results[1]), results[2].text) == (CircuitOpenError, "ok")
+    assert await outcomes(client, 1) == ["ok"]

@@ -11,10 +11,20 @@ from stackllm import (
     Gemini,
     IncompleteStreamError,
     OpenAI,
+    RateLimitError,
     UnavailableError,
 )
-from stackllm.middleware import Cache, Fallback, Reask, ToolLoop
-from stackllm.testing import Simulator, answer, call, fail, forever, say, stall, think
+from stackllm.middleware import (
+    Cache,
+    CircuitBreaker,
+    Fallback,
+    RateLimit,
+    Reask,
+    Retry,
+    Timeout,
+    ToolLoop,
+)
+from stackllm.testing import FakeClock, Simulator, answer, call, fail, forever, say, stall, think
 from tests.calls import ask, client_for, each_mode, no_retries, schema_of
 
 DOWN = forever(fail(529, "first outage"))
@@ -136,7 +146,7 @@ async def test_retry_reask_and_fallback_together_stay_within_what_explain_says()
 
 def test_it_needs_providers():
     with pytest.raises(TypeError, match="one or more providers"):
-        Fallback("gpt-5")
+        Fallback()
 
 
 async def test_calls_that_share_a_healthy_stream_dont_time_out_waiting_for_it():
@@ -150,3 +160,88 @@ async def test_calls_that_share_a_healthy_stream_dont_time_out_waiting_for_it():
 async def test_a_discarded_turn_doesnt_stop_it_from_moving_on(streamed):
     client = client_for(Simulator("no", DOWN), Reask(), Fallback(backup(answer({"a": 1}))[1]))
     assert (await ask(client, streamed, response_schema=schema_of(a="integer"))).parsed == {"a": 1}
+
+
+def waiting_client(primary, *layers, **retry):
+    clock = FakeClock()
+    timed = (Retry(clock=clock, **retry), RateLimit(clock=clock))
+    return clock, client_for(primary, *timed, *layers)
+
+
+@pytest.mark.parametrize("max_wait", [-1, "5", float("nan")])
+def test_a_senseless_max_wait_is_refused(max_wait):
+    with pytest.raises(ValueError, match="max_wait must be 0 or more"):
+        Fallback(backup()[1], max_wait=max_wait)
+
+
+@pytest.mark.parametrize(("seconds", "max_wait"), [(5, 5), (30, None)])
+async def test_a_wait_within_max_wait_is_waited_out(seconds, max_wait):
+    primary = Simulator(fail(429, retry_after=seconds), "Primary.")
+    clock, client = waiting_client(primary, Fallback(backup()[1], max_wait=max_wait))
+    assert (await client.complete("Hi")).text == "Primary."
+    assert clock.monotonic() == pytest.approx(seconds)
+
+
+@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize("backups_error", [500, 401])
+async def test_when_the_backups_fail_it_returns_for_the_rest_of_the_wait(status, backups_error):
+    primary = Simulator(fail(status, retry_after=30), "Primary.")
+    model = Simulator(forever(fail(backups_error).delayed(4)), clock=(clock := FakeClock()))
+    layers = (Retry(clock=clock), RateLimit(clock=clock), CircuitBreaker(1, 600, clock))
+    client = client_for(primary, *layers, Fallback(OpenAI("gpt", transport=model)))
+    assert (await client.complete("Hi")).text == "Primary."
+    assert model.requests
+    assert clock.monotonic() == pytest.approx(30)
+
+
+async def test_it_returns_to_a_hold_that_another_call_met():
+    primary = Simulator(fail(429, retry_after=30), "Primary.")
+    clock, client = waiting_client(primary, Fallback(backup("Backup.", DOWN)[1]))
+    assert [(await client.complete("Hi")).text for _ in range(2)] == ["Backup.", "Primary."]
+    assert clock.monotonic() == pytest.approx(30)
+
+
+async def test_it_returns_to_the_soonest_first():
+    _, openai = backup(fail(429, retry_after=10), "Backup.")
+    clock, client = waiting_client(Simulator(fail(429, retry_after=30)), Fallback(openai))
+    assert ((await client.complete("Hi")).text, clock.monotonic()) == ("Backup.", pytest.approx(10))
+
+
+@pytest.mark.parametrize(
+    ("seconds", "attempts", "requests"), [(30, 3, 3), (30, 1, 1), (61, 3, 1)], ids=str
+)
+async def test_returning_stays_within_retrys_bounds(seconds, attempts, requests):
+    primary = Simulator(forever(fail(503, retry_after=seconds)))
+    _, client = waiting_client(primary, Fallback(backup(DOWN)[1]), max_attempts=attempts)
+    with pytest.raises(AllProvidersFailedError) as caught:
+        await client.complete("Hi")
+    assert (len(primary.requests), len(caught.value.errors)) == (requests, 2)
+
+
+async def test_it_doesnt_return_to_a_wait_that_would_pass_the_deadline():
+    clock, primary = FakeClock(), Simulator(fail(503, retry_after=30))
+    layers = (Timeout(20, clock), Retry(clock=clock), Fallback(backup(DOWN)[1]))
+    with pytest.raises(AllProvidersFailedError):
+        await client_for(primary, *layers).complete("Hi")
+    assert clock.monotonic() == 0
+
+
+async def test_a_wait_is_skipped_only_for_errors_that_it_moves_on_from():
+    second, openai = backup()
+    only_outages = Fallback(openai, when=lambda error: not isinstance(error, RateLimitError))
+    clock, client = waiting_client(Simulator(fail(429, retry_after=30), "Primary."), only_outages)
+    assert (await client.complete("Hi")).text == "Primary."
+    assert (second.requests, clock.monotonic()) == ([], pytest.approx(30))
+
+
+async def test_a_backups_final_error_stands_if_the_primary_never_recovers():
+    primary = Simulator(forever(fail(503, "first outage", retry_after=30)))
+    _, client = waiting_client(primary, Fallback(backup(fail(401, "stale key"))[1]))
+    with pytest.raises(AuthenticationError, match=r"(?s)stale key.*first outage"):
+        await client.complete("Hi")
+    assert len(primary.requests) == 3
+
+
+def test_a_backup_may_be_a_model_string():
+    (provider,) = Fallback("openai:gpt-5").providers
+    assert (type(provider), provider.model) == (OpenAI, "gpt-5")

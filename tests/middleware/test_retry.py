@@ -1,10 +1,23 @@
 import asyncio
 import collections
+import contextlib
+import gc
+import weakref
 
+import httpx
 import pytest
 
-from stackllm import BillingError, IncompleteStreamError, ProviderError, RateLimitError
-from stackllm.middleware import RateLimit, Retry, Timeout
+from stackllm import (
+    BillingError,
+    IncompleteStreamError,
+    OpenAI,
+    ProviderError,
+    RateLimitError,
+    Tokens,
+    UnavailableError,
+    keep_progress,
+)
+from stackllm.middleware import Fallback, RateLimit, Retry, Timeout
 from stackllm.middleware import default_layers as defaults
 from stackllm.testing import FakeClock, Simulator, disconnect, fail, forever, say, stall
 from tests.calls import ask, client_for, each_mode, each_vendor, text_of
@@ -103,3 +116,71 @@ async def test_concurrent_calls_keep_their_own_attempts():
 def test_a_senseless_setting_is_refused():
     with pytest.raises(ValueError, match="Retry's max_attempts must be above 0"):
         Retry(max_attempts=0)
+
+
+@pytest.mark.parametrize("wait", ["0", "Wed, 21 Oct 2015 07:28:00 GMT"])
+async def test_a_servers_wait_of_zero_leaves_backoff_on(wait):
+    server = httpx.MockTransport(lambda _: httpx.Response(503, headers={"retry-after": wait}))
+    clock, client = timed_client(server, backoff=lambda attempt: attempt + 1)
+    with pytest.raises(UnavailableError):
+        await client.complete("Hi")
+    assert clock.sleeps == [1, 2]
+
+
+async def test_a_backoff_past_the_requests_max_wait_raises_at_once():
+    async def hurry(request, call_next):
+        return await call_next(request.replace(max_wait=2))
+
+    model = Simulator(forever(fail(500, retry_after=None)))
+    clock, client = timed_client(model, hurry, max_attempts=9, backoff=lambda attempt: attempt + 1)
+    with pytest.raises(UnavailableError) as caught:
+        await client.complete("Hi")
+    assert clock.sleeps == [1, 2]
+    assert (caught.value.retry_after, caught.value.skipped_wait.attempt) == (3, 3)
+
+
+@pytest.mark.parametrize("last", ["Hello.", fail(500)], ids=["answered", "failed"])
+async def test_what_failed_attempts_used_is_in_the_total(last):
+    async def billed(request, call_next):
+        try:
+            return (await call_next(request)).replace(tokens=Tokens(10, 1))
+        except UnavailableError as error:
+            keep_progress(error, tokens=Tokens(10, 1))
+            raise
+
+    billed.place = "attempt"
+    call = client_for(Simulator(fail(500), fail(500), last), billed).complete("Hi")
+    (outcome,) = await asyncio.gather(call, return_exceptions=True)
+    assert outcome.total_tokens == Tokens(30, 3)
+
+
+@each_mode
+@pytest.mark.parametrize(
+    ("steps", "backups"),
+    [([fail(500), "Hello."], []), ([fail(500)] * 3, []), ([fail(500)] * 3, ["Hello."])],
+    ids=["retried", "failed", "fell back"],
+)
+async def test_a_failed_attempts_body_is_freed_without_the_garbage_collector(
+    streamed, steps, backups
+):
+    bodies = []
+
+    async def watch(request, call_next):
+        bodies.append(weakref.ref(request.wire))
+        return await call_next(request)
+
+    watch.place = "attempt"
+    fallbacks = [Fallback(OpenAI("gpt", transport=Simulator(step))) for step in backups]
+    client = client_for(Simulator(*steps), watch, *fallbacks)
+    gc.disable()
+    try:
+        with contextlib.suppress(UnavailableError):
+            await client.complete("Hi", on_event=id if streamed else None)
+        assert [body() for body in bodies] == [None] * len(steps + backups)
+    finally:
+        gc.enable()
+
+
+async def test_the_simulators_failures_are_retried_with_no_wait():
+    clock, client = timed_client(Simulator(fail(503), fail(429, "Try again in 20s."), "Hello."))
+    assert ((await client.complete("Hi")).text, clock.monotonic()) == ("Hello.", 0)

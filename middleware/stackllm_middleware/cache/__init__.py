@@ -3,18 +3,18 @@ import math
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
-from stackllm import Clock, Handler, Request, Response, StoreUnavailableError, replay
+from stackllm import Clock, Handler, Request, Response, keep_progress, replay
 
 from .._shared.per_process import PerProcess
 from .._shared.settings import require_positive
 from .._shared.tenant import Key, check_key, tenant_of
 from ..stores import MemoryStore, Store, open_store
-from ..stores._outage import Outages
 from ._entry import dump_entry, load_entry
-from ._single_flight import Flight
+from ._forgiving_store import ForgivingStore
+from ._single_flight import BufferedSink, Flight
 
 _MAX_LEADERS = 3
-"""After so many leaders have brought nothing, the rest go together rather than one by one."""
+"""After this many single-flight leaders fail, the waiting calls are all sent at once."""
 
 # An identical call made from inside the leader's own sink would otherwise wait on itself.
 _leading: ContextVar[tuple[str, ...]] = ContextVar("leading", default=())
@@ -40,16 +40,21 @@ class Cache:
         require_positive(self, optional=["ttl"])
         check_key(self, self.key)
         self.store = None if self.store is None else open_store(self.store)
-        self._store = MemoryStore() if self.store is None else self.store
-        self._outages = Outages("the cache misses until it is back")
-        self._flights: PerProcess[dict[str, Flight]] = PerProcess(dict)
+        store = MemoryStore() if self.store is None else self.store
+        self._store = ForgivingStore(store, self.clock)
+        self._flights: PerProcess[dict[tuple[str, float | None], Flight]] = PerProcess(dict)
 
     async def __call__(self, request: Request, call_next: Handler) -> Response:
         if (tenant := tenant_of(request, self.key)) is None:
             return await call_next(request)
         name = f"cache:{tenant}:{request.provider.fingerprint(request)}"
-        response, hit = await self._share(name, request, call_next)
-        if hit:  # after the flight is over, so that this caller's sink holds nobody up
+        flight = Flight()
+        if request.on_event is None:
+            response, hit = await self._share(name, flight, request, call_next)
+        else:
+            sink = BufferedSink(request.on_event, flight)
+            response, hit = await self._streamed(name, flight, sink, request, call_next)
+        if hit:  # after the flight is over, so that this caller's sink stalls nobody
             request.observer.note("cache_hit")
             await replay(response, request.on_event)
         return response
@@ -57,41 +62,67 @@ class Cache:
     async def aclose(self) -> None:
         await self._store.aclose()
 
-    async def _share(
-        self, name: str, request: Request, call_next: Handler
+    async def _streamed(
+        self, name: str, flight: Flight, sink: BufferedSink, request: Request, call_next: Handler
     ) -> tuple[Response, bool]:
-        flights, own, fruitless = self._flights.get(), Flight(), 0
-        while fruitless < _MAX_LEADERS and name not in _leading.get():
-            if (flight := flights.setdefault(name, own)) is own:
+        try:
+            response, hit = await self._share(
+                name, flight, request, lambda request: call_next(request.replace(on_event=sink))
+            )
+        except Exception:
+            await sink.drain()  # the events that came before the error
+            raise
+        except asyncio.CancelledError:
+            await sink.abort()
+            raise
+        try:
+            await sink.drain()
+        except BaseException as error:
+            keep_progress(error, tokens=response.total_tokens)
+            raise
+        return response, hit
+
+    async def _share(
+        self, name: str, own: Flight, request: Request, call_next: Handler
+    ) -> tuple[Response, bool]:
+        """Follow the identical call that is in flight, or else lead. Also says if it was a hit."""
+        # A leader may sit out a wait that a call with a shorter max_wait has to skip.
+        flights, key, failed_leaders = self._flights.get(), (name, request.max_wait), 0
+        while failed_leaders < _MAX_LEADERS and name not in _leading.get():
+            if (flight := flights.setdefault(key, own)) is own:
                 break
             await flight.follow(request)
             if hit := self._usable(flight.entry, request):
                 return hit, True
-            fruitless += not flight.abandoned
+            failed_leaders += not flight.abandoned
         token = _leading.set((*_leading.get(), name))
         try:
             return await self._fetch(name, own, request, call_next)
         except asyncio.CancelledError:
-            own.abandoned = True
+            own.abandoned = own.entry is None
             raise
         finally:
-            if flights.get(name) is own:
-                del flights[name]
+            if flights.get(key) is own:
+                del flights[key]
             own.end()
             _leading.reset(token)
 
     async def _fetch(
         self, name: str, flight: Flight, request: Request, call_next: Handler
     ) -> tuple[Response, bool]:
-        stored = await self._get(name, request)
+        stored = await self._store.get(name, request)
         if hit := self._usable(stored, request):
             flight.entry = stored
             return hit, True
-        response = await call_next(flight.leading(request))
+        if request.reservations:
+            # Or a limit further in could release the leader's slot to one of its own followers.
+            request = request.replace(reservations=())
+        response = await call_next(request)
         if _is_whole(response) and request.accepts(response):
             flight.entry = dump_entry(response, self.clock.time())
             if flight.entry:
-                await self._put(name, flight.entry, request)
+                flight.end()  # the followers needn't wait for the store
+                await self._store.put(name, flight.entry, self.ttl or math.inf, request)
         return response, False
 
     def _usable(self, entry: bytes | None, request: Request) -> Response | None:
@@ -99,25 +130,10 @@ class Cache:
         hit = load_entry(entry, self.clock.time() - (self.ttl or math.inf)) if entry else None
         return hit if hit and _is_whole(hit) and request.accepts(hit) else None
 
-    async def _get(self, name: str, request: Request) -> bytes | None:
-        try:
-            return await self._store.get(name, self.clock.time())
-        except StoreUnavailableError as error:
-            self._outages.report(error, request.observer)
-            return None
-
-    async def _put(self, name: str, entry: bytes, request: Request) -> None:
-        now = self.clock.time()
-        try:
-            await self._store.put(name, entry, now + (self.ttl or math.inf), now)
-            self._outages.ongoing = False
-        except StoreUnavailableError as error:
-            self._outages.report(error, request.observer)
-
 
 def _is_whole(response: Response) -> bool:
     return (
         response.finish_reason in ("stop", "tool_calls")
-        and not response.paused
+        and not (response.paused or response.problem)
         and not any(call.problem or call.arguments is None for call in response.tool_calls)
     )
