@@ -1,6 +1,7 @@
 """stackllm's built-in layers. Import them from `stackllm.middleware`."""
 
 from ._accounting.prices import Price
+from .balance import Balance
 from .budget import Budget
 from .cache import Cache
 from .call_span import CallSpan
@@ -21,6 +22,7 @@ from .validate import Validate
 from .wire_mapping import WireMapping
 
 __all__ = [
+    "Balance",
     "Budget",
     "Cache",
     "CallSpan",
