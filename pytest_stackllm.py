@@ -46,7 +46,7 @@ def simulator(request: pytest.FixtureRequest) -> Iterator[Simulator]:
 
     made = Simulator()
     yield made
-    if request.node.stash.get(_PASSED, False):  # a second report would only bury the first
+    if request.node.stash.get(_PASSED, False):  # a failed test has its own report already
         if made.script_error:
             pytest.fail(f"the test passed, but swallowed this: {made.script_error}", False)
         if made.remaining:

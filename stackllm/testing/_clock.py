@@ -74,7 +74,7 @@ class FakeClock(Clock):
     def _tick(self, loop: asyncio.AbstractEventLoop, busy_turns: int) -> None:
         with self._lock:
             sleepers = self._sleepers[loop]
-            # asyncio has no public word for "idle". Another kind of loop always counts as busy.
+            # asyncio has no public way to ask if a loop is idle. Other loops always count as busy.
             may_jump = not getattr(loop, "_ready", True) or busy_turns >= _MAX_BUSY_TURNS
             while sleepers and (may_jump or sleepers[0][0] <= self._now or sleepers[0][2].done()):
                 due, _, alarm = heapq.heappop(sleepers)

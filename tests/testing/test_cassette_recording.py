@@ -5,13 +5,15 @@ import contextlib
 import itertools
 import json
 
+import botocore.session
 import httpx
 import pytest
+from botocore import eventstream
 
-from stackllm import AuthenticationError, Client, Gemini, OpenAI, ProviderError
+from stackllm import AuthenticationError, Bedrock, Client, Converse, Gemini, OpenAI, ProviderError
 from stackllm.testing import Cassette, Simulator, disconnect, fail, forever
 from tests.providers import wires as w
-from tests.testing.vendors import client_for
+from tests.testing.vendors import ask, client_for
 
 
 @pytest.fixture
@@ -89,7 +91,6 @@ async def test_nothing_that_auth_adds_is_stored_and_the_recording_replays(path):
 
 
 async def test_a_secret_in_a_binary_stream_is_removed_and_its_frames_stay_valid(path):
-    eventstream = pytest.importorskip("botocore.eventstream")
     cassette = Cassette(path, mode="record", transport=Simulator(forever(f"Is {w.KEY} yours?")))
     body = {"messages": [{"role": "user", "content": [{"text": "Hi"}]}]}
     async with httpx.AsyncClient(transport=cassette, headers={"x-amz-security-token": w.KEY}) as c:
@@ -99,3 +100,18 @@ async def test_a_secret_in_a_binary_stream_is_removed_and_its_frames_stay_valid(
     frames.add_data(base64.b64decode(exchange["response"]["body"]["base64"]))
     deltas = [json.loads(frame.payload).get("delta", {}).get("text", "") for frame in frames]
     assert "".join(deltas) == "Is [redacted] yours?"
+
+
+async def test_a_signed_bedrock_stream_is_stored_unsigned_and_replays_with_any_key(path):
+    session = botocore.session.Session()
+    session.set_credentials("PLANTED-ID", "PLANTED-secret", "PLANTED-token")
+    recorder = Cassette(path, mode="record", transport=(simulator := Simulator("Hello.")))
+    for cassette, options in (
+        (recorder, {"host": Bedrock(region="us-east-1", session=session)}),
+        (None, {"host": Bedrock(region="eu-west-1"), "api_key": "placeholder"}),
+    ):
+        provider = Converse("amazon.nova-pro-v1:0", transport=cassette or Cassette(path), **options)
+        assert (await ask(Client(provider), streamed=True)).text == "Hello."
+    signature = simulator.requests[0].headers["authorization"].partition("Signature=")[2]
+    assert signature not in path.read_text()
+    assert "PLANTED" not in path.read_text()

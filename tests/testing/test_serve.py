@@ -37,7 +37,7 @@ async def test_a_tool_loop_runs_over_a_socket_with_no_wait(vendor, streamed):
         async with client_for(vendor, None, layers, base_url=url) as client:
             await client.ready()
             assert (await ask(client, streamed)).text == "It is 18."
-    assert clock.monotonic() == 0
+    assert clock.monotonic() == 0.001  # the shortest wait that a header can ask for
 
 
 @pytest.mark.parametrize(

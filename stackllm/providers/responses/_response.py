@@ -141,7 +141,7 @@ def _reasoning(item: Json) -> ThinkingBlock:
 def _is_search(item: Json) -> bool:
     """Whether an item is a billed web search. Opening a page that it found is not one."""
     is_web_call = item["type"] == "web_search_call"
-    return is_web_call and (item.get("action") or {}).get("type", "search") == "search"
+    return bool(is_web_call and (item.get("action") or {}).get("type", "search") == "search")
 
 
 def _usage(usage: object, searches: int) -> tuple[Usage, Tokens]:

@@ -46,7 +46,7 @@ class Cassette(httpx.AsyncBaseTransport):
         self.path = Path(path).expanduser().absolute()
         self.recording = mode == "record" or (mode == "once" and not self.path.exists())
         self.mismatch: CassetteError | None = None
-        """The first one raised, in case the code under test swallowed it."""
+        """The first mismatch raised, in case the code under test swallowed it."""
         self.keep_errors = keep_errors
         self._transport = transport
         self._scrubber = Scrubber()

@@ -139,7 +139,7 @@ def save(path: Path, data: bytes | None) -> None:
             os.replace(draft, path)
         finally:
             draft.unlink(missing_ok=True)
-    except OSError as error:  # as it is, a provider would take it for a network fault, and retry
+    except OSError as error:  # a provider would take an OSError for a network fault, and retry
         raise CassetteError(f"can't write the cassette {path}: {error.strerror}") from error
 
 

@@ -37,7 +37,7 @@ def explain_mismatch(
 
 
 def _compared(sent: Sent) -> Json:
-    # Not the host and port: a local server's differ from run to run.
+    # Host and port are left out, because a local server's differ from run to run.
     url = urlsplit(sent.url)
     target = f"{sent.method} {url.path}{'?' if url.query else ''}{url.query}"
     return {"request": target, "headers": sent.headers, "body": sent.body.object or sent.body}
@@ -49,7 +49,7 @@ def _lines(sent: Sent) -> list[str]:
 
 
 def _shortened(line: str, diff: list[str]) -> str:
-    """A long line, from just before where it parts from its counterpart."""
+    """A long diff line, cut to start just before its first difference from the other side."""
     if len(line) <= _MAX_WIDTH:
         return line
     opposite = {"+": "-", "-": "+"}.get(line[0])

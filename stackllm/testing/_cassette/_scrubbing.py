@@ -40,7 +40,7 @@ class Scrubber:
         self._secrets |= {*_AWS_KEY_ID.findall(request.headers.get("authorization", ""))}
         self._secrets |= {request.url.username, request.url.password}
         self._secrets |= {*_parameters(str(request.url))}
-        # A signed link to an image, say. Here "code" is too often no secret to be taken for one.
+        # Signed URLs in the body, such as an image's. There, a "code" parameter is seldom secret.
         linked = _PARAMETER.findall(request.content.decode(errors="replace"))
         self._secrets |= {v for name, v in linked if name != "code" and _is_secret(name)}
 
@@ -70,7 +70,7 @@ class Scrubber:
 
 
 def as_sent(request: httpx.Request) -> Sent:
-    """Without the places that are meant for credentials, but with its body as it is."""
+    """The request without credentials in its URL and headers, but with its body unscrubbed."""
     url = request.url.copy_with(username=None, password=None)
     for name in request.extensions.get(SECRET_PARAMETERS, ()):
         url = url.copy_remove_param(name)  # a signature differs on every run, so it can't match

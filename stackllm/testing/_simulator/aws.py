@@ -1,13 +1,11 @@
 """What Bedrock's two APIs share: errors, and the framing of streams."""
 
-from collections.abc import Mapping
-from typing import ClassVar
-
-from ..._records.errors import BillingError, ContextOverflowError, ProviderError
+from ..._records.errors import BillingError, ContextOverflowError
 from ..._util.json import Json
 from .. import _event_stream
+from .anthropic import AnthropicService
 from .steps import Rejection
-from .vendor import Vendor, to_bytes
+from .vendor import to_bytes
 
 _EXCEPTIONS = {
     401: "UnrecognizedClientException",
@@ -24,10 +22,12 @@ _NO_PAYMENT = (
 )
 
 
-class BedrockRuntime(Vendor):
-    request_id_header: ClassVar[str | None] = "x-amzn-requestid"
+class BedrockRuntime(AnthropicService):
+    """Both APIs are simulated by translating to and from the Messages format."""
+
+    request_id_header = "x-amzn-requestid"
     stream_type = _event_stream.CONTENT_TYPE
-    named_failures: ClassVar[Mapping[type[ProviderError], tuple[int, str, str | None]]] = {
+    named_failures = {  # noqa: RUF012
         BillingError: (403, _NO_PAYMENT, None),
         ContextOverflowError: (400, "Input is too long for requested model.", None),
     }

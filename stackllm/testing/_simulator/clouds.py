@@ -25,7 +25,7 @@ _DEPLOYMENT = re.compile(r"/openai/deployments/(.+)/chat/completions\Z")
 _CURRENT_VERSION = "2026-10-21"
 
 
-class BedrockInvokeService(BedrockRuntime, AnthropicService):
+class BedrockInvokeService(BedrockRuntime):
     """Claude through InvokeModel."""
 
     def route(self, request: httpx.Request) -> Route | None:

@@ -21,7 +21,7 @@ _FORMATS = {
     "ipv6": "2001:db8::1",
     "uuid": "00000000-0000-4000-8000-000000000000",
 }
-_GENEROUS_DEPTH = 4
+_FILLED_DEPTH = 4
 _MAX_DEPTH = 32
 
 
@@ -55,11 +55,11 @@ def _example(node: Any, root: Json, depth: int) -> Any:
         return _example(_resolve(node["$ref"], root), root, depth + 1)
     if "const" in node or node.get("enum"):
         return node["const"] if "const" in node else node["enum"][0]
-    # Past some depth, take the way out of a recursive schema: null, or no items.
-    sparing = depth > _GENEROUS_DEPTH
+    # Past some depth, end a recursive schema with null or an empty list.
+    minimal = depth > _FILLED_DEPTH
     if branches := node.get("anyOf") or node.get("oneOf") or node.get("allOf"):
         nullable = {"type": "null"} in branches
-        return None if sparing and nullable else _example(branches[0], root, depth + 1)
+        return None if minimal and nullable else _example(branches[0], root, depth + 1)
     kind = node.get("type", "object" if "properties" in node else "string")
     match str(kind[0] if isinstance(kind, list) else kind).lower():
         case "object":
@@ -68,7 +68,7 @@ def _example(node: Any, root: Json, depth: int) -> Any:
                 k: _example(properties.get(k), root, depth + 1) for k in node.get("required", ())
             }
         case "array":
-            count = max(node.get("minItems", 0), min(not sparing, node.get("maxItems", 1)))
+            count = max(node.get("minItems", 0), min(not minimal, node.get("maxItems", 1)))
             items = node.get("prefixItems") or [node.get("items")] * count
             return [_example(item, root, depth + 1) for item in items]
         case "string":

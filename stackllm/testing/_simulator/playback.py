@@ -21,15 +21,15 @@ class Head:
     headers: dict[str, str]
 
 
-Beat = Head | bytes | float | Literal["drop"]
+ReplyAction = Head | bytes | float | Literal["drop"]
 """What happens next: the reply starts, bytes arrive, seconds pass, or the connection is lost."""
 
 _JSON = {"content-type": "application/json"}
 _PHRASES = {status.value: status.phrase for status in HTTPStatus} | {529: "Overloaded"}
-_ENDINGS: dict[str, list[Beat]] = {"drop": ["drop"], "stall": [math.inf], "end": []}
+_ENDINGS: dict[str, list[ReplyAction]] = {"drop": ["drop"], "stall": [math.inf], "end": []}
 
 
-def play(vendor: Vendor, call: ReceivedCall, step: Step, number: int) -> list[Beat]:
+def play(vendor: Vendor, call: ReceivedCall, step: Step, number: int) -> list[ReplyAction]:
     headers = dict(step.headers)
     if vendor.request_id_header:
         headers.setdefault(vendor.request_id_header, f"req_{number:06}")
@@ -37,22 +37,22 @@ def play(vendor: Vendor, call: ReceivedCall, step: Step, number: int) -> list[Be
     if isinstance(fault, Rejection) and (step.fault_after is None or not call.stream):
         if fault == Rejection(404):
             fault = vendor.unknown_model(call.model)
-        beats = rejected(vendor, fault, step.retry_after, headers)
+        actions = rejected(vendor, fault, step.retry_after, headers)
     elif isinstance(fault, str) and step.fault_after is None:
-        beats = _ENDINGS[fault]
+        actions = _ENDINGS[fault]
     elif call.stream:
         chunks = _chunks(vendor, _turn(call, step, number))
         headers = {"content-type": vendor.stream_type, **headers}
-        beats = [Head(200, headers), *_streamed(vendor, step, chunks)]
+        actions = [Head(200, headers), *_streamed(vendor, step, chunks)]
     else:
-        beats = [
+        actions = [
             Head(200, _JSON | headers),
             *_buffered(step, vendor.body(_turn(call, step, number))),
         ]
-    return [step.delay, *beats] if step.delay else beats
+    return [step.delay, *actions] if step.delay else actions
 
 
-def answered(body: Json) -> list[Beat]:
+def answered(body: Json) -> list[ReplyAction]:
     return [Head(200, _JSON), to_bytes(body)]
 
 
@@ -61,7 +61,7 @@ def rejected(
     rejection: Rejection,
     wait: float | None = None,
     headers: dict[str, str] | None = None,
-) -> list[Beat]:
+) -> list[ReplyAction]:
     status, error = _error(vendor, rejection, wait)
     named, body = vendor.error_reply(error)
     waits = vendor.wait_headers(wait) if wait else {}
@@ -77,7 +77,7 @@ def _error(vendor: Vendor, rejection: Rejection, wait: float | None) -> tuple[in
     return status, vendor.error(status, rejection.message or message, rejection.code or code, wait)
 
 
-def _buffered(step: Step, body: Json) -> list[Beat]:
+def _buffered(step: Step, body: Json) -> list[ReplyAction]:
     data = to_bytes(body)
     if not isinstance(step.fault, str):
         return [data]
@@ -85,7 +85,7 @@ def _buffered(step: Step, body: Json) -> list[Beat]:
     return [data[: len(data) // 2], *(_ENDINGS[step.fault] or ["drop"])]
 
 
-def _streamed(vendor: Vendor, step: Step, chunks: list[bytes]) -> Iterator[Beat]:
+def _streamed(vendor: Vendor, step: Step, chunks: list[bytes]) -> Iterator[ReplyAction]:
     opening, *content, closing = chunks
     if opening:
         yield opening
@@ -115,7 +115,7 @@ def _turn(call: ReceivedCall, step: Step, number: int) -> Turn:
     given = [_wrapped(call, part) for part in step.parts]
     if step.stop == "length" and isinstance(last := given[-1], ToolUse | Value):
         given[-1] = replace(last, text=last.text[: len(last.text) // 2])
-    parts = [_settle(call, part) for part in given]
+    parts = [_as_part(call, part) for part in given]
     return Turn(call, number, parts, step.stop, _counts(call, parts, step.usage))
 
 
@@ -127,7 +127,7 @@ def _wrapped(call: ReceivedCall, part: Part | Value) -> Part | Value:
     return part
 
 
-def _settle(call: ReceivedCall, part: Part | Value) -> Part:
+def _as_part(call: ReceivedCall, part: Part | Value) -> Part:
     if not isinstance(part, Value):
         return part
     if isinstance(call.tool_choice, NamedTool):

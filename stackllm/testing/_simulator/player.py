@@ -1,4 +1,4 @@
-"""Acting out a reply's beats for a sync or an async caller."""
+"""Playing a reply's headers, bytes, waits and faults to a sync or an async caller."""
 
 import asyncio
 import math
@@ -10,59 +10,65 @@ import httpx
 from ..._util.clock import Clock
 from .._clock import FakeClock
 from .._httpx import library_of, respond
-from .playback import Beat, Head
+from .playback import Head, ReplyAction
 
 
 class Player:
-    """Iterating it gives the body. `start` or `astart` comes first, and waits for the head."""
+    """Iterating it gives the body. `start` or `astart` comes first, and waits for the headers."""
 
-    def __init__(self, request: httpx.Request, beats: Iterable[Beat], clock: Clock) -> None:
+    def __init__(
+        self, request: httpx.Request, actions: Iterable[ReplyAction], clock: Clock
+    ) -> None:
         self._request = request
         self._clock = clock
-        self._beats = self._with_faults_raised(beats)
+        self._actions = self._with_faults_raised(actions)
 
     def start(self) -> httpx.Response:
-        while isinstance(beat := next(self._beats), float | int):
-            self._wait(beat)
-        return self._response(beat)
+        while isinstance(action := next(self._actions), float | int):
+            self._wait(action)
+        return self._response(action)
 
     async def astart(self) -> httpx.Response:
-        while isinstance(beat := next(self._beats), float | int):
-            await self._clock.sleep(beat)
-        return self._response(beat)
+        while isinstance(action := next(self._actions), float | int):
+            await self._clock.sleep(action)
+        return self._response(action)
 
     def __iter__(self) -> Iterator[bytes]:
-        for beat in self._beats:
-            if isinstance(beat, bytes):
-                yield beat
-            elif not isinstance(beat, Head):
-                self._wait(beat)
+        for action in self._actions:
+            if isinstance(action, bytes):
+                yield action
+            elif not isinstance(action, Head):
+                self._wait(action)
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        for beat in self._beats:
-            if isinstance(beat, bytes):
+        for action in self._actions:
+            if isinstance(action, bytes):
                 await asyncio.sleep(0)  # as a socket would, so that concurrent calls interleave
-                yield beat
-            elif not isinstance(beat, Head):
-                await self._clock.sleep(beat)
+                yield action
+            elif not isinstance(action, Head):
+                await self._clock.sleep(action)
 
     def _response(self, head: Head | bytes) -> httpx.Response:
         assert isinstance(head, Head)
         return respond(self._request, head.status, head.headers, self)
 
-    def _with_faults_raised(self, beats: Iterable[Beat]) -> Iterator[Head | bytes | float]:
+    def _with_faults_raised(self, actions: Iterable[ReplyAction]) -> Iterator[Head | bytes | float]:
         library, request = library_of(self._request), self._request
-        patience = request.extensions.get("timeout", {}).get("read")
-        lost = library.ConnectError
-        for beat in beats:
-            if beat == "drop":
-                raise lost("the simulator dropped the connection", request=request)
-            if isinstance(beat, float | int) and patience is not None and beat > patience:
-                yield patience
+        read_timeout = request.extensions.get("timeout", {}).get("read")
+        drop_error = library.ConnectError
+        for action in actions:
+            if action == "drop":
+                raise drop_error("the simulator dropped the connection", request=request)
+            if (
+                isinstance(action, float | int)
+                and read_timeout is not None
+                and action > read_timeout
+            ):
+                yield read_timeout
                 raise library.ReadTimeout("the simulator stayed silent", request=request)
-            if isinstance(beat, Head):
-                lost = library.RemoteProtocolError
-            yield beat
+            if isinstance(action, Head):
+                drop_error = library.RemoteProtocolError
+            yield action
 
     def _wait(self, seconds: float) -> None:
         if isinstance(self._clock, FakeClock) and seconds < math.inf:

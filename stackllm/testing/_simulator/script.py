@@ -1,4 +1,4 @@
-"""A simulator's steps, and its place among them."""
+"""A simulator's steps, and which of them comes next."""
 
 import inspect
 from collections.abc import Awaitable, Callable
@@ -21,7 +21,7 @@ class Forever:
 
 
 def forever(*steps: StepLike) -> Forever:
-    """As the end of a script: go round these steps without end."""
+    """Repeat these steps in a cycle. It must be the last entry of a script."""
     if not steps:
         raise TypeError("forever needs a step to repeat: forever(say('Hi.'))")
     return Forever(tuple(_checked(step) for step in steps))

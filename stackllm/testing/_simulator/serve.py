@@ -53,7 +53,7 @@ async def _accept(
         lambda: _Connection(simulator, url), sock=listener, backlog=_BACKLOG
     )
     await stop.wait()
-    # A connection that was just accepted has no task yet by which the runner could close it.
+    # Let just-accepted connections start their tasks, so that the runner can cancel them.
     asyncio.get_running_loop().remove_reader(listener)
     for _ in range(3):
         await asyncio.sleep(0)
@@ -69,7 +69,7 @@ class _Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast("asyncio.Transport", transport)
-        # asyncio does this only for sockets that it made, and without it a reply waits 40 ms.
+        # asyncio sets TCP_NODELAY only on sockets that it made. Without it a reply waits 40 ms.
         transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._task = asyncio.create_task(self._converse())
 
@@ -78,7 +78,7 @@ class _Connection(asyncio.Protocol):
         self._arrived.set()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._task.cancel()  # which ends a stall
+        self._task.cancel()  # this also ends a scripted stall
 
     async def _converse(self) -> None:
         try:

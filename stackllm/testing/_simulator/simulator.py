@@ -14,7 +14,7 @@ from ..._util.clock import Clock
 from ...providers._http.connection import Connection
 from ...providers._http.exchange import RETRY_AFTER
 from .._httpx import is_from_sdk
-from .playback import Beat, answered, play, rejected
+from .playback import ReplyAction, answered, play, rejected
 from .player import Player
 from .received import ReceivedCall, input_tokens, prompted_schema
 from .routing import find_service
@@ -58,7 +58,7 @@ class Simulator(httpx.AsyncBaseTransport, httpx.BaseTransport):
         clock: Clock | None = None,
     ) -> None:
         self.requests: list[httpx.Request] = []
-        """Everything received, the refused and the probes included."""
+        """Every request received, including refused ones and those of `ready()`."""
         self.calls: list[ReceivedCall] = []
         """The calls that took a step."""
         self.script_error: Exception | None = None
@@ -107,29 +107,29 @@ class Simulator(httpx.AsyncBaseTransport, httpx.BaseTransport):
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         await request.aread()
-        beats = self._receive(request)
-        if isinstance(pending := beats, _Pending):
+        actions = self._receive(request)
+        if isinstance(pending := actions, _Pending):
             try:
                 step = self._take(pending)
-                beats = _play(pending, await step if inspect.isawaitable(step) else step)
+                actions = _play(pending, await step if inspect.isawaitable(step) else step)
             except Exception as error:
-                beats = self._report(pending, error)
-        assert isinstance(beats, list)
-        return await Player(request, beats, self._clock).astart()
+                actions = self._report(pending, error)
+        assert isinstance(actions, list)
+        return await Player(request, actions, self._clock).astart()
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
         request.read()
-        beats = self._receive(request)
-        if isinstance(pending := beats, _Pending):
+        actions = self._receive(request)
+        if isinstance(pending := actions, _Pending):
             try:
-                beats = _play(pending, self._take(pending))
+                actions = _play(pending, self._take(pending))
             except Exception as error:
-                beats = self._report(pending, error)
-        assert isinstance(beats, list)
-        return Player(request, beats, self._clock).start()
+                actions = self._report(pending, error)
+        assert isinstance(actions, list)
+        return Player(request, actions, self._clock).start()
 
     def __getstate__(self) -> dict[str, Any]:
-        # A copy goes on from the same step. The requests stay behind: they hold keys.
+        # A copy continues from the same step. The requests aren't pickled, because they hold keys.
         return {**self.__dict__, "requests": [], "calls": [], "script_error": None, "_lock": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -138,7 +138,7 @@ class Simulator(httpx.AsyncBaseTransport, httpx.BaseTransport):
     def __repr__(self) -> str:
         return f"<Simulator: {self.call_count} call(s) answered, {self.remaining} step(s) left>"
 
-    def _receive(self, request: httpx.Request) -> _Pending | list[Beat]:
+    def _receive(self, request: httpx.Request) -> _Pending | list[ReplyAction]:
         with self._lock:
             self._keep(self.requests, request)
         vendor, route = find_service(request)
@@ -161,9 +161,9 @@ class Simulator(httpx.AsyncBaseTransport, httpx.BaseTransport):
             self._keep(self.calls, pending.call)
         return step(pending.call) if callable(step) else step
 
-    def _report(self, pending: _Pending, error: Exception) -> list[Beat]:
-        """Raise the error of a script, or of a function in it, if the caller can take that."""
-        if isinstance(error, httpx.TransportError):  # a function's way to pick its network fault
+    def _report(self, pending: _Pending, error: Exception) -> list[ReplyAction]:
+        """Raise a script's or a step function's error. A remote caller gets a 400 instead."""
+        if isinstance(error, httpx.TransportError):  # a step function chose this fault
             raise error
         self.script_error = self.script_error or error
         if not _is_remote(pending.request):
@@ -178,7 +178,7 @@ class Simulator(httpx.AsyncBaseTransport, httpx.BaseTransport):
             call = vendor.read(route, body)
         except RefusedError:
             raise
-        except Exception as error:  # the readers index the body freely
+        except Exception as error:  # a malformed body raises lookup and type errors
             why = f"{error}: Field required" if isinstance(error, KeyError) else error
             reject(f"The request body is not valid: {why}")
         if not call.messages:
@@ -188,12 +188,12 @@ class Simulator(httpx.AsyncBaseTransport, httpx.BaseTransport):
             return replace(call, schema=schema, output_strategy="prompt")
         return call
 
-    def _catalogue(self, vendor: Vendor, route: Route, request: httpx.Request) -> list[Beat]:
+    def _catalogue(self, vendor: Vendor, route: Route, request: httpx.Request) -> list[ReplyAction]:
         if route.model is not None:
             self._require_model(vendor, route.model)
             return answered(vendor.model(route.model))
         if self._models is None and request.headers.get("user-agent") == "stackllm":
-            # No list can hold every name. ready() also takes one entry as its model's.
+            # Any model is known, which no list can say. ready() accepts a single entry instead.
             return answered(vendor.model(_ANY_MODEL))
         names = [_ANY_MODEL] if self._models is None else self._models
         return answered(vendor.listing([vendor.model(name) for name in names]))
@@ -207,7 +207,7 @@ class Simulator(httpx.AsyncBaseTransport, httpx.BaseTransport):
         del history[: -(_KEPT + len(self._script.once))]
 
 
-def _play(pending: _Pending, given: object) -> list[Beat]:
+def _play(pending: _Pending, given: object) -> list[ReplyAction]:
     step = as_step(given)
     if step.fault is not None and step.retry_after is not None:
         pending.request.extensions[RETRY_AFTER] = step.retry_after
@@ -219,5 +219,5 @@ def _play(pending: _Pending, given: object) -> list[Beat]:
 
 
 def _is_remote(request: httpx.Request) -> bool:
-    """Whether only HTTP reaches the caller. An SDK takes any exception for a fault to retry."""
+    """Whether errors must be HTTP replies: on a socket, or for an SDK, which retries exceptions."""
     return SERVED in request.extensions or is_from_sdk(request)

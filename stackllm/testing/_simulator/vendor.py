@@ -24,7 +24,7 @@ from .steps import Part, Rejection, Stop, ToolUse
 
 Action = Literal["generate", "count", "models"]
 Events = Iterator[Json | str | None]
-"""A stream's payloads, with None after its opening and after each piece: where it may break."""
+"""A stream's payloads. None marks where a fault may come: after the opening, and each piece."""
 
 _WORD = re.compile(r"\s*\S+|\s+")
 _FRAGMENT = re.compile(r".{1,8}", re.DOTALL)
@@ -42,7 +42,7 @@ class RefusedError(Exception):
 class Route:
     action: Action
     model: str | None = None
-    """Where the path names it."""
+    """The model, if the path names it."""
     stream: bool = False
 
 
@@ -77,7 +77,7 @@ class Vendor(ABC):
     request_id_header: ClassVar[str | None] = None
     stream_type: ClassVar[str] = "text/event-stream; charset=utf-8"
     named_failures: ClassVar[Mapping[type[ProviderError], tuple[int, str, str | None]]]
-    """The status, message and code of the failures that a status alone doesn't tell."""
+    """The status, message and code of the failures that a status alone doesn't identify."""
 
     @abstractmethod
     def route(self, request: httpx.Request) -> Route | None:
@@ -158,6 +158,6 @@ def pieces(part: Part) -> list[str]:
 
 
 def seal(*signed: object) -> str:
-    """A signature that can be checked later with nothing remembered: 32 characters of base64."""
+    """A signature that can be verified later without stored state: 32 characters of base64."""
     digest = hashlib.sha256(json.dumps(signed, sort_keys=True).encode()).hexdigest()
     return base64.b64encode(digest[:24].encode()).decode()

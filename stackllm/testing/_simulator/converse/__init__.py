@@ -10,7 +10,6 @@ from dataclasses import replace
 import httpx
 
 from ...._util.json import Json
-from ..anthropic import AnthropicService
 from ..aws import BedrockRuntime, event
 from ..received import ReceivedCall
 from ..vendor import Events, RefusedError, Route, Turn, reject, require_unpaused
@@ -20,7 +19,7 @@ from ._reading import as_messages, is_claude
 _METHOD = re.compile(r"/model/(.+)/(converse|converse-stream|count-tokens)\Z")
 
 
-class ConverseService(BedrockRuntime, AnthropicService):
+class ConverseService(BedrockRuntime):
     def route(self, request: httpx.Request) -> Route | None:
         if request.method != "POST" or not (found := _METHOD.search(request.url.path)):
             return None

@@ -31,7 +31,7 @@ def parts_of(content: str | list[Json]) -> list[Json]:
 
 def as_chat(body: Json) -> Json:
     """The request's settings, without its messages, as Chat Completions spells them."""
-    chat = {name: body[name] for name in ("model", "stream", "temperature") if name in body}
+    chat: Json = {name: body[name] for name in ("model", "stream", "temperature") if name in body}
     chat |= {"messages": [], "max_completion_tokens": body.get("max_output_tokens")}
     if tools := body.get("tools"):
         chat["tools"] = [_nested(tool) for tool in tools]

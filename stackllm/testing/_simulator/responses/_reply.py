@@ -51,7 +51,7 @@ def events(turn: Turn) -> Events:
 
 def _events(turn: Turn) -> Events:
     whole = body(turn)
-    begun = {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
+    begun: Json = {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
     yield {"type": "created", "response": whole | begun}
     yield None
     for index, (item, part) in enumerate(zip(whole["output"], turn.parts, strict=True)):
@@ -76,7 +76,7 @@ def _item_events(item: Json, part: Part, where: Json) -> Events:
         kind = "reasoning_summary_text" if is_thought else wire["type"]
         field = "refusal" if kind == "refusal" else "text"
         yield {"type": f"{holder}.added", **at, "part": wire | {field: ""}}
-        at_text = at | ({"logprobs": []} if kind == "output_text" else {})
+        at_text: Json = at | ({"logprobs": []} if kind == "output_text" else {})
         yield from _deltas(kind, part, at_text)
         yield {"type": f"{kind}.done", **at_text, field: part.text}
         yield {"type": f"{holder}.done", **at, "part": wire}
