@@ -18,7 +18,7 @@ from .background_loop import Job, new_queue
 
 _T = TypeVar("_T")
 _In = TypeVar("_In")
-_Ask = Callable[[Any], Awaitable[Any]]
+_Ask = Callable[..., Awaitable[Any]]
 _NEXT_INPUT, _NO_MORE = object(), object()
 
 
@@ -39,7 +39,8 @@ class _Question:
             self.reply(None, error)
 
     def reply(self, result: object, error: Exception | None = None) -> None:
-        self.answer.get_loop().call_soon_threadsafe(self._settle, result, error)
+        if not self.answer.cancelled():
+            self.answer.get_loop().call_soon_threadsafe(self._settle, result, error)
 
     def _settle(self, result: object, error: Exception | None) -> None:
         if not self.answer.cancelled():
@@ -62,9 +63,12 @@ class _Dialogue(Generic[_T]):
     def close(self) -> None:
         self.job.cancel()
 
-    async def _ask(self, value: Any) -> Any:
-        self._questions.put(question := _Question(value))
-        result, error = await question.answer
+    async def _ask(self, value: Any, wait: bool = True) -> Any:
+        question = _Question(value)
+        if not wait:
+            question.answer.cancel()
+        self._questions.put(question)
+        result, error = await question.answer if wait else (None, None)
         if error is not None:
             raise error
         return result
@@ -95,13 +99,19 @@ def iterate(
     """Yield what `work(inputs)` yields on the background loop. `inputs` is read in this thread."""
 
     async def run(ask: _Ask) -> None:
+        exhausted = False
+
         async def source() -> AsyncIterator[_In]:
+            nonlocal exhausted
             while (item := await ask(_NEXT_INPUT)) is not _NO_MORE:
                 yield item
+            exhausted = True
 
         async with aclosing(work(source())) as outputs:
             async for output in outputs:
-                await ask(output)
+                # Waiting costs two thread switches. While inputs remain it isn't needed for
+                # back-pressure, since the next input is read only after this output is taken.
+                await ask(output, wait=exhausted)
 
     unread = iter(inputs)
     with closing(_Dialogue(run)) as dialogue:
