@@ -3,7 +3,7 @@
 from mypy import api
 
 PROGRAM = """
-from typing import Any, assert_type
+from typing import Any, Literal, assert_type
 
 from pydantic import BaseModel
 
@@ -29,6 +29,11 @@ async def main() -> None:
                 assert_type(event.text, str)
         assert_type((await stream.response()).parsed, City | None)
     assert_type(SyncClient(Gemini("g")).complete("Hi", response_schema=City).parsed, City | None)
+    cities = await client.complete("Hi", response_schema=list[City])
+    assert_type(cities.parsed, list[City] | None)
+    assert_type((await client.complete("Hi", response_schema=City | int)).parsed, City | int | None)
+    label = await client.complete("Hi", response_schema=Literal["a"])
+    assert_type(label.parsed, Literal["a"] | None)
     await client.complete("Hi", max_token=5)  # type: ignore[call-arg]
 """
 

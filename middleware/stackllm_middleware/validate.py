@@ -10,7 +10,7 @@ from ._shared.large_checks import run_check
 
 @dataclass(frozen=True)
 class Validate:
-    """Refuses a bad request before any layer spends on it, and a bad tool call on its way back.
+    """Refuses a bad request before any layer is charged for it, and a reply with a bad tool call.
 
     It sits inside `Fallback`, because each vendor has rules of its own. With
     `bad_tool_calls="flag"` it returns the response, with `problem` set on the bad calls.

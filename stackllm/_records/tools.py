@@ -55,7 +55,8 @@ class Tool(Record):
             raise InvalidRequestError(
                 f"Tool.from_schema takes the function first, not a {type(function).__name__}"
             )
-        tool = Tool(name=name, description=description, parameters=parameters, **fields)
+        fields |= {"name": name, "description": description, "parameters": parameters}
+        tool = Tool(**fields)
         return FunctionTool(**dict(tool), signature=SchemaSignature(function, tool.parameters))
 
     @staticmethod
@@ -165,9 +166,9 @@ def _parse(tool: object, where: str, wire_format: str | None) -> Tool | ServerTo
 
 
 def parse_tool_choice(choice: object) -> ToolChoice | None:
-    if isinstance(choice := plain(choice), Mapping):
+    if isinstance(given := plain(choice), Mapping):
         try:
-            choice = read_tool_choice(choice)
+            choice = read_tool_choice(given)
         except ValueError as error:
             raise InvalidRequestError(f"tool_choice: {error}") from None
     if choice is None or choice in ("auto", "required", "none"):

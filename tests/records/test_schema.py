@@ -1,9 +1,11 @@
 import dataclasses
+import traceback
 
 import pytest
 from pydantic import BaseModel
 
 from stackllm import InvalidRequestError, Limits, Schema
+from stackllm._records.validation.cache import SizedCache
 
 
 def object_of(**properties):
@@ -87,3 +89,67 @@ def test_numbers_are_checked_as_they_were_written():
     for text, cause in [("19.995", "not a multiple of 0.01"), ("1e999", r"\$\.n is infinite")]:
         with pytest.raises(ValueError, match=cause):
             price.parse(f'{{"n": {text}}}')
+
+
+def takes(schema, value):
+    try:
+        Schema(object_of(v=schema)).check({"v": value})
+    except ValueError:
+        return False
+    return True
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"pattern": r"^\p{L}+$"}, "Zoë", "Zoë\n"),
+        ({"pattern": r"^([A-Za-z]+ ?)+$"}, "a b", "a" * 500 + "!"),
+        ({"pattern": r"^(?!\.)(?=.*\d)(\w+\.?)+$"}, "a.1", "1" * 500 + "!"),
+        ({"pattern": r"^[\w-.]+[^]$"}, "a-.\n", "a+b"),
+        ({"pattern": r"^(?<x>[a&&b])\k<x>$"}, "&&", "ab"),
+        (
+            {"patternProperties": {r"^\p{Lu}": True}, "additionalProperties": False},
+            {"É": 1},
+            {"é": 1},
+        ),
+        ({"type": "string", "enum": ["a"], "nullable": True}, None, "b"),
+        ({"minimum": 0, "exclusiveMinimum": True}, 0.5, 0),
+        ({"items": [{"type": "string"}], "additionalItems": False}, ["a"], ["a", "b"]),
+        ({"uniqueItems": True}, [{"a": 1}, {"a": True}], [{"a": 1}, {"a": 1.0}]),
+    ],
+)
+def test_other_generators_forms_are_checked_as_they_mean(schema, good, bad):
+    assert takes(schema, good)
+    assert not takes(schema, bad)
+
+
+def test_a_recursive_union_takes_linear_time():
+    def branch(op):
+        return object_of(args={"items": {"$ref": "#"}}, op={"const": op})
+
+    draft = "http://json-schema.org/draft-07/schema#"
+    schema = Schema({"$schema": draft, "type": "object", "oneOf": [*map(branch, "abc")]})
+    good, bad = {"op": "a"}, {"op": "z"}
+    for _ in range(30):  # 3**30 visits, if each branch checked the children again
+        good, bad = {"args": [good], "op": "c"}, {"args": [bad], "op": "c"}
+    schema.check(good)
+    with pytest.raises(ValueError, match="not valid under any"):
+        schema.check(bad)
+
+
+@pytest.mark.parametrize(
+    "source", [dict[str, int], {"type": "object", "additionalProperties": {"type": "integer"}}]
+)
+def test_a_models_keys_are_escaped_in_an_error_and_its_causes(source):
+    with pytest.raises(ValueError, match=r"\\x1b") as caught:
+        Schema(source).check({"\x1b[2J\nforged": "no"})
+    printed = "".join(traceback.format_exception(caught.value))
+    assert "\x1b" not in printed
+    assert "\nforged" not in printed
+
+
+def test_the_cache_keeps_what_is_in_use_within_its_size():
+    cache, made = SizedCache(10_000), []
+    for key in [k for other in range(20) for k in ("hot", other)] + [0, 19]:
+        cache.get(key, lambda key=key: made.append(key) or True, lambda _: 2000)
+    assert made == ["hot", *range(20), 0]

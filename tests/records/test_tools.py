@@ -240,3 +240,36 @@ def test_a_calls_digest_covers_what_an_approver_sees():
     assert call.replace(arguments={"cents": 5, "order": "é"}, cache=True).digest == call.digest
     changes = [{"id": "c2"}, {"name": "pay"}, {"arguments": {"order": "é", "cents": "5"}}]
     assert call.digest not in [call.replace(**change).digest for change in changes]
+
+
+def test_every_description_reaches_the_model():
+    def ship(day: Annotated[str, "ISO"] | None, kg: Annotated[int, Field(description="Whole")]):
+        """Ship it.
+
+        Args:
+            kg: The weight.
+
+                Rounded up.
+
+        Warning:
+            Ask first.
+        """
+
+    tool = Tool.from_function(ship)
+    assert tool.description == "Ship it.\n\nWarning:\n    Ask first."
+    described = [p["description"] for p in tool.parameters["properties"].values()]
+    assert described == ["ISO", "The weight. Rounded up.\nWhole"]
+
+
+def test_a_tool_takes_what_its_function_takes_unless_given_a_schema_of_its_own():
+    def page(number: int, size: int = None) -> "Unimported":  # noqa: F821, RUF013
+        return number, size
+
+    tool, arguments = Tool.from_function(page), {"number": "3", "size": None}
+    tool.check(arguments)
+    assert tool.bind(arguments, REQUEST)() == (3, None)
+    with pytest.raises(ValueError, match="not of type 'integer'"):
+        tool.check({"number": "three"})
+    narrowed = tool.replace(parameters={"properties": {"number": {"maximum": 2}}})
+    with pytest.raises(ValueError, match="maximum"):
+        narrowed.check({"number": 3})

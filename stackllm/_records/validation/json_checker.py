@@ -39,7 +39,7 @@ class JsonChecker:
         finally:
             _VERDICTS.reset(token)
         if errors:
-            problems = (f"{error.json_path}: {error.message[:300]}" for error in errors)
+            problems = (f"{error.json_path}: {_shortened(error.message)}" for error in errors)
             raise ValueError(printable("; ".join(problems))) from errors[0]
 
     @cached_property
@@ -53,6 +53,11 @@ class JsonChecker:
         remember = not any("$id" in node for node in nodes(schema) if node is not schema)
         cls = _extended(draft_of(self._schema), remember)
         return cls(schema, registry=Registry())  # unlike jsonschema's default, it fetches nothing
+
+
+def _shortened(message: str) -> str:
+    """jsonschema quotes the value first and gives the reason last, so the middle is cut."""
+    return message if len(message) <= 300 else f"{message[:150]} ... {message[-150:]}"
 
 
 @cache

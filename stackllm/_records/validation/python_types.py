@@ -73,7 +73,7 @@ def _fields(cls: Any) -> Json:
         return {}  # pydantic reports it, unless it can resolve them itself
 
 
-def support_typed_dicts(hint: Any, seen: set[type] | None = None) -> None:
+def support_typed_dicts(hint: Any, seen: set[Any] | None = None) -> None:
     """Let pydantic read each `typing.TypedDict` within `hint`, which it refuses before Python 3.12.
 
     Each gets pydantic's schema hook, pointing at a `typing_extensions` copy. Substituting the copy
@@ -84,7 +84,7 @@ def support_typed_dicts(hint: Any, seen: set[type] | None = None) -> None:
     seen = set() if seen is None else seen
     inner = [typing.get_origin(hint), *typing.get_args(hint)]
     if isinstance(hint, typing_extensions.TypeAliasType) and hint not in seen:
-        seen.add(hint)  # type: ignore[arg-type]
+        seen.add(hint)
         inner.append(hint.__value__)
     elif isinstance(hint, type) and hint not in seen:
         seen.add(hint)
@@ -100,7 +100,8 @@ def _add_hook(cls: Any) -> None:
     fields = {}
     for name, hint in (_fields(cls) or cls.__annotations__).items():
         # Under `from __future__ import annotations`, __required_keys__ overlooks the markers.
-        marked = typing.get_origin(hint) in (Required, NotRequired)
+        origin: Any = typing.get_origin(hint)
+        marked = origin in (Required, NotRequired)
         fields[name] = hint if marked or name in cls.__required_keys__ else NotRequired[hint]
     namespace = {"__annotations__": fields, "__module__": cls.__module__, "__doc__": cls.__doc__}
     parameters = getattr(cls, "__parameters__", ())

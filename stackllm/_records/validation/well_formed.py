@@ -35,6 +35,7 @@ def _is_schema(value: Any) -> bool:
 _PLAIN: dict[str, Callable[[Any], object]] = {
     "type": _is_types,
     "required": _is_names,
+    "multipleOf": lambda value: type(value) in (int, float) and value > 0,
     "$schema": lambda value: value in _COMMON_DRAFTS,
     **dict.fromkeys(("default", "const", "nullable", "discriminator"), lambda value: True),
     **dict.fromkeys(
@@ -105,7 +106,7 @@ def is_plain(schema: Json) -> bool:
     The metaschema takes a millisecond for each schema, which stalls a call with hundreds of tools.
     """
     for node in nodes(schema):
-        if not all(key in _PLAIN and _PLAIN[key](value) for key, value in node.items()):
+        if not all(_PLAIN[k](v) if k in _PLAIN else k.startswith("x-") for k, v in node.items()):
             return False
         if "$ref" in node:
             section, _, name = node["$ref"].removeprefix("#/").partition("/")
@@ -123,12 +124,13 @@ def draft_of(schema: Json) -> Any:
 
     if not isinstance(schema.get("$schema", ""), str):
         raise ValueError("$schema must be a string")
-    declared = validators.validator_for(schema, default=Draft202012Validator)
+    declared: Any = validators.validator_for(schema, default=Draft202012Validator)
     if is_plain(schema):
         return declared
     errors = []
     # Many generators write a tuple as a list under `items`, which 2019-09 was the last to allow.
-    for draft in (declared, Draft201909Validator):
+    drafts: list[Any] = [declared, Draft201909Validator]
+    for draft in drafts:
         try:
             draft.check_schema(schema, format_checker=None)  # its regex check knows only `re`
         except SchemaError as error:

@@ -41,7 +41,7 @@ def _tool(wire: Mapping[str, Any], schema_key: str, keep_others: bool) -> Json:
     return tool | {"extras": extras}
 
 
-def read_tool_choice(choice: Mapping[str, Any]) -> Any:
+def read_tool_choice(choice: Mapping[str, Any]) -> object:
     if choice.get("disable_parallel_tool_use"):
         raise ValueError(
             "disable_parallel_tool_use is Anthropic's alone; pass the whole choice as "
