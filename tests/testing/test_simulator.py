@@ -273,7 +273,7 @@ async def test_calls_are_decoded_alike(vendor):
         ImageBlock.from_bytes(b"png", "image/png"),
         ImageBlock.from_url("https://example.com/cat"),
     ]
-    content = ["Look.", *media, DocumentBlock.from_bytes(b"%PDF")]
+    content = ["Look.", *media, DocumentBlock.from_bytes(b"%PDF-1.7")]
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": content}]
     choice = NamedTool(name="weather")
     await client_for(vendor, simulator).complete(
