@@ -13,9 +13,8 @@ from stackllm import (
     InvalidRequestError,
     OpenAI,
 )
-from stackllm.middleware import CircuitBreaker, Fallback, RateLimit, Retry, ToolLoop
+from stackllm.middleware import Balance, CircuitBreaker, Fallback, RateLimit, Retry, ToolLoop
 from stackllm.testing import FakeClock, Simulator, call, check_layer, fail, forever, say
-from stackllm_middleware.balance import Balance
 from tests.calls import ask, each_mode, stack_with
 
 
