@@ -34,7 +34,7 @@ async def main() -> None:
     assert_type((await client.complete("Hi", response_schema=City | int)).parsed, City | int | None)
     label = await client.complete("Hi", response_schema=Literal["a"])
     assert_type(label.parsed, Literal["a"] | None)
-    await client.complete("Hi", max_token=5)  # type: ignore[call-arg]
+    await client.complete("Hi", max_token=5)  # type: ignore[call-overload]
 """
 
 

@@ -26,7 +26,7 @@ _MAX_CLOSINGS_TRIED = 8
 
 
 def wrap(schema: Json) -> Json:
-    """A schema for an object that holds `schema`'s value, since vendors need an object's root."""
+    """A schema for an object that holds `schema`'s value, since vendors need an object root."""
     inner = dict(schema)
     shared = {"$defs": inner.pop("$defs")} if "$defs" in inner else {}
     return {

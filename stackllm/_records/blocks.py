@@ -68,4 +68,4 @@ class OpaqueBlock(Record):
     type: Literal["opaque"] = "opaque"
     data: dict[str, Any]
     wire_format: str | None = None
-    """The only format that can take it. None leaves that to the caller."""
+    """The only wire format that this block may be sent in. With None, any provider sends it."""

@@ -51,7 +51,7 @@ DECLARED = tuple(ConfigFields.__annotations__)
 
 
 class RuntimeConfig(Record):
-    """Unset fields stay off the wire. Any other keyword is an extra, and goes on it as given."""
+    """A call's settings. Unset fields aren't sent. Any other keyword is an extra, sent as given."""
 
     temperature: _Number | None = None
     max_tokens: _Count | None = None
@@ -62,7 +62,7 @@ class RuntimeConfig(Record):
     stop_sequences: Items[str] | None = None
     reasoning: Reasoning | None = None
     prompt_cache: CacheHint | None = None
-    """Caches a growing conversation, with no hints to place by hand."""
+    """Asks the vendor to cache the whole conversation so far, with no hints on its messages."""
     extras: dict[str, Any] = Field(default_factory=dict)
 
     if TYPE_CHECKING:

@@ -58,7 +58,7 @@ class ImageBlock(Record):
     source: Annotated[UrlSource | InlineSource, Field(discriminator="type")]
     media_type: str | None = None
     detail: Literal["auto", "low", "high"] | None = None
-    """A hint, which only OpenAI takes."""
+    """The resolution at which the model should read the image. Only OpenAI takes it."""
     cache: CacheHint = False
     extras: dict[str, Any] = Field(default_factory=dict)
 

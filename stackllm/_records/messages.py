@@ -46,7 +46,7 @@ if TYPE_CHECKING:
     Content = str | Sequence[_Block]
     _Given = str | Sequence[_Block | str | bytes | os.PathLike[str] | Mapping[str, Any]]
 else:
-    # Choosing the branch first keeps an error about one block from also blaming the string form.
+    # The discriminator picks one branch, so that a bad block isn't also reported as a bad string.
     Content = Annotated[
         Annotated[str, Tag("string")]
         | Annotated[

@@ -26,7 +26,7 @@ def load_messages(text: str | bytes) -> list[Message]:
         )
     try:
         data = text.encode() if isinstance(text, str) else bytes(text)
-        data.decode()  # so that a file in another encoding is blamed for that, not for its syntax
+        data.decode()  # so that a wrong encoding isn't reported as a syntax error
         stored = loads(data.removeprefix(codecs.BOM_UTF8))
     except UnicodeError as error:
         raise InvalidRequestError(f"the conversation isn't UTF-8 text: {error}") from None
