@@ -23,6 +23,7 @@ from tests.testing.vendors import weather
 CANNED = Response(message=AssistantMessage(content="Sorry."))
 CONFIGURED = {
     "Budget": lambda: middleware.Budget(tokens=10**6),
+    "Compact": lambda: middleware.Compact(1000),
     "Fallback": lambda: Fallback(OpenAI("backup", transport=Simulator()), timeout=60),
     "RateLimit": lambda: middleware.RateLimit(
         requests_per_minute=1000, tokens_per_minute=10**6, max_concurrency=2

@@ -9,7 +9,7 @@ from .._shared.declared_tools import declares
 Verdict = bool | Deny | Defer
 
 # These are truthy even when they say no: "Too risky", (False, "why"), or Deny without its brackets.
-_AMBIGUOUS = str | bytes | Message | Response | tuple | Mapping | BaseException | type
+_AMBIGUOUS = (str, bytes, Message, Response, tuple, Mapping, BaseException, type)
 
 
 def as_verdict(answer: object) -> Verdict:

@@ -131,7 +131,8 @@ class Runner:
         try:
             for (call, _), task in zip(plans, tasks, strict=True):
                 # Awaiting the task itself would let a tool swallow our cancellation.
-                await asyncio.wait([task, failure], return_when=asyncio.FIRST_COMPLETED)
+                either: list[asyncio.Future[Any]] = [task, failure]
+                await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
                 if failure.done():
                     raise failure.result()
                 if request.on_event:

@@ -1,0 +1,152 @@
+from contextlib import AsyncExitStack
+from dataclasses import KW_ONLY, dataclass, field
+
+from stackllm import (
+    Clock,
+    ContextOverflowError,
+    Handler,
+    InvalidRequestError,
+    Provider,
+    Request,
+    Response,
+    Tap,
+    Tokens,
+    keep_progress,
+)
+
+from .._shared.per_process import PerProcess
+from .._shared.settings import require_positive
+from ..stores import Store, open_store
+from ._recent_windows import RecentWindows
+from ._size import fixed_tokens
+from ._summarizer import Spend, Summarizer
+from ._window import Window
+
+_MAX_ATTEMPTS = 4
+_LONGEST_SUMMARY = 2000
+
+
+@dataclass(eq=False)
+class Compact:
+    """Keeps each request under `max_input_tokens`, by leaving out the history's oldest turns.
+
+    It cuts seldom and deeply, so that the prompt cache holds between cuts. With a `summarizer`, a
+    summary takes the place of the cut turns, and `store` shares it between processes. It sits
+    inside `ToolLoop`, to see every turn, and outside `Fallback`, so that backups get the same cut.
+    """
+
+    max_input_tokens: int
+    summarizer: Provider | str | None = None
+    store: Store | str | None = None
+    _: KW_ONLY
+    clock: Clock = field(default_factory=Clock, repr=False)
+
+    place = "Compact"
+
+    def __post_init__(self) -> None:
+        require_positive(self, "max_input_tokens")
+        if isinstance(self.summarizer, str):
+            self.summarizer = Provider.from_string(self.summarizer)
+        if not isinstance(self.summarizer, Provider | None):
+            raise TypeError(
+                "Compact's summarizer must be a provider, such as Anthropic('claude-haiku-4-5'), "
+                f"not {type(self.summarizer).__name__}"
+            )
+        self.store = None if self.store is None else open_store(self.store)
+        self._windows = PerProcess(RecentWindows)
+        self._summary_room, self._summaries = 0, None
+        if self.summarizer:
+            self._summary_room = min(max(int(self.max_input_tokens) // 6, 64), _LONGEST_SUMMARY)
+            self._summaries = Summarizer(
+                self.summarizer, self._summary_room, self.store, self.clock
+            )
+
+    @property
+    def max_calls(self) -> int:
+        return _MAX_ATTEMPTS * (2 if self.summarizer else 1)
+
+    async def __call__(self, request: Request, call_next: Handler) -> Response:
+        if not request.messages:
+            return await call_next(request)  # Validate says what is wrong
+        windows, fixed = self._windows.get(), fixed_tokens(request)
+        settings = (fixed, request.provider.model)  # an overflow lowers the limit for one model
+        window = windows.take(request.messages, settings)
+        window = window or Window(self.max_input_tokens, fixed, self._summary_room)
+        cuts_before = len(window.cuts)
+        window.extend(request.messages)
+        if len(window.cuts) > cuts_before:
+            request.observer.note("compact", reason="limit", tokens=window.tokens)
+        spent: list[Tokens] = []
+        try:
+            response = await self._send(window, request, call_next, spent.append)
+        except BaseException as error:
+            keep_progress(error, tokens=sum(spent, Tokens()))
+            raise
+        finally:
+            windows.keep(request.messages, settings, window)
+        if not spent:
+            return response
+        return response.replace(earlier_tokens=sum(spent, response.earlier_tokens))
+
+    async def aclose(self) -> None:
+        async with AsyncExitStack() as closing:
+            for part in (self.summarizer, self.store):
+                if part is not None and not isinstance(part, str):
+                    closing.push_async_callback(part.aclose)
+
+    async def _send(
+        self, window: Window, request: Request, call_next: Handler, spend: Spend
+    ) -> Response:
+        sink, attempt = Tap(request.on_event), 1
+        while True:
+            compacted = await self._compacted(window, request, call_next, spend)
+            try:
+                return await call_next(sink.on(compacted))
+            except InvalidRequestError as error:
+                if attempt == _MAX_ATTEMPTS or sink.emitted or sink.failed:
+                    raise
+                if isinstance(error, ContextOverflowError) and window.tighten():
+                    request.observer.note("compact", reason="overflow", tokens=window.tokens)
+                elif _may_follow_an_earlier_cut(error, compacted):
+                    request = request.replace(edited=True)
+                else:
+                    raise
+                spend(error.total_tokens)
+                attempt += 1
+
+    async def _compacted(
+        self, window: Window, request: Request, call_next: Handler, spend: Spend
+    ) -> Request:
+        room = self.max_input_tokens - window.tokens
+        if room < 0:
+            position, tokens = window.largest()
+            raise ContextOverflowError(
+                f"Compact can't fit the request in max_input_tokens={self.max_input_tokens}: the "
+                "tools, the system messages, the user's latest message and the last turn can't be "
+                f"cut, and take about {window.tokens} tokens. The largest message is "
+                f"messages[{position}], a {request.messages[position].role} message of about "
+                f"{tokens}; shorten it, or raise the limit"
+            )
+        if not window.cuts:
+            return request
+        summary = None
+        if self._summaries:
+            summary = await self._summaries.message(window, room, request, call_next, spend)
+        return request.replace(messages=window.select(request.messages, summary), edited=True)
+
+
+def _may_follow_an_earlier_cut(error: InvalidRequestError, request: Request) -> bool:
+    """Whether the service may have refused thinking that was bound to a shorter history.
+
+    The history fits now, but another process may have cut it after an overflow.
+    """
+    return (
+        not request.edited
+        and error.status is not None
+        and "thinking" in str(error)
+        and any(
+            block.type in ("thinking", "redacted_thinking")
+            for message in request.messages
+            for block in message.blocks
+        )
+    )

@@ -1,0 +1,121 @@
+"""Deciding where to cut a history."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from stackllm import Message
+
+from .._shared.correction import is_correction
+from ._size import message_tokens
+
+_KEPT_SHARE = 3
+"""A cut keeps a third of the room that the pinned messages leave, so the next cut is far off."""
+
+
+class _Entry(NamedTuple):
+    position: int
+    tokens: int
+    role: str
+    starts_turn: bool
+    """The history may be cut just before this message."""
+
+
+class Window:
+    """The part of a history that is sent: the recent messages, and the pinned ones before them.
+
+    It takes messages one at a time and cuts whenever they pass the limit. So the cuts depend on the
+    history alone, and a process that sees it whole makes the same ones as the process that saw it
+    grow. Pinned are the system messages, and the user message that the first recent turn answers.
+    """
+
+    def __init__(self, limit: int, fixed: int, summary_room: int) -> None:
+        self.limit = limit
+        self.length = 0
+        """How many messages have been added."""
+        self.cuts: list[int] = []
+        """For each cut so far, the position of the first message after it."""
+        self.digests: list[str] = []
+        """For `Summarizer`: a hash of what lies before each cut."""
+        self._fixed, self._summary_room = fixed, summary_room
+        self._recent: deque[_Entry] = deque()
+        self._recent_tokens = 0
+        self._system: list[_Entry] = []
+        self._question: _Entry | None = None
+        self._last_role = "system"
+        self._last_turn = 0
+
+    @property
+    def tokens(self) -> int:
+        """The estimated size of the request, without a summary."""
+        return self._pinned_tokens() + self._recent_tokens
+
+    def extend(self, messages: Sequence[Message]) -> None:
+        """Add those of `messages` that are new since the last call."""
+        for position in range(self.length, len(messages)):
+            self._add(position, messages[position])
+            if self.tokens + (self._summary_room if self.cuts else 0) > self.limit:
+                self._cut()
+        self.length = len(messages)
+
+    def tighten(self) -> bool:
+        """Lower the limit to below the present size, and cut. False if nothing more can go."""
+        before, limit = self.tokens, self.limit
+        self.limit = min(limit, before * 3 // 4)
+        self._cut()
+        if self.tokens < before:
+            return True
+        self.limit = limit
+        return False
+
+    def select(self, messages: Sequence[Message], summary: Message | None) -> list[Message]:
+        question = self._pinned_question()
+        return [
+            *(messages[entry.position] for entry in self._system),
+            *([summary] if summary else []),
+            *([messages[question.position]] if question else []),
+            *messages[self._recent[0].position :],
+        ]
+
+    def largest(self) -> tuple[int, int]:
+        """The position and the size of the largest message that is sent."""
+        entries = filter(None, [*self._system, self._pinned_question(), *self._recent])
+        return max(entries, key=lambda entry: entry.tokens)[:2]
+
+    def _add(self, position: int, message: Message) -> None:
+        # ToolLoop's correction must not take the place of the user's own latest message.
+        role = "correction" if message.role == "user" and is_correction(message) else message.role
+        # An assistant message straight after another continues a paused turn.
+        starts_turn = role == "user" or (role == "assistant" and self._last_role != "assistant")
+        self._recent.append(entry := _Entry(position, message_tokens(message), role, starts_turn))
+        self._recent_tokens += entry.tokens
+        if starts_turn:
+            self._last_turn = position
+        if role != "system":
+            self._last_role = role
+
+    def _cut(self) -> None:
+        start = self._recent[0].position
+        while self._recent[0].position < self._last_turn:
+            self._drop_oldest()
+            room = self.limit - self._pinned_tokens() - self._summary_room
+            if self._recent[0].starts_turn and self._recent_tokens * _KEPT_SHARE <= room:
+                break
+        if self._recent[0].position > start:
+            self.cuts.append(self._recent[0].position)
+
+    def _drop_oldest(self) -> None:
+        entry = self._recent.popleft()
+        self._recent_tokens -= entry.tokens
+        if entry.role == "system":
+            self._system.append(entry)
+            self._fixed += entry.tokens
+        elif entry.role == "user":
+            self._question = entry
+
+    def _pinned_question(self) -> _Entry | None:
+        return None if self._recent and self._recent[0].role == "user" else self._question
+
+    def _pinned_tokens(self) -> int:
+        question = self._pinned_question()
+        return self._fixed + (question.tokens if question else 0)

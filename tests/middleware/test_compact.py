@@ -1,0 +1,251 @@
+import asyncio
+import gc
+import itertools
+import os
+import pickle
+import weakref
+
+import pytest
+
+from stackllm import (
+    Anthropic,
+    AssistantMessage,
+    BudgetExceededError,
+    Client,
+    ContextOverflowError,
+    Gemini,
+    InvalidResponseError,
+    OpenAI,
+    StoreUnavailableError,
+    SystemMessage,
+    UserMessage,
+    dump_messages,
+    load_messages,
+)
+from stackllm.middleware import Budget, MemoryStore, ToolLoop
+from stackllm.testing import Simulator, call, fail, forever, say, think
+from stackllm_middleware.compact import Compact, _window
+from tests.calls import ask, client_for, each_mode, stack_with
+
+TURNS = int(os.environ.get("STACKLLM_COMPACT_TURNS", 45))
+RULES, TASK = SystemMessage(content="Be brief."), UserMessage(content="Read every page.")
+THINKERS = [
+    (Anthropic, "claude-opus-5-6"),
+    (Anthropic, "claude-haiku-4-5"),
+    (OpenAI, "gpt-5"),
+    (Gemini, "gemini-3-pro"),
+]
+
+
+async def read(page: int) -> str:
+    return f"Page {page}. " + "word " * 40
+
+
+def chat(turns):
+    history = [RULES]
+    for n in range(turns):
+        history += [UserMessage(content=f"Question {n}"), AssistantMessage(content="word " * 80)]
+    return [*history, UserMessage(content="And now?")]
+
+
+def summarizer(*steps):
+    model = Simulator(*steps or [forever(say("They talked.").with_usage(100, 5))])
+    return OpenAI("small", transport=model), model
+
+
+def thinker(model, *layers, kind=Anthropic, name="claude-opus-5-6"):
+    config = {"max_tokens": 30_000, "reasoning": "high"}
+    return Client(kind(name, transport=model), layers=stack_with(*layers), config=config)
+
+
+def reading(pages):
+    return [think("Next.") + call("read", page=page) for page in range(pages)]
+
+
+@pytest.mark.parametrize("summarizing", [False, True], ids=["plain", "summarizing"])
+@pytest.mark.parametrize(("kind", "name"), THINKERS)
+async def test_a_long_tool_loop_stays_under_the_limit_and_seldom_breaks_the_cache(
+    kind, name, summarizing
+):
+    model, limit = Simulator(*reading(TURNS - 1), "Done."), 4000
+    small, summaries = summarizer()
+    layers = ToolLoop([read], TURNS), Compact(limit, small if summarizing else None)
+    response = await thinker(model, *layers, kind=kind, name=name).complete([RULES, TASK])
+
+    sent = [received.messages for received in model.calls]
+    extending = sum(now[: len(before)] == before for before, now in itertools.pairwise(sent))
+    largest = max(len(request.content) for request in model.requests) // 4
+    cuts = TURNS - 1 - extending
+    print(f"{name}: {extending} of {TURNS - 1} requests extend the last; largest {largest} tokens")
+    assert (response.text, len(response.new_messages)) == ("Done.", 2 * TURNS - 1)
+    assert len(model.requests) == TURNS  # none was refused
+    assert largest <= limit
+    assert 0 < cuts <= 0.15 * TURNS
+    assert summaries.call_count == cuts * summarizing
+    assert all(RULES.text == c.system and c.text.endswith(TASK.text) for c in model.calls)
+
+
+async def test_a_history_that_fits_is_sent_as_it_is():
+    plain, compacting = Simulator("Hi."), Simulator("Hi.")
+    await thinker(plain).complete(chat(3))
+    await thinker(compacting, Compact(1000, summarizer(fail(500))[0])).complete(chat(3))
+    assert plain.requests[0].content == compacting.requests[0].content
+
+
+async def test_a_new_process_makes_the_cut_that_a_running_one_made():
+    history, running = chat(30), Simulator(forever("Hi."))
+    client = client_for(running, Compact(1000))
+    for end in range(2, len(history) + 1, 2):
+        await client.complete(history[:end])
+        fresh = Simulator("Hi.")
+        await client_for(fresh, Compact(1000)).complete(load_messages(dump_messages(history[:end])))
+        assert fresh.calls[0].messages == running.calls[-1].messages
+    assert len(running.calls[-1].messages) < 16
+
+
+async def test_a_history_that_was_edited_is_measured_again():
+    history, model = chat(4), Simulator(forever("Hi."))
+    client = client_for(model, Compact(1000))
+    await client.complete(history)
+    await client.complete([*history[:2], AssistantMessage(content="word " * 800), *history[3:]])
+    assert len(model.calls[1].messages) < len(model.calls[0].messages)
+
+
+async def test_each_message_is_measured_once(monkeypatch):
+    measured, measure = [], _window.message_tokens
+    monkeypatch.setattr(_window, "message_tokens", lambda m: measured.append(m) or measure(m))
+    model = Simulator(*reading(20), "Done.")
+    await client_for(model, ToolLoop([read], 21), Compact(1000)).complete([TASK])
+    assert len(measured) == 41
+
+
+async def test_no_history_is_kept_alive():
+    history, client = chat(20), client_for(Simulator("Hi."), Compact(1000))
+    await client.complete(history)
+    oldest = weakref.ref(history[1])
+    del history
+    gc.collect()
+    assert oldest() is None
+
+
+async def test_late_system_messages_and_the_latest_question_outlast_a_cut_and_a_correction():
+    late = SystemMessage(content="Answer in Welsh.")
+    botched = say("word " * 500 + '\n<tool_call>{"name": "read"}</tool_call>')
+    model = Simulator(*reading(10), botched, "Done.")
+    history = [*chat(1)[:-1], late, TASK]
+    await client_for(model, ToolLoop([read], 12), Compact(1000)).complete(history)
+    last = model.calls[-1]
+    assert (last.system, last.messages[1].text) == ("Be brief.\n\nAnswer in Welsh.", TASK.text)
+
+
+@each_mode
+async def test_a_summary_is_made_once_and_counted(streamed):
+    (small, summaries), store = summarizer(), MemoryStore()
+    model = Simulator(forever(say("Hi.").with_usage(10, 1)))
+    clients = [client_for(model, Compact(1000, small, store)) for _ in range(2)]
+    together = [ask(clients[0], streamed, chat(30), stop_sequences=["x"]) for _ in range(2)]
+    responses = [*await asyncio.gather(*together), await ask(clients[1], streamed, chat(30))]
+    assert sorted(response.total_tokens.total for response in responses) == [11, 11, 116]
+    (asked,) = summaries.calls
+    assert ("Question 0" in asked.text, asked.stream, "stop" in asked.body) == (True, False, False)
+    assert all("They talked." in received.messages[1].text for received in model.calls)
+
+
+async def test_a_summary_builds_on_the_one_before():
+    small, summaries = summarizer("First.", "Second.")
+    client = client_for(Simulator(forever("Hi.")), Compact(1000, small))
+    await client.complete(chat(10))
+    await client.complete(chat(20))
+    assert "First." in summaries.calls[1].text
+    assert "Question 0" not in summaries.calls[1].text
+
+
+async def test_a_summarizer_that_overflows_gets_the_transcript_in_pieces():
+    small, summaries = summarizer(fail(ContextOverflowError), forever("They talked."))
+    await client_for(Simulator("Hi."), Compact(1000, small)).complete(chat(30))
+    whole, *pieces = (len(received.text) for received in summaries.calls)
+    assert max(pieces) < 0.6 * whole < whole < sum(pieces)
+
+
+async def test_a_summary_that_is_too_long_is_shortened():
+    model = Simulator("Hi.")
+    await client_for(model, Compact(1000, summarizer("é" * 9000)[0])).complete(chat(30))
+    assert len(model.requests[0].content) <= 4000
+
+
+@pytest.mark.parametrize("step", [say(""), call("read", page=1)])
+async def test_a_summarizer_that_writes_no_summary_fails_the_call(step):
+    compact = Compact(1000, summarizer(step.with_usage(7, 1))[0])
+    with pytest.raises(InvalidResponseError, match="no summary") as caught:
+        await client_for(Simulator(), ToolLoop([read]), compact).complete(chat(30))
+    assert (caught.value.new_messages, caught.value.total_tokens.total) == ((), 8)
+
+
+async def test_the_summarizer_spends_the_budget():
+    small, _ = summarizer(say("They talked.").with_usage(9900, 50))
+    client = client_for(Simulator(), Compact(1000, small), Budget(tokens=10_000))
+    with pytest.raises(BudgetExceededError) as caught:
+        await client.complete(chat(30))
+    assert caught.value.total_tokens.total == 9950
+
+
+async def test_a_store_that_is_down_costs_no_second_summary():
+    class Down(MemoryStore):
+        async def get(self, *arguments):
+            raise StoreUnavailableError("down")
+
+        put = get
+
+    small, summaries = summarizer()
+    client = client_for(Simulator(forever("Hi.")), Compact(1000, small, Down()))
+    for _ in range(2):
+        await client.complete(chat(30))
+    assert summaries.call_count == 1
+
+
+async def test_a_summary_that_was_lost_and_differs_causes_no_refusal():
+    history, model = chat(30), Simulator(forever(think("Hm.") + say("Hi.")))
+    for text in ("One summary.", "Another."):
+        response = await thinker(model, Compact(2000, summarizer(text)[0])).complete(history)
+        history += [*response.new_messages, TASK]
+    assert len(model.requests) == 2
+
+
+@each_mode
+async def test_after_an_overflow_it_cuts_further_and_stays_there(streamed):
+    model = Simulator(fail(ContextOverflowError), *reading(2), "Done.")
+    await ask(thinker(model, ToolLoop([read]), Compact(100_000)), streamed, chat(30))
+    whole, *shorter = (len(received.messages) for received in model.calls)
+    assert shorter == [shorter[0], shorter[0] + 2, shorter[0] + 4]
+    assert shorter[0] < whole / 2
+
+
+async def test_thinking_bound_to_a_cut_after_an_overflow_survives_a_new_process():
+    history, model = (
+        chat(30),
+        Simulator(fail(ContextOverflowError), think("Hm.") + say("Hi."), "Ok."),
+    )
+    first = await thinker(model, Compact(100_000)).complete(history)
+    second = await thinker(model, Compact(100_000)).complete([*history, *first.new_messages, TASK])
+    assert second.text == "Ok."
+
+
+@pytest.mark.parametrize(("history", "requests"), [([RULES, TASK], 1), (chat(300), 4)])
+async def test_an_overflow_that_cutting_doesnt_cure_is_raised(history, requests):
+    model = Simulator(forever(fail(ContextOverflowError)))
+    with pytest.raises(ContextOverflowError):
+        await client_for(model, Compact(100_000)).complete(history)
+    assert model.call_count == requests
+
+
+async def test_a_message_that_can_never_fit_is_named_and_nothing_is_sent():
+    history = [*chat(2)[:-1], UserMessage(content="word " * 1000)]
+    client = client_for(Simulator("Hi."), Compact(1000))
+    with pytest.raises(ContextOverflowError, match=r"=1000.*messages\[5\], a user message"):
+        await client.complete(history)
+    assert (await client.complete([*history, TASK])).text == "Hi."  # no longer the latest
+
+
+async def test_it_pickles():
+    compact = pickle.loads(pickle.dumps(Compact(1000, summarizer()[0])))
+    assert (await client_for(Simulator("Hi."), compact).complete(chat(30))).text == "Hi."
