@@ -46,7 +46,10 @@ async def send_with_auth(
             else:
                 parameters = _added_parameters(step, url)
                 exchange.secrets.add([*_added_headers(step, headers), *parameters.values()])
-                is_ours = step is request or step.url.path == url.path
+                is_ours = step is request or (step.url.netloc, step.url.path) == (
+                    url.netloc,
+                    url.path,
+                )
                 if is_ours:
                     step.headers.update(kept)
                 step.extensions.setdefault("timeout", timeout)

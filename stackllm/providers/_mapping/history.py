@@ -1,4 +1,4 @@
-"""A conversation, made fit for one provider: nothing of another vendor's leaks into it."""
+"""Preparing a conversation for one provider, without what only another vendor can take."""
 
 import hashlib
 import re
@@ -74,7 +74,7 @@ def _portable(turn: AssistantMessage, *, signed: bool = False) -> AssistantMessa
     for block in turn.blocks:
         if block.type == "text" and block.text:
             previous = blocks[-1] if blocks else None
-            # Vendors split text at citations and signatures. Apart, a blank piece would be lost.
+            # Vendors split text at citations and signatures. Unjoined, a blank piece is dropped.
             if previous and previous.type == "text" and not previous.cache:
                 blocks[-1] = TextBlock(text=previous.text + block.text, cache=block.cache)
             else:
@@ -97,7 +97,7 @@ def _with_new_ids(
     renamed: dict[str, str] = {}
     for message in messages:
         if message.role == "assistant":
-            # A compatible server may need its own odd ids back. The vendor itself issues none.
+            # A compatible server may need its nonstandard ids back. The vendor issues none.
             is_own = message.origin == origin and is_same_format(message, request)
             pattern = None if is_own and not hosted else valid_id
             if renamed := _new_ids(message, pattern, seen):

@@ -5,13 +5,15 @@ from ..._records.request import Request
 
 # An origin that is a format's name implies that format, so such turns need no `wire_format`.
 _FORMAT_ORIGINS = ("anthropic", "openai", "gemini")
+# Turns in any other format may have been stored before `wire_format` existed.
+_ALWAYS_MARKED = ("converse", "responses")
 
 
 def marked(turn: AssistantMessage, request: Request) -> AssistantMessage:
     """A decoded turn with its provider's origin, and its format where that isn't implied."""
     provider = request.provider
     origin = provider.origin_for(request)
-    if origin == provider.name and provider.wire_format in (*_FORMAT_ORIGINS, origin):
+    if origin == provider.name and provider.wire_format not in _ALWAYS_MARKED:
         return turn  # as the codec marked it
     wire_format = None if origin == provider.wire_format else provider.wire_format
     if (turn.origin, turn.wire_format) == (origin, wire_format):
@@ -27,5 +29,5 @@ def is_same_format(turn: AssistantMessage, request: Request) -> bool:
     if turn.origin == provider.wire_format or turn.origin is None:
         return True
     if turn.origin == provider.name:
-        return provider.wire_format in _FORMAT_ORIGINS
+        return provider.wire_format not in _ALWAYS_MARKED
     return turn.origin not in _FORMAT_ORIGINS
