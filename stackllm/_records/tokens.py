@@ -12,7 +12,8 @@ _ALWAYS_SHOWN = ("input", "output", "cache_read", "cache_write", "reasoning")
 class Tokens:
     """What a request used. `input` and `output` include the more specific counts.
 
-    Either is None when the server didn't report it, which is not the same as zero.
+    Either is None when the server didn't report it, which is not the same as zero. The
+    keyword-only fields serve pricing, and `==` leaves them out.
     """
 
     input: int | None = None
@@ -21,13 +22,13 @@ class Tokens:
     cache_write: int = 0
     reasoning: int = 0
     _: KW_ONLY
-    cache_write_1h: int = 0
+    cache_write_1h: int = field(default=0, compare=False)
     """The share of `cache_write` that is kept for an hour, which costs more."""
-    audio_input: int = 0
+    audio_input: int = field(default=0, compare=False)
     """The share of `input` that was audio and was not read from the cache."""
-    audio_output: int = 0
-    image_output: int = 0
-    web_searches: int = 0
+    audio_output: int = field(default=0, compare=False)
+    image_output: int = field(default=0, compare=False)
+    web_searches: int = field(default=0, compare=False)
     """How many searches the vendor ran. It bills each on top of the tokens."""
     parts: tuple[tuple[str | None, "Tokens"], ...] = field(default=(), compare=False)
     """The shares of these counts that are priced on their own, each with its model."""

@@ -37,7 +37,7 @@ async def test_a_call_that_would_go_over_is_refused_before_it_is_sent(any_store)
 
 
 async def test_concurrent_calls_cant_overspend_together(any_store):
-    budget = Budget(tokens=1000, estimate=flat_estimate, store=any_store)
+    budget = Budget(tokens=1000, estimate=flat_estimate, store=any_store, max_wait=0)
     client = client_with(Simulator(forever(gate := Gate())), budget)
     calls = [asyncio.create_task(client.complete("Hi")) for _ in range(10)]
     finished = asyncio.as_completed(calls)

@@ -16,7 +16,8 @@ def test_a_pickle_with_the_first_five_fields_takes_defaults_for_the_rest():
 def test_a_sum_keeps_every_count_and_each_separately_priced_part():
     advice = Tokens(100, 10, cache_write=7, cache_write_1h=7)
     total = Tokens(1, 2, image_output=2, web_searches=1) + advice.as_part("big")
-    assert total == Tokens(101, 12, 0, 7, cache_write_1h=7, image_output=2, web_searches=1)
+    assert total == Tokens(101, 12, 0, 7)
+    assert (total.cache_write_1h, total.image_output, total.web_searches) == (7, 2, 1)
     assert total.parts == (("big", advice),)
 
 

@@ -1,18 +1,22 @@
-"""Reservations on a store, kept right through cancellation, long calls and outages."""
+"""Reserves and settles usage in a store, on behalf of `RateLimit` or `Budget`."""
 
 import asyncio
+import itertools
 import math
 import os
+import time
 from collections import deque
-from collections.abc import Coroutine, Mapping, Sequence
+from collections.abc import Coroutine, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Literal, TypeVar, get_args
 
 from stackllm import Clock, Observer, StoreUnavailableError
 
 from .._shared.per_process import PerProcess
-from ..stores import Entry, MemoryStore, Shortfall, Store, Ticket
+from ..stores import Entry, MemoryStore, RedisStore, Shortfall, SQLiteStore, Store, Ticket
 from ..stores._outage import Outages
+from ..stores._protocol import REPEAT_SECONDS
+from .wait_queue import WaitQueues
 
 OnStoreError = Literal["refuse", "allow"]
 
@@ -22,69 +26,108 @@ _BATCH = 100
 _CANCEL_GRACE = 1.0
 """Seconds for which a cancelled call waits for the store. After that, the write goes on alone."""
 
+_local_ids = itertools.count()
+
 
 class _Unfinished:
     def __init__(self) -> None:
         self.tasks: set[asyncio.Task[Any]] = set()
-        self.backlog: deque[Sequence[Entry]] = deque(maxlen=_MAX_BACKLOG)
+        self.backlog: deque[tuple[Sequence[Entry], float]] = deque(maxlen=_MAX_BACKLOG)
+        """The writes that may not have reached the store, each with the last moment to retry."""
 
 
 class Ledger:
-    """A layer's way to its store.
+    """Keeps a layer's entries right through cancellations and outages.
 
-    A memory store answers without suspending, and dies with its callers, so it is called directly.
-    Any other is called in tasks that a cancellation can't interrupt, and its entries are leased.
+    With `steady`, times in a memory store follow the monotonic clock, so that setting the system's
+    clock moves no window. Processes that share a store have only the wall clock in common.
     """
 
     def __init__(
-        self, store: Store | None, clock: Clock, lease: float, on_error: OnStoreError
+        self,
+        store: Store | None,
+        clock: Clock,
+        lease: float,
+        on_error: OnStoreError,
+        *,
+        steady: bool = False,
     ) -> None:
         if on_error not in get_args(OnStoreError):
             raise ValueError(f"on_store_error is 'refuse' or 'allow', not {on_error!r}")
         self.store = MemoryStore() if store is None else store
         self.shared = not isinstance(self.store, MemoryStore)
+        """The store outlives this process, so a running call's entries need a lease."""
+        self.ordered = not self.shared or type(self.store) in (SQLiteStore, RedisStore)
+        """The store runs every command that it was given, in order, even if the caller leaves.
+
+        Any other store is called in tasks, which a caller's cancellation can't interrupt.
+        """
         self.clock = clock
         self.lease = lease
+        self.queues = PerProcess(WaitQueues)
+        self._epoch = clock.time() - clock.monotonic() if steady and not self.shared else None
         self._on_error = on_error
         self._outages = Outages("usage is recorded once it is back")
         self._unfinished = PerProcess(_Unfinished)
+
+    def now(self) -> float:
+        """The time by which the store's entries expire."""
+        return self.clock.time() if self._epoch is None else self._epoch + self.clock.monotonic()
+
+    def new_id(self) -> str:
+        return os.urandom(9).hex() if self.shared else f"#{next(_local_ids)}"
 
     async def reserve(
         self,
         observer: Observer,
         entries: Sequence[Entry],
         limits: Mapping[str, int],
+        now: float,
         ticket: Ticket | None = None,
     ) -> list[Shortfall]:
+        """`Store.reserve`, except that `on_store_error="allow"` admits the call in an outage."""
+        if not self.shared:
+            return await self.store.reserve(entries, limits, now, ticket)
         try:
-            if self.shared:
-                await self._catch_up()
-            shortfalls = await self.store.reserve(entries, limits, self.clock.time(), ticket)
+            await self._catch_up()
+            shortfalls = await self.store.reserve(entries, limits, now, ticket)
         except StoreUnavailableError as error:
             if self._on_error == "refuse":
+                observer.note("store_unavailable", message=str(error))
                 raise
             self._outages.report(error, observer)
             return []
         self._outages.ongoing = False
         return shortfalls
 
+    async def used(self, meters: Iterable[str]) -> dict[str, int]:
+        """The sum of each meter, all read at one moment."""
+        await self._catch_up()
+        # No meter is within a limit of -1, so each one reports its sum.
+        limits = dict.fromkeys(meters, -1)
+        full = await self.store.reserve((), limits, self.now())
+        return dict.fromkeys(limits, 0) | {shortfall.meter: shortfall.used for shortfall in full}
+
     async def remaining(self, limits: Mapping[str, int]) -> list[int]:
         """The room on each meter."""
-        await self._catch_up()
-        # No meter is within a limit of -1, so each one reports its use.
-        full = await self.store.reserve((), dict.fromkeys(limits, -1), self.clock.time())
-        used = {shortfall.meter: shortfall.used for shortfall in full}
-        return [max(0, limit - used.get(meter, 0)) for meter, limit in limits.items()]
+        used = await self.used(limits)
+        return [max(0, limit - used[meter]) for meter, limit in limits.items()]
 
     async def record(
         self, observer: Observer, entries: Sequence[Entry], after: asyncio.Task[Any] | None = None
     ) -> None:
-        """Write final entries, now or once the store is back. A paid reply is never lost to it."""
+        """Write final entries, now or once the store is back. An outage never loses a paid reply.
+
+        `after` is a task that writes the same entries, and must not land later than this.
+        """
         if not self.shared:
-            await self.store.write(entries, self.clock.time())
+            await self.store.write(entries, self.now())
             return
         caller = asyncio.current_task()
         grace = _CANCEL_GRACE if caller and caller.cancelling() else None
+        if self.ordered:
+            await self._record_directly(observer, entries, after, grace)
+            return
         task = self.start(self._record(observer, entries, after))
         try:
             await asyncio.wait([task], timeout=grace)
@@ -97,6 +140,18 @@ class Ledger:
             raise
         if task.done():
             task.result()
+
+    async def renew(self, entries: Sequence[Entry]) -> None:
+        with suppress(StoreUnavailableError):  # the next renewal puts back what has lapsed
+            await self.store.write(entries, self.now())
+
+    async def expire_by(self, meter: str, latest: float) -> bool:
+        """Bring forward the settled entries that outlast `latest`. False if the store can't."""
+        if not isinstance(self.store, MemoryStore | SQLiteStore | RedisStore):
+            return False
+        with suppress(StoreUnavailableError):  # the next refusal tries again
+            await self.store._expire_by(meter, latest)
+        return True
 
     def start(self, work: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:
         task, tasks = asyncio.create_task(work), self._unfinished.get().tasks
@@ -120,78 +175,50 @@ class Ledger:
                 "on one machine, or store='redis://host' to share it across many"
             )
 
+    async def _record_directly(
+        self,
+        observer: Observer,
+        entries: Sequence[Entry],
+        renewal: asyncio.Task[Any] | None,
+        grace: float | None,
+    ) -> None:
+        if renewal:  # it is either ahead of this write in the store's queue, or hasn't begun
+            renewal.cancel()
+        try:
+            async with asyncio.timeout(grace):
+                await self._record(observer, entries, None)
+        except (TimeoutError, asyncio.CancelledError) as error:
+            # The write goes on, but nobody will hear if it fails. It is safe to repeat only for
+            # as long as the store remembers having counted it.
+            until = time.monotonic() + REPEAT_SECONDS / 2
+            self._unfinished.get().backlog.append((entries, until))
+            if isinstance(error, asyncio.CancelledError):
+                raise
+
     async def _record(
         self, observer: Observer, entries: Sequence[Entry], after: asyncio.Task[Any] | None
     ) -> None:
         if after:  # or a slow reservation could land after its own release
             await asyncio.wait([after])
             if not after.cancelled():
-                after.exception()  # its caller has seen it, or has left
+                after.exception()  # retrieved, so that asyncio doesn't log it
         try:
-            await self.store.write(entries, self.clock.time())
+            await self.store.write(entries, self.now())
         except StoreUnavailableError as error:
-            self._unfinished.get().backlog.append(entries)
+            self._unfinished.get().backlog.append((entries, math.inf))
             self._outages.report(error, observer)
 
     async def _catch_up(self) -> None:
+        """Write the backlog."""
         backlog = self._unfinished.get().backlog
         while backlog:
-            batch: list[Sequence[Entry]] = []
+            batch: list[tuple[Sequence[Entry], float]] = []
             with suppress(IndexError):  # another thread may be emptying it too
                 while len(batch) < _BATCH:
                     batch.append(backlog.popleft())
+            entries = [e for some, until in batch if time.monotonic() < until for e in some]
             try:
-                await self.store.write([e for some in batch for e in some], self.clock.time())
+                await self.store.write(entries, self.now())
             except BaseException:
                 backlog.extend(batch)
                 raise
-
-
-class Reservation:
-    """One call's entries. Those that never expire are leased, and renewed until `settle()`."""
-
-    def __init__(self, ledger: Ledger, observer: Observer) -> None:
-        self._observer = observer
-        self.id = os.urandom(9).hex()
-        self._ledger = ledger
-        self._asking: asyncio.Task[Any] | None = None
-        self._timer: asyncio.TimerHandle | None = None
-        self._asked = False
-
-    async def take(
-        self, entries: Sequence[Entry], limits: Mapping[str, int], ticket: Ticket | None = None
-    ) -> list[Shortfall]:
-        ledger, self._asked = self._ledger, True
-        if not ledger.shared:
-            return await ledger.reserve(self._observer, entries, limits, ticket)
-        asking = ledger.start(ledger.reserve(self._observer, self._leased(entries), limits, ticket))
-        self._asking = asking
-        await asyncio.wait([asking])
-        shortfalls = asking.result()
-        if not shortfalls and (running := [e for e in entries if e.expires == math.inf]):
-            self._renew_later(running)
-        return shortfalls
-
-    async def settle(self, entries: Sequence[Entry]) -> None:
-        """Replace whatever was taken, or is being taken, with `entries`."""
-        if self._timer:
-            self._timer.cancel()
-        if self._asked:
-            await self._ledger.record(self._observer, entries, after=self._asking)
-
-    def _leased(self, entries: Sequence[Entry]) -> list[Entry]:
-        expires = self._ledger.clock.time() + self._ledger.lease
-        return [e._replace(expires=expires) if e.expires == math.inf else e for e in entries]
-
-    def _renew_later(self, running: Sequence[Entry]) -> None:
-        def renew() -> None:
-            if self._asking is None or self._asking.done():
-                self._asking = self._ledger.start(self._renew(running))
-            self._renew_later(running)
-
-        # On the loop's timer: a fake clock would race through an endless run of sleeps.
-        self._timer = asyncio.get_running_loop().call_later(self._ledger.lease / 3, renew)
-
-    async def _renew(self, running: Sequence[Entry]) -> None:
-        with suppress(StoreUnavailableError):  # the next renewal puts back what has lapsed
-            await self._ledger.store.write(self._leased(running), self._ledger.clock.time())

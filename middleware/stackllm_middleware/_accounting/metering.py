@@ -31,6 +31,9 @@ _NEVER_CONNECTED = ("ConnectError", "ConnectTimeout", "PoolTimeout", "Connection
 
 def estimate_tokens(request: Request) -> Tokens:
     """A token for every four bytes of the request, and `max_tokens`, which may be None."""
+    if request.provider.operation == "embeddings":  # only the texts count, and nothing is generated
+        sizes = (len(message.text.encode()) for message in request.messages)
+        return Tokens(sum(-(-size // _BYTES_PER_TOKEN) for size in sizes), 0)
     size = len((request.wire or request.provider.encode(request)).body)
     attachments = 0
     for message in request.messages:

@@ -1,12 +1,15 @@
-"""What tokens cost."""
+"""What tokens cost, for `Budget` and `Cost`."""
 
 import math
 from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, fields
 from decimal import Decimal
+from typing import Any
 
-from stackllm import Provider, Tokens, UnknownPriceError
+from stackllm import Clock, Request, Tokens, UnknownPriceError
+
+from . import listed_prices
+from .rates import Rates
 
 NANO = 10**9
 """Money is counted in billionths of a dollar, so that sums are exact."""
@@ -14,64 +17,80 @@ NANO = 10**9
 
 @dataclass(frozen=True)
 class Price:
-    """Dollars per million tokens. Cache reads and writes cost as input does unless given."""
+    """Dollars per million tokens, and per thousand `web_searches`.
+
+    A rate that is left out is that of the count which includes it: `cache_write` for
+    `cache_write_1h`, and otherwise `input` or `output`. Searches are then free.
+    """
 
     input: float
     output: float
     cache_read: float | None = None
     cache_write: float | None = None
+    _: KW_ONLY
+    cache_write_1h: float | None = None
+    audio_input: float | None = None
+    audio_output: float | None = None
+    image_output: float | None = None
+    web_searches: float | None = None
 
     def __post_init__(self) -> None:
-        for name, rate in vars(self).items():
-            unset = rate is None and name.startswith("cache")
-            if not unset and not (isinstance(rate, int | float) and 0 <= rate < math.inf):
-                raise ValueError(f"a Price's {name} must be 0 or more dollars, not {rate!r}")
+        for field in fields(self):
+            rate = getattr(self, field.name)
+            if rate is None and field.default is None:
+                continue
+            if not (isinstance(rate, int | float | Decimal) and 0 <= float(rate) < math.inf):
+                raise ValueError(f"a Price's {field.name} must be 0 or more dollars, not {rate!r}")
 
 
 def nanodollars(dollars: float | Decimal) -> int:
     return math.ceil(Decimal(str(dollars)) * NANO)
 
 
-def load_price_list() -> None:
-    """Do now what would otherwise stall the event loop at the first call."""
-    with suppress(ImportError):
-        from genai_prices.data_snapshot import get_snapshot
+class PriceList:
+    """The user's prices by model and, with `listed`, those of genai-prices for other models."""
 
-        get_snapshot()
+    def __init__(self, prices: Mapping[str, Price] | None, clock: Clock, *, listed: bool) -> None:
+        own = {} if prices is None else prices
+        if not isinstance(own, Mapping) or not all(isinstance(p, Price) for p in own.values()):
+            raise TypeError("prices maps a model to a Price(input=..., output=...)")
+        self._own, self._clock, self._listed = own, clock, listed
+        self._own_rates: dict[Price, Rates] = {}
+        if listed:
+            listed_prices.load()
 
+    def cost(self, tokens: Tokens, request: Request, model: str | None = None) -> int:
+        """In nanodollars, rounded up. `model` stands in for the request's own."""
+        if not tokens.total:
+            return 0
+        rates = self._rates(request, model or request.provider.model)
+        total = 0
+        for part_model, part in tokens.parts:
+            try:
+                total += (self._rates(request, part_model) if part_model else rates).cost(part)
+            except UnknownPriceError:  # the reply has been paid for, so a guess beats no charge
+                total += rates.cost(part)
+        return total + rates.cost(tokens)
 
-def cost(tokens: Tokens, provider: Provider, prices: Mapping[str, Price]) -> int:
-    """In nanodollars, by the user's price for the model or else the listed one."""
-    read, written = tokens.cache_read, tokens.cache_write
-    fresh, output = max(0, (tokens.input or 0) - read - written), tokens.output or 0
-    if (price := prices.get(provider.model)) is None:
-        return nanodollars(_listed(provider, fresh + read + written, output, read, written))
-    rates = (price.input, price.output, price.cache_read, price.cache_write)
-    millionths = sum(
-        count * Decimal(str(price.input if rate is None else rate))
-        for count, rate in zip((fresh, output, read, written), rates, strict=True)
-    )
-    return nanodollars(Decimal(millionths) / 1_000_000)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (self._own, self._clock, self._listed)
 
-
-def _listed(provider: Provider, input: int, output: int, read: int, written: int) -> Decimal:
-    remedy = f"pass prices={{{provider.model!r}: Price(input=..., output=...)}} to Budget"
-    try:
-        from genai_prices import Usage, calc_price
-        from genai_prices.data_snapshot import get_snapshot
-    except ImportError:
+    def _rates(self, request: Request, model: str) -> Rates:
+        if (price := self._own.get(model)) is not None:
+            if price not in self._own_rates:
+                given = {name: rate for name, rate in vars(price).items() if rate is not None}
+                self._own_rates[price] = Rates({n: Decimal(str(r)) for n, r in given.items()})
+            return self._own_rates[price]
+        provider = request.provider
+        if rates := listed_prices.rates(provider, model, request.config.extras, self._clock):
+            return rates
+        remedy = f"pass prices={{{model!r}: Price(input=..., output=...)}} to Budget"
+        if listed_prices.load():
+            raise UnknownPriceError(f"genai-prices has no price for {provider!r}; {remedy}")
         raise UnknownPriceError(
             f"{provider!r} has no price; pip install 'stackllm[cost]' for a price list, or {remedy}"
-        ) from None
-    try:
-        seller = get_snapshot().find_provider(None, None, provider.base_url).id
-    except LookupError:  # a gateway, or a server of the user's own
-        seller = provider.vendor
-    usage = Usage(
-        input_tokens=input, output_tokens=output, cache_read_tokens=read, cache_write_tokens=written
-    )
-    with suppress(LookupError):
-        # The list has models with no rates at all, which mustn't pass for free.
-        if total := calc_price(usage, provider.model, provider_id=seller).total_price:
-            return total
-    raise UnknownPriceError(f"genai-prices has no price for {provider!r}; {remedy}")
+        )
+
+
+def _restore(prices: Mapping[str, Price], clock: Clock, listed: bool) -> PriceList:
+    return PriceList(prices, clock, listed=listed)

@@ -1,31 +1,19 @@
-from collections.abc import Mapping, Sequence
+import asyncio
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from stackllm import (
-    Clock,
-    DeadlineExceededError,
-    Handler,
-    Provider,
-    RateLimitError,
-    Request,
-    Response,
-    Tokens,
-)
+from stackllm import Clock, Handler, Provider, RateLimitError, Request, Response
 
-from .._accounting.ledger import Ledger, OnStoreError, Reservation
+from .._accounting.ledger import Ledger, OnStoreError
 from .._accounting.metering import Estimate, Usage, estimated
-from .._shared.per_process import PerProcess
+from .._accounting.reservation import movable, pin
 from .._shared.settings import require_positive
 from .._shared.tenant import EVERYONE, Key, check_key, digest, tenant_of
-from ..stores import Entry, Shortfall, Store, Ticket, open_store
-from ._quota import PARTS, Quota, check_limits
-from ._retry_after import held_too_long, hold_after, hold_meter
-from ._wait_queue import Waiter, WaitQueue, WaitQueues
-
-# In real seconds. Nothing tells us when another process frees room, so the first in line asks.
-_FIRST_POLL, _SLOWEST_POLL = 0.005, 0.2
-_TICKET_SECONDS = 3.0
+from ..stores import Store, open_store
+from ._hold import hold_after, hold_meter
+from ._quota import PARTS, check_limits, fit
+from ._reservation import RateReservation, meters_of
 
 
 @dataclass(kw_only=True, eq=False)
@@ -63,30 +51,24 @@ class RateLimit:
             for which, limits in (self.per_provider or {}).items()
         }
         self.store = None if self.store is None else open_store(self.store)
-        self._ledger = Ledger(self.store, self.clock, self.lease, self.on_store_error)
-        self._lines = PerProcess(WaitQueues)
+        self._ledger = Ledger(self.store, self.clock, self.lease, self.on_store_error, steady=True)
 
     async def __call__(self, request: Request, call_next: Handler) -> Response:
+        if not (limits := self._limits_of(request.provider)):
+            return await self._obey_holds(request, call_next)
         with Usage() as usage:
-            if limits := self._limits_of(request.provider):
-                quota = Quota(f"{request.provider.key}:{tenant_of(request, self.key)}", limits)
-                return await self._within(quota, usage, request, call_next)
-            while held := await self._ledger.reserve(
-                request.observer, (), {hold_meter(request): 0}
-            ):
-                await self.clock.sleep(self._wait_for(held, request, announce=True))
-        try:
-            return await call_next(request)
-        except RateLimitError as error:
-            if hold := hold_after(error, request, self.clock.time()):
-                await self._ledger.record(request.observer, hold)
-            raise
+            scope = f"{request.provider.key}:{tenant_of(request, self.key)}"
+            reservation = RateReservation(self._ledger, request, scope, limits, self.max_wait)
+            if any("tokens" in name for name in limits):
+                input, output = estimated(request, self.estimate)
+                reservation.tokens = fit(limits, input, output, request.observer)
+            return await reservation.run(usage, call_next)
 
     async def remaining(self, provider: Provider, key: object = None) -> dict[str, int]:
         """What is free now under each of `provider`'s limits, for the tenant `key`."""
-        tenant = digest(key) if self.key else EVERYONE
-        quota = Quota(f"{provider.key}:{tenant}", self._limits_of(provider))
-        return dict(zip(quota.limits, await self._ledger.remaining(quota.meters), strict=True))
+        limits, tenant = self._limits_of(provider), digest(key) if self.key else EVERYONE
+        room = await self._ledger.remaining(meters_of(f"{provider.key}:{tenant}", limits))
+        return dict(zip(limits, room, strict=True))
 
     async def aclose(self) -> None:
         await self._ledger.aclose()
@@ -111,89 +93,22 @@ class RateLimit:
         names = (*same, provider.model, provider.name)
         return next((self._overrides[n] for n in names if n in self._overrides), self._limits)
 
-    async def _within(
-        self, quota: Quota, usage: Usage, request: Request, call_next: Handler
-    ) -> Response:
-        wanted = estimated(request, self.estimate) if quota.counts_tokens else (0, 0)
-        reservation, reserved = Reservation(self._ledger, request.observer), quota.fit(*wanted)
-        admitted: float | None = None
-        hold: list[Entry] = []
+    async def _obey_holds(self, request: Request, call_next: Handler) -> Response:
+        """The path with no limits. Every default client takes it, so it reserves nothing."""
+        ledger, credential = self._ledger, request.provider.key_for(request)
+        outer = movable(request, asyncio.current_task()) if request.reservations else ()
         try:
-            await self._queue(quota, reservation, reserved, request)
-            admitted = self.clock.time()
-            return await usage.measure(request, call_next)
+            with Usage():
+                holds = {hold_meter(credential): 0}
+                held_back = await ledger.reserve(request.observer, (), holds, ledger.now())
+                if held_back or not all(each.held for each in outer):
+                    await RateReservation(ledger, request, credential, {}, self.max_wait).admit(
+                        outer
+                    )
+            return await call_next(request)
         except RateLimitError as error:
-            if admitted is not None:
-                hold = hold_after(error, request, self.clock.time())
+            if hold := hold_after(error, credential, ledger.now()):
+                await ledger.record(request.observer, hold)
             raise
         finally:
-            sent = admitted if usage.delivery.sent else None
-            closing = quota.closing(reservation.id, usage.charge(reserved), sent, self.clock.time())
-            try:  # in one write, so that whoever takes the freed room sees the hold
-                await reservation.settle([*closing, *hold])
-            finally:
-                self._lines.get().wake_first(quota.scope)
-
-    async def _queue(
-        self, quota: Quota, reservation: Reservation, reserved: Tokens, request: Request
-    ) -> None:
-        lines, waiter, arrived = self._lines.get(), Waiter(request.deadline), self.clock.time()
-        meters, poll, waited = {hold_meter(request): 0, **quota.meters}, _FIRST_POLL, False
-        line = lines.join(quota.scope, waiter)
-        try:
-            while not lines.is_first(line, waiter):
-                await waiter.wait(self._time_to_queue(line, request))
-            while True:
-                now = self.clock.time()
-                entries = quota.opening(reservation.id, reserved, now)
-                ticket = Ticket(arrived, now + _TICKET_SECONDS)
-                if not (shortfalls := await reservation.take(entries, meters, ticket)):
-                    break
-                wait = self._wait_for(shortfalls, request, announce=not waited)
-                lines.stall(line, self.clock.monotonic() + wait)
-                if wait:
-                    await waiter.wait(_TICKET_SECONDS / 3, self.clock.sleep(wait))
-                else:
-                    await waiter.wait(poll)
-                poll, waited = min(2 * poll, _SLOWEST_POLL), True
-        finally:
-            lines.leave(quota.scope, line, waiter)
-        if not waited and (wait := now - arrived) > _SLOWEST_POLL:
-            request.observer.note("rate_limit_wait", limit="queue", wait=wait)
-
-    def _time_to_queue(self, line: WaitQueue, request: Request) -> float | None:
-        if request.deadline is None:
-            return None
-        now = self.clock.monotonic()
-        if max(now, line.stuck_until) >= request.deadline:
-            raise _too_late(request, "the calls ahead of it", max(0.0, line.stuck_until - now))
-        return request.deadline - now
-
-    def _wait_for(self, shortfalls: Sequence[Shortfall], request: Request, announce: bool) -> float:
-        """The least that the call must wait, which is 0 if it waits for other calls to end."""
-        now = self.clock.time()
-        waits = {s.meter.partition(":")[0]: max(0.0, s.until - now) for s in shortfalls}
-        left = (
-            float("inf") if request.deadline is None else request.deadline - self.clock.monotonic()
-        )
-        # Rounded, so that a wait of exactly max_wait isn't refused over a float's last digit.
-        if (held := round(waits.get("hold", 0.0), 3)) > self.max_wait:
-            raise held_too_long(request, held, f"max_wait={self.max_wait:g}")
-        if held and held >= left:
-            raise held_too_long(request, held, "the call's deadline")
-        limit = max(waits, key=waits.__getitem__)
-        if waits[limit] >= left:
-            raise _too_late(request, limit, waits[limit])
-        if announce:
-            request.observer.note("rate_limit_wait", limit=limit, wait=waits[limit])
-        return waits[limit]
-
-
-def _too_late(request: Request, obstacle: str, wait: float) -> DeadlineExceededError:
-    error = DeadlineExceededError(
-        f"the call to {request.provider!r} would have to wait past its deadline for {obstacle}, "
-        "so it wasn't sent",
-        retry_after=wait or None,
-    )
-    error.transient = wait > 0  # then there is time left, and another provider may have room
-    return error
+            pin(outer)

@@ -1,13 +1,13 @@
 """The default store."""
 
 import threading
-from bisect import bisect_left, insort
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from .._shared.per_process import PerProcess
 from .._shared.settings import require_positive
-from ._protocol import Entry, Shortfall, Ticket, room_at
+from ._meter import Meter
+from ._protocol import Entry, Shortfall, Ticket
 
 _FIRST_SWEEP = 256
 _VALUE_OVERHEAD = 300  # bytes for a value's key and bookkeeping
@@ -35,10 +35,9 @@ class MemoryStore:
         with state.lock:
             shortfalls = []
             for name, limit in limits.items():
-                if entries or name in state.meters:
-                    own = [entry for entry in entries if entry.meter == name]
-                    if short := state.meters[name].shortfall(own, limit, now, ticket):
-                        shortfalls.append(Shortfall(name, *short))
+                meter = state.meters[name] if entries else state.meters.get(name)
+                if meter and (short := meter.shortfall(name, entries, limit, now, ticket)):
+                    shortfalls.append(short)
             for entry in entries:
                 if not shortfalls:
                     state.meters[entry.meter].write(entry)
@@ -51,8 +50,9 @@ class MemoryStore:
         state = self._state.get()
         with state.lock:
             for entry in entries:
-                state.meters[entry.meter].prune(now)
-                state.meters[entry.meter].write(entry)
+                meter = state.meters[entry.meter]
+                meter.prune(now)
+                meter.write(entry)
             state.sweep(now)
 
     async def get(self, key: str, now: float) -> bytes | None:
@@ -81,56 +81,25 @@ class MemoryStore:
     def __repr__(self) -> str:
         return "MemoryStore()"
 
+    def _settled(self, meter: str, now: float) -> int:
+        state = self._state.get()
+        with state.lock:
+            state.meters[meter].prune(now)
+            return state.meters[meter].sums["settled"]
 
-class _Meter:
-    def __init__(self) -> None:
-        self.entries: dict[str, Entry] = {}
-        self.waiting: dict[str, tuple[int, Ticket]] = {}
-        self._by_expiry: list[tuple[float, str]] = []
-        self._sums = {"open": 0, "settled": 0}
-
-    def shortfall(
-        self, own: Sequence[Entry], limit: int, now: float, ticket: Ticket | None
-    ) -> tuple[int, float] | None:
-        self.prune(now)
-        wanted = sum(entry.amount for entry in own if entry.id not in self.entries)
-        ahead = sum(n for n, t in self.waiting.values() if ticket and t.since < ticket.since)
-        used = sum(self._sums.values())
-        if used + ahead + wanted <= limit:
-            return None
-        return used, room_at(self._sums["settled"] + wanted - limit, self._settled(), now)
-
-    def write(self, entry: Entry) -> None:
-        self.waiting.pop(entry.id, None)
-        self._remove(entry.id)
-        if entry.kind == "spent" and entry.amount:
-            entry = Entry(entry.meter, "spent", self._remove("spent") + entry.amount, entry.expires)
-        if entry.amount:
-            self.entries[entry.id] = entry
-            self._sums[entry.kind] += entry.amount
-            insort(self._by_expiry, (entry.expires, entry.id))
-
-    def prune(self, now: float) -> None:
-        while self._by_expiry and self._by_expiry[0][0] <= now:
-            self._remove(self._by_expiry[0][1])
-        self.waiting = {id: w for id, w in self.waiting.items() if w[1].expires > now}
-
-    def _remove(self, id: str) -> int:
-        if (entry := self.entries.pop(id, None)) is None:
-            return 0
-        del self._by_expiry[bisect_left(self._by_expiry, (entry.expires, id))]
-        self._sums[entry.kind] -= entry.amount
-        return entry.amount
-
-    def _settled(self) -> Iterator[tuple[float, int]]:
-        entries = (self.entries[id] for _, id in self._by_expiry)
-        return ((entry.expires, entry.amount) for entry in entries if entry.kind == "settled")
+    async def _expire_by(self, meter: str, latest: float) -> None:
+        state = self._state.get()
+        with state.lock:
+            for entry in list(state.meters[meter].entries.values()):
+                if entry.kind == "settled" and entry.expires > latest:
+                    state.meters[meter].write(entry._replace(expires=latest))
 
 
 class _State:
     def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.meters: defaultdict[str, _Meter] = defaultdict(_Meter)
+        # Reentrant, since the garbage collector may settle a closed loop's call at any point.
+        self.lock = threading.RLock()
+        self.meters: defaultdict[str, Meter] = defaultdict(Meter)
         self.values: OrderedDict[str, tuple[bytes, float]] = OrderedDict()
         self.size = 0
         self._sweep_at = _FIRST_SWEEP

@@ -1,28 +1,29 @@
 """A store on a Redis server, for a fleet."""
 
-import asyncio
+import encodings.idna  # noqa: F401  (or the worker would import it, perhaps during a fork)
+import hashlib
 import json
 import math
 import os
-import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 from urllib.parse import urlsplit
 
-from stackllm import LoopLocal, StoreUnavailableError
+from stackllm import StoreUnavailableError
 
 from .._shared.settings import require_positive
-from ._outage import PAUSE, unavailable
+from ._outage import unavailable
 from ._protocol import REPEAT_SECONDS, Entry, Shortfall, Ticket
+from ._worker import shared_worker
 
-_MAX_CONNECTIONS = 16
+_Command = tuple[str | bytes | int, ...]
 
 
 class RedisStore:
     """`url` is redis-py's: `redis://`, `rediss://` or `unix://`. Every key starts with `prefix`.
 
-    A command that takes longer than `timeout` seconds has failed.
+    The store is down if the server is silent for `timeout` seconds.
     """
 
     def __init__(self, url: str, *, prefix: str = "stackllm", timeout: float = 5.0) -> None:
@@ -30,9 +31,8 @@ class RedisStore:
         self.prefix = prefix
         self.timeout = timeout
         require_positive(self, "timeout")
-        self._address, self._password = _read_url(self._url)
-        self._session = LoopLocal(partial(_Session, self._url, _script()), _Session.aclose)
-        self._hung_until = 0.0
+        self._address = _read_url(self._url)[0]
+        self._worker = shared_worker(_Connection, timeout, self._url)
 
     async def reserve(
         self,
@@ -41,15 +41,14 @@ class RedisStore:
         now: float,
         ticket: Ticket | None = None,
     ) -> list[Shortfall]:
-        keys, call = _script_input(f"{self.prefix}:v1", entries, limits, now, ticket)
-        rows = await self._run(lambda session: session.meters(keys, [call]))
+        rows = await self._meters(*_script_input(f"{self.prefix}:v1", entries, limits, now, ticket))
         return [Shortfall(list(limits)[index], used, float(until)) for index, used, until in rows]
 
     async def write(self, entries: Sequence[Entry], now: float) -> None:
         await self.reserve(entries, {}, now)
 
     async def get(self, key: str, now: float) -> bytes | None:
-        stored = await self._run(lambda session: session.redis.get(f"{self.prefix}:v1:{key}"))
+        stored = await self._worker.get().run(("GET", f"{self.prefix}:v1:{key}"))
         expires, _, value = bytes(stored or b"").partition(b" ")
         try:
             return value if float(expires) > now else None
@@ -58,11 +57,11 @@ class RedisStore:
 
     async def put(self, key: str, value: bytes, expires: float, now: float) -> None:
         name, stored = f"{self.prefix}:v1:{key}", b"%a %b" % (expires, value)
-        seconds = None if expires == math.inf else max(1, math.ceil(expires - now))
-        await self._run(lambda session: session.redis.set(name, stored, ex=seconds))
+        ttl = () if expires == math.inf else ("EX", max(1, math.ceil(expires - now)))
+        await self._worker.get().run(("SET", name, stored, *ttl))
 
     async def aclose(self) -> None:
-        await self._session.aclose()
+        await self._worker.get().aclose()
 
     def __repr__(self) -> str:
         return f"RedisStore({self._address!r})"
@@ -70,59 +69,82 @@ class RedisStore:
     def __reduce__(self) -> tuple[Any, ...]:
         return partial(type(self), prefix=self.prefix, timeout=self.timeout), (self._url,)
 
-    async def _run(self, command: Callable[["_Session"], Awaitable[Any]]) -> Any:
+    async def _expire_by(self, meter: str, latest: float) -> None:
+        keys = [f"{self.prefix}:v1:{meter}:{part}" for part in ("expiry", "amounts")]
+        await self._meters(keys, json.dumps({"expire_by": str(latest)}))
+
+    async def _meters(self, keys: Sequence[str], call: str) -> Any:
+        return await self._worker.get().run(("EVALSHA", _script_digest(), len(keys), *keys, call))
+
+
+class _Connection:
+    """One connection, on which each batch of commands is pipelined."""
+
+    def __init__(self, timeout: float, url: str) -> None:
+        from redis import ConnectionPool
+
+        self._timeout = timeout
+        self._address, self._password = _read_url(url)
+        timeouts = {"socket_timeout": timeout, "socket_connect_timeout": timeout}
+        self._redis: Any = ConnectionPool.from_url(url, **timeouts).make_connection()
+
+    def execute(self, commands: Sequence[_Command]) -> Sequence[Any]:
         import redis
 
-        silent = f"Redis at {self._address} gave no answer within {self.timeout:g} s"
-        if time.monotonic() < self._hung_until:  # or each queued call would wait in turn
-            raise unavailable(silent)
         try:
-            return await (await self._session.get()).run(command, self.timeout)
-        except (TimeoutError, redis.TimeoutError):
-            self._hung_until = time.monotonic() + PAUSE
-            failure = unavailable(silent)
+            try:
+                replies = self._exchange(commands or [("PING",)])
+            except redis.ConnectionError:  # perhaps just a connection from before a restart
+                replies = self._exchange(commands or [("PING",)])
+            if unrun := [i for i, reply in enumerate(replies) if _lacks_script(reply)]:
+                again = [("SCRIPT", "LOAD", _script()), *(commands[i] for i in unrun)]
+                for index, reply in zip(unrun, self._exchange(again)[1:], strict=True):
+                    replies[index] = reply
+            return [self._failure(r) if isinstance(r, Exception) else r for r in replies]
         except (redis.RedisError, OSError) as error:
-            said = str(error).replace(self._password, "***") if self._password else str(error)
-            passing = isinstance(error, redis.ConnectionError | redis.ReadOnlyError | OSError)
-            lasting = isinstance(error, redis.AuthenticationError) or not passing
-            problem = f"Redis at {self._address} failed: {said.rstrip('.')}"
-            failure = StoreUnavailableError(problem) if lasting else unavailable(problem)
-        raise failure  # outside the handlers, so that no unscrubbed context goes with it
+            failure = self._failure(error)
+        raise failure  # outside the handler, so that no unscrubbed context goes with it
 
+    def close(self) -> None:
+        self._redis.disconnect()
 
-class _Session:
-    """One loop's connections. Closing waits for the last command, which may be another client's."""
-
-    def __init__(self, url: str, script: str) -> None:
-        from redis.asyncio import Redis
-
-        # run() has the timeout: redis-py's uses wait_for, which can lose a cancellation on 3.11.
-        self.redis: Any = Redis.from_url(url, socket_timeout=None)
-        self.meters = self.redis.register_script(script)
-        self._slots = asyncio.Semaphore(_MAX_CONNECTIONS)
-        self._users = 0
-        self._closing = False
-
-    async def run(self, command: Callable[["_Session"], Awaitable[Any]], timeout: float) -> Any:
+    def _exchange(self, commands: Sequence[_Command]) -> list[Any]:
+        """Each command's reply, which is an exception if the server refused that command."""
         import redis
 
-        self._users += 1
+        replies: list[Any] = []
         try:
-            async with asyncio.timeout(timeout), self._slots:
+            self._redis.send_packed_command(self._redis.pack_commands(commands))
+            for _ in commands:
                 try:
-                    return await command(self)
-                except redis.ConnectionError:  # perhaps just a connection from before a restart
-                    await self.redis.connection_pool.disconnect(inuse_connections=False)
-                    return await command(self)
-        finally:
-            self._users -= 1
-            if self._closing:
-                await self.aclose()
+                    replies.append(self._redis.read_response(disable_decoding=True))
+                except redis.ResponseError as error:
+                    replies.append(error)
+        except BaseException:
+            self.close()  # or the unread replies would be taken for those of later commands
+            raise
+        if any(isinstance(reply, redis.ReadOnlyError) for reply in replies):
+            self.close()  # after a failover, the address leads to the new primary
+        return replies
 
-    async def aclose(self) -> None:
-        self._closing = True
-        if not self._users:
-            await self.redis.aclose()
+    def _failure(self, error: Exception) -> StoreUnavailableError:
+        import redis
+
+        if isinstance(error, redis.TimeoutError | TimeoutError):
+            return unavailable(
+                f"Redis at {self._address} gave no answer within {self._timeout:g} s"
+            )
+        said = str(error).replace(self._password, "***") if self._password else str(error)
+        passing = isinstance(error, redis.ConnectionError | redis.ReadOnlyError | OSError)
+        lasting = isinstance(error, redis.AuthenticationError) or not passing
+        problem = f"Redis at {self._address} failed: {said.rstrip('.')}"
+        return StoreUnavailableError(problem) if lasting else unavailable(problem)
+
+
+def _lacks_script(reply: object) -> bool:
+    from redis.exceptions import NoScriptError
+
+    return isinstance(reply, NoScriptError)
 
 
 def _read_url(url: str) -> tuple[str, str | None]:
@@ -149,6 +171,11 @@ def _read_url(url: str) -> tuple[str, str | None]:
 def _script() -> str:
     with open(os.path.join(os.path.dirname(__file__), "meters.lua"), encoding="utf-8") as file:
         return file.read()
+
+
+@cache
+def _script_digest() -> str:
+    return hashlib.sha1(_script().encode(), usedforsecurity=False).hexdigest()
 
 
 def _script_input(

@@ -2,31 +2,33 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
-from stackllm import LoopLocal, StoreUnavailableError
+from stackllm import StoreUnavailableError
 
 from .._shared.settings import require_positive
 from . import _sqlite_tables as tables
 from ._outage import unavailable
 from ._protocol import Entry, Shortfall, Ticket
+from ._worker import shared_worker
 
 if TYPE_CHECKING:
     from sqlite3 import Connection
 
-_T = TypeVar("_T")
 _BUSY_PAUSE = 0.002
+_JOURNALS = ("-shm", "-wal")
 
 # Held while any connection is in use, so that a fork can close them all first. SQLite tracks its
 # file locks in process memory, and a child that inherits that record skips locks that it needs.
-_in_use = threading.Lock()
-_connections: dict[_Worker, Connection] = {}
+# It is reentrant because the garbage collector may close a connection at any point.
+_in_use = threading.RLock()
+_connections: dict[_File, Connection] = {}
 
 
 def _before_fork() -> None:
@@ -56,7 +58,11 @@ class SQLiteStore:
                 f"the SQLite store's folder, {folder}, doesn't exist; in a URL, "
                 "sqlite:///limits.db is a relative path, and sqlite:////var/limits.db is absolute"
             )
-        self._worker = LoopLocal(partial(_Worker, self.path, timeout), _Worker.aclose)
+        import sqlite3  # noqa: F401  (or the worker would import it, perhaps during a fork)
+
+        # Two workers, so that a read never waits behind a write that another process blocks.
+        self._writer = shared_worker(_File, timeout, self.path, "BEGIN IMMEDIATE")
+        self._reader = shared_worker(_File, timeout, self.path, "BEGIN")
 
     async def reserve(
         self,
@@ -65,19 +71,24 @@ class SQLiteStore:
         now: float,
         ticket: Ticket | None = None,
     ) -> list[Shortfall]:
-        return await self._run(lambda db: tables.reserve(db, entries, limits, now, ticket))
+        shortfalls: list[Shortfall] = await self._writer.get().run(
+            lambda db: tables.reserve(db, entries, limits, now, ticket)
+        )
+        return shortfalls
 
     async def write(self, entries: Sequence[Entry], now: float) -> None:
-        await self._run(lambda db: tables.write(db, entries, now))
+        await self._writer.get().run(lambda db: tables.write(db, entries, now))
 
     async def get(self, key: str, now: float) -> bytes | None:
-        return await self._run(lambda db: tables.get(db, key, now), "BEGIN")
+        value: bytes | None = await self._reader.get().run(lambda db: tables.get(db, key, now))
+        return value
 
     async def put(self, key: str, value: bytes, expires: float, now: float) -> None:
-        await self._run(lambda db: tables.put(db, key, value, expires, now))
+        await self._writer.get().run(lambda db: tables.put(db, key, value, expires, now))
 
     async def aclose(self) -> None:
-        await self._worker.aclose()
+        await self._writer.get().aclose()
+        await self._reader.get().aclose()
 
     def __repr__(self) -> str:
         return f"SQLiteStore({self.path!r})"
@@ -85,67 +96,84 @@ class SQLiteStore:
     def __reduce__(self) -> tuple[Any, ...]:
         return partial(type(self), timeout=self.timeout), (self.path,)
 
-    async def _run(self, work: Callable[[Connection], _T], begin: str = "BEGIN IMMEDIATE") -> _T:
-        return await (await self._worker.get()).run(work, begin)
+    async def _expire_by(self, meter: str, latest: float) -> None:
+        await self._writer.get().run(lambda db: tables.expire_by(db, meter, latest))
 
 
-class _Worker:
-    """A connection and its thread. The loop's own threads are left free for name look-ups."""
+class _File:
+    """One connection, on which each batch of commands is one transaction."""
 
-    def __init__(self, path: str, timeout: float) -> None:
-        from concurrent.futures import ThreadPoolExecutor
+    def __init__(self, timeout: float, path: str, begin: str) -> None:
+        self._timeout, self._path, self._begin = timeout, path, begin
+        self._opened: list[int | None] = []
 
-        self._path = path
-        self._timeout = timeout
-        self._thread = ThreadPoolExecutor(1, "stackllm-sqlite")
-
-    def run(self, work: Callable[[Connection], _T], begin: str) -> asyncio.Future[_T]:
-        # Counted from now, or the jobs queued behind a locked file would each wait in turn.
-        deadline = time.monotonic() + self._timeout
-        return asyncio.wrap_future(self._thread.submit(self._persist, work, begin, deadline))
-
-    async def aclose(self) -> None:
-        try:
-            closed = self._thread.submit(self._disconnect)
-        except RuntimeError:  # the interpreter is exiting, and has ended the thread
-            self._disconnect()
-        else:
-            self._thread.shutdown(wait=False)
-            await asyncio.shield(asyncio.wrap_future(closed))
-
-    def _persist(self, work: Callable[[Connection], _T], begin: str, deadline: float) -> _T:
+    def execute(self, commands: Sequence[Callable[[Connection], Any]]) -> Sequence[Any]:
         import sqlite3
 
         # Not SQLite's own busy wait, which would keep `_in_use` and skips the switch to WAL.
+        deadline = time.monotonic() + self._timeout
         while True:
             try:
                 with _in_use, self._connect() as db:
-                    db.execute(begin)
-                    return work(db)
-            except sqlite3.Error as error:
+                    db.execute(self._begin)
+                    return [command(db) for command in commands]
+            except (sqlite3.Error, OverflowError) as error:
                 problem = f"the SQLite store at {self._path} failed: {error}"
-                if not getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY"):
+                if getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY"):
+                    if time.monotonic() > deadline:
+                        raise unavailable(problem) from error
+                elif len(commands) > 1:  # it was rolled back, and may be one command's fault
+                    return [self._alone(command) for command in commands]
+                else:
                     raise StoreUnavailableError(problem) from error
-                if time.monotonic() > deadline:
-                    raise unavailable(problem) from error
             time.sleep(_BUSY_PAUSE)
 
-    def _connect(self) -> Connection:
-        import sqlite3
-
-        if self not in _connections:
-            db = sqlite3.connect(
-                self._path, timeout=0, isolation_level=None, check_same_thread=False
-            )
-            try:
-                db.executescript(tables.SCHEMA)
-            except sqlite3.Error:
-                db.close()
-                raise
-            _connections[self] = db
-        return _connections[self]
-
-    def _disconnect(self) -> None:
+    def close(self) -> None:
         with _in_use:
             if self in _connections:
                 _connections.pop(self).close()
+
+    def _alone(self, command: Callable[[Connection], Any]) -> Any:
+        try:
+            return self.execute([command])[0]
+        except StoreUnavailableError as error:
+            return error
+
+    def _connect(self) -> Connection:
+        import logging
+        import sqlite3
+
+        if self in _connections:
+            if self._inodes() == self._opened:
+                return _connections[self]
+            # Going on with the old file would give this process a budget of its own.
+            logging.getLogger("stackllm").warning(
+                "the SQLite store at %s was deleted or replaced while in use; its limits and "
+                "budgets go on from what the file there now holds",
+                self._path,
+            )
+            self.close()
+        *journals, database = self._inodes()
+        if database is None and any(journals):  # another process keeps them open for the old file
+            for suffix in _JOURNALS:
+                with suppress(OSError):
+                    os.remove(self._path + suffix)
+        db = sqlite3.connect(self._path, timeout=0, isolation_level=None, check_same_thread=False)
+        try:
+            tables.prepare(db)
+        except sqlite3.Error:
+            db.close()
+            raise
+        _connections[self], self._opened = db, self._inodes()
+        return db
+
+    def _inodes(self) -> list[int | None]:
+        """Those of the journals and then of the database, which SQLite creates before them."""
+        return [_inode(self._path + suffix) for suffix in (*_JOURNALS, "")]
+
+
+def _inode(path: str) -> int | None:
+    try:
+        return os.stat(path).st_ino
+    except OSError:
+        return None

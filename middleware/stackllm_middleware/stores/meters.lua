@@ -8,7 +8,7 @@
 -- Amounts and times stay strings wherever they are stored: Lua would print only 14 digits.
 
 local call = cjson.decode(ARGV[1])
-local now = tonumber(call.now)
+local now = tonumber(call.now or 0)
 local GRACE = 60 -- seconds that a key outlives its entries, for clocks that differ
 
 local function remove(key, id)
@@ -101,6 +101,16 @@ local function wait(entry)
   local name, ticket = KEYS[entry.key + 2], call.ticket
   redis.call("HSET", name, entry.id, entry.amount .. " " .. ticket.since .. " " .. ticket.expires)
   outlive(name, tonumber(ticket.expires))
+end
+
+-- Its other use, after a clock was set back: bring one meter's settled entries forward.
+if call.expire_by then
+  for _, id in ipairs(redis.call("ZRANGEBYSCORE", KEYS[1], "(" .. call.expire_by, "+inf")) do
+    if string.match(redis.call("HGET", KEYS[2], id) or "", "^settled") then
+      redis.call("ZADD", KEYS[1], call.expire_by, id)
+    end
+  end
+  return {}
 end
 
 for _, key in ipairs(call.meters) do prune(key) end

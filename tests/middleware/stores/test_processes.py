@@ -56,7 +56,7 @@ async def test_24_calls_from_3_processes_stay_within_2000_tokens_a_minute(store_
         assert [await process.wait() for process in processes] == [0, 0, 0]
 
 
-async def test_a_long_call_keeps_its_reservations_until_its_process_is_killed(store_url):
+async def test_a_long_call_whose_process_is_killed_frees_its_slot_and_is_charged(store_url):
     limit, budget = leased_layers(store_url)
     simulator = Simulator(say("Hi.").with_usage(30, 10))
     async with client_with(simulator, limit, budget) as client:
@@ -64,10 +64,11 @@ async def test_a_long_call_keeps_its_reservations_until_its_process_is_killed(st
             await until(lambda: lines)
             waiting = asyncio.create_task(client.complete("Hi"))
             await asyncio.sleep(1.5 * LEASE)
-            assert (simulator.call_count, await budget.remaining()) == (0, {"tokens": 200})
+            assert (simulator.call_count, await budget.remaining()) == (0, {"tokens": 600})
         await waiting
         await asyncio.sleep(LEASE / 3)  # the two leases were renewed at slightly different times
-        assert await budget.remaining() == {"tokens": 960}
+        assert await budget.remaining() == {"tokens": 560}
+        assert await budget.spent() == {"tokens": 440}
 
 
 def fork(work):

@@ -1,0 +1,148 @@
+"""Admitting a call under all of its limits and budgets at one moment.
+
+A call passes the layers one by one, and each takes a reservation. If one has no room, the call
+gives back the others while it waits, and takes them again afterwards. So a queued call holds
+nothing, and every limit counts the call at the time when it is really sent.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING
+
+from stackllm import Clock, DeadlineExceededError, SkippedWait, StackLLMError
+
+from .wait_queue import Obstacle, Waiter
+
+if TYPE_CHECKING:
+    from .reservation import Reservation
+
+HOLD = "hold"
+TICKET_SECONDS = 3.0
+
+# In real seconds. Nothing tells us when another process frees room, so the first call polls.
+_FIRST_POLL, _SLOWEST_POLL = 0.005, 0.2
+
+
+def peers_name(own: Reservation, outer: Sequence[Reservation]) -> Hashable:
+    """Names the queue of the calls that need the same reservations.
+
+    Only the first of them competes for room. Otherwise, with two full limits, every one of them
+    would move from one limit's queue to the other's each time a call ended.
+    """
+    return own.credential, own.scope, *[(id(each.ledger), each.scope) for each in outer]
+
+
+class Admission:
+    """One call's wait until it holds `own` and all of the `outer` layers' reservations."""
+
+    def __init__(self, own: Reservation, outer: Sequence[Reservation]) -> None:
+        self._own, self._request = own, own.request
+        self._all = (*outer, own)
+        self._arrival = self._all[0].arrival
+        self._waited_before = sum(reservation.waited for reservation in self._all)
+        self._blocked: tuple[str, Clock, float] | None = None
+        """The first limit that blocked the call, that limit's clock, and the time."""
+        self._announced = False
+
+    async def run(self) -> None:
+        own, clock = self._own, self._own.clock
+        try:
+            with Waiter(own.queues, peers_name(own, self._all[:-1]), self._arrival) as peers:
+                await self._reach_front(peers, clock)
+                while missing := next((each for each in self._all if not each.held), None):
+                    await self._take(missing, peers)
+                peers.admitted(clock.monotonic())
+        finally:
+            if self._blocked:
+                own.waited += (seconds := self._waited())
+                self._request.observer.note("queued", limit=self._blocked[0], seconds=seconds)
+        if self._blocked and not self._announced and seconds > _SLOWEST_POLL:
+            own.announce("queue", seconds)
+
+    async def _take(self, reservation: Reservation, peers: Waiter) -> None:
+        """Wait in one limit's queue until `reservation` is held, or until a hold has run out."""
+        clock, poll = reservation.clock, _FIRST_POLL
+        with Waiter(reservation.queues, reservation.scope, self._arrival) as place:
+            while True:
+                await self._reach_front(place, clock, peers)
+                obstacle = await reservation.try_take(TICKET_SECONDS)
+                now = clock.monotonic()
+                if obstacle is None:
+                    place.admitted(now)
+                    return
+                peers.block(obstacle, now)
+                stalled_since = max((peers.queue.stall or ("", now))[1], place.queue.admitted_at)
+                patience = reservation.patience(obstacle, now - stalled_since)
+                patience = min(patience, await self._begin_wait(obstacle, clock, reservation))
+                wait = max(0.0, obstacle.until - now)
+                if not self._announced:
+                    self._announced = reservation.announce(obstacle.limit, wait)
+                if obstacle.limit == HOLD:
+                    break
+                place.block(obstacle, now)
+                if wait:  # for no longer than the ticket lasts, since asking again renews it
+                    await place.wait(TICKET_SECONDS / 3, clock.sleep(wait))
+                else:
+                    await place.wait(poll, clock.sleep(patience) if patience < math.inf else None)
+                    poll = min(2 * poll, _SLOWEST_POLL)
+        # A hold is on one credential, so it mustn't block the queue, which others may share.
+        await reservation.release()
+        await clock.sleep(wait)
+
+    async def _reach_front(self, place: Waiter, clock: Clock, peers: Waiter | None = None) -> None:
+        """Wait until the calls ahead have gone. They block this one only if they are blocked."""
+        deadline = math.inf if self._request.deadline is None else self._request.deadline
+        while not place.is_first:
+            now, patience = clock.monotonic(), self._patience()
+            if obstacle := place.watch(min(deadline, now + patience)):
+                if peers:
+                    peers.block(obstacle, now)
+                patience = await self._begin_wait(obstacle, clock)
+            timer = clock.sleep(patience) if obstacle and patience < math.inf else None
+            await place.wait(deadline - now if now < deadline < math.inf else None, timer)
+
+    async def _begin_wait(
+        self, obstacle: Obstacle, clock: Clock, asking: Reservation | None = None
+    ) -> float:
+        """Raise if the call may not wait for `obstacle`, or else give back what it holds.
+
+        Returns the seconds left of `request.max_wait`. `asking` is the reservation that was
+        refused, or None if the obstacle was met by a call ahead of this one.
+        """
+        request, now = self._request, clock.monotonic()
+        wait, patience = max(0.0, obstacle.until - now), self._patience()
+        cause = obstacle.limit if asking else f"the calls ahead of it, under {obstacle.limit}"
+        error: StackLLMError
+        if request.deadline is not None and now + wait >= request.deadline:
+            error = DeadlineExceededError(
+                f"the call to {request.provider!r} would have to wait past its deadline for "
+                f"{cause}, so it wasn't sent"
+            )
+            error.transient = wait > 0  # there is time left, and another provider may have room
+        elif round(wait - patience, 3) > 0 or (patience <= 0 and not wait):
+            cause = "a 429's wait to end" if obstacle.limit == HOLD else cause
+            error = obstacle.error(
+                f"the call to {request.provider!r} would have to wait longer than "
+                f"max_wait={request.max_wait:g} for {cause}, so it wasn't sent"
+            )
+            error.transient, error.retryable, error.skipped_wait = True, False, SkippedWait()
+        else:
+            self._blocked = self._blocked or (obstacle.limit, clock, now)
+            for reservation in reversed(self._all):
+                if reservation is not asking:
+                    await reservation.release()
+            return patience
+        error.retry_after = wait or None
+        request.observer.note("refused", limit=obstacle.limit)
+        raise error
+
+    def _waited(self) -> float:
+        return self._blocked[1].monotonic() - self._blocked[2] if self._blocked else 0.0
+
+    def _patience(self) -> float:
+        """The seconds left of `request.max_wait`, which covers the waits of all the layers."""
+        if self._request.max_wait is None:
+            return math.inf
+        return round(self._request.max_wait - self._waited_before - self._waited(), 6)
