@@ -6,6 +6,8 @@ from .budget import Budget
 from .cache import Cache
 from .call_span import CallSpan
 from .circuit_breaker import CircuitBreaker
+from .compact import Compact
+from .cost import Cost
 from .defaults import default_layers
 from .fallback import Fallback
 from .logging import Logging
@@ -27,6 +29,8 @@ __all__ = [
     "Cache",
     "CallSpan",
     "CircuitBreaker",
+    "Compact",
+    "Cost",
     "Entry",
     "Fallback",
     "Logging",
