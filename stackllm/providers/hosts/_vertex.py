@@ -26,7 +26,6 @@ _NO_PROJECT = "Vertex has no project; set GOOGLE_CLOUD_PROJECT or pass Vertex(pr
 # Stands in a path until Application Default Credentials, which may do I/O, have named the project.
 _DEFAULT_PROJECT = "-"
 _RAW_METHODS = {"call": "rawPredict", "stream": "streamRawPredict", "count": "rawPredict"}
-_GEMINI_METHODS = {"call": "generateContent", "stream": "streamGenerateContent?alt=sse"}
 
 
 class Vertex(Cloud):
@@ -100,7 +99,7 @@ class Vertex(Cloud):
         if provider.wire_format == "anthropic":
             model = "count-tokens" if purpose == "count" else quote(provider.model, safe="@")
             return f"/v1{scope}/publishers/anthropic/models/{model}:{_RAW_METHODS[purpose]}"
-        method = _GEMINI_METHODS.get(purpose, "countTokens")
+        method = path.rpartition(":")[2]  # the codec's, such as generateContent or countTokens
         return f"/v1beta1{_gemini_resource(provider.model, scope)}:{method}"
 
     def body(

@@ -366,3 +366,12 @@ async def test_openais_ciphertext_stays_within_its_account():
     ):
         await ask(provider, load_messages(dump_messages(history)), headers=headers)
         assert (b"cipher" in server.last.content) == crosses
+
+
+async def test_a_token_that_is_still_valid_outlasts_a_failed_refresh():
+    tokens, server = Tokens(60), Server(CHAT)
+    provider = OpenAI("d", host=Azure("r", credential=tokens), transport=server)
+    await ask(provider)
+    tokens.refresh = lambda request: 1 / 0
+    await ask(provider)
+    assert server.sent("authorization") == ["Bearer token-1"] * 2
