@@ -8,12 +8,15 @@ import pytest
 
 from stackllm import (
     AssistantMessage,
+    Defer,
+    Deny,
     Gemini,
     OpenAI,
     ProviderError,
     Request,
     Response,
     StackLLMError,
+    UserMessage,
     middleware,
 )
 from stackllm.middleware import Fallback, Retry, Timeout, ToolLoop, map_text
@@ -50,6 +53,35 @@ async def test_every_built_in_layer_passes(name, provider):
 async def test_the_tracing_layers_pass_while_recording(name, spans):
     await check_layer(lambda: getattr(middleware, name)(content=True))
     assert spans
+
+
+async def test_compact_passes_while_it_cuts_and_summarises():
+    compact = middleware.Compact(500, OpenAI("small", transport=Simulator()))
+    old = [UserMessage(content="Hi"), AssistantMessage(content="word " * 500)]
+
+    async def with_a_long_history(request, call_next):
+        return await compact(request.replace(messages=[*old, *request.messages]), call_next)
+
+    async def summarised_by_script(request, call_next):
+        async def inner(asked):
+            return CANNED if asked.provider is compact.summarizer else await call_next(asked)
+
+        return await with_a_long_history(request, inner)
+
+    await check_layer(lambda: summarised_by_script)
+
+
+@pytest.mark.parametrize("verdict", [True, Deny("No."), Defer()])
+async def test_a_tool_loop_passes_whatever_becomes_of_its_calls(verdict):
+    async def look_up(topic: str) -> str:
+        raise KeyError(topic)
+
+    async def owning_the_tool(request, call_next):
+        loop = ToolLoop([look_up], approve=lambda *_: verdict, on_error=lambda *_: "It failed.")
+        return await loop(request.replace(tools=()), call_next)
+
+    # A loop streams every turn's text, but the rule expects the last turn's alone.
+    await check_layer(lambda: owning_the_tool, skip=() if verdict == Defer() else ["streaming"])
 
 
 async def test_an_unlimited_rate_limit_passes():
