@@ -58,7 +58,7 @@ class _Listing:
         return known[1]
 
 
-_listings: dict[tuple[str, ...], _Listing] = {}
+_listings: dict[tuple[str | None, ...], _Listing] = {}
 
 
 def load() -> bool:

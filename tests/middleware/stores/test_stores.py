@@ -7,6 +7,7 @@ import signal
 import sqlite3
 import subprocess
 import sys
+import threading
 import time
 import traceback
 import tracemalloc
@@ -237,3 +238,51 @@ async def test_a_hung_redis_costs_one_timeout_and_not_one_for_each_command(redis
             await store.get("k", 0)
     assert time.monotonic() - start < 5
     await store.aclose()
+
+
+async def test_a_hung_redis_costs_one_timeout_for_all_the_stores_on_its_url(redis_server):
+    first, second = (RedisStore(redis_server.url, timeout=1) for _ in "ab")
+    redis_server.process.send_signal(signal.SIGSTOP)
+    with pytest.raises(StoreUnavailableError):
+        await first.get("k", 0)
+    waiting = asyncio.create_task(second.get("k", 0))
+    await asyncio.sleep(0.5)
+    assert isinstance(waiting.exception(), StoreUnavailableError)
+    redis_server.process.send_signal(signal.SIGCONT)
+    await first.aclose()
+
+
+@pytest.mark.parametrize("pattern", ["s.db", "s.db*"])
+async def test_a_deleted_sqlite_file_is_noticed_and_its_successor_shared(tmp_path, caplog, pattern):
+    old, new = SQLiteStore(tmp_path / "s.db"), SQLiteStore(tmp_path / "s.db", timeout=9)
+    await old.write([Entry("m", "a", 1, 60)], 0)
+    for path in list(tmp_path.glob(pattern)):
+        path.unlink()
+    await new.write([Entry("m", "b", 2, 60)], 0)
+    await old.write([Entry("m", "c", 4, 60)], 0)
+    assert await new.reserve([], {"m": 0}, 0) == [("m", 6, 60)]
+    assert "deleted or replaced" in caplog.text
+    await old.aclose()
+    await new.aclose()
+
+
+async def test_sqlite_totals_follow_the_writes_of_an_earlier_release(tmp_path):
+    store = SQLiteStore(tmp_path / "s.db")
+    await store.write([Entry("m", "a", 9, 60, "open"), Entry("m", "b", 1, 60, "spent")], 0)
+    with closing(sqlite3.connect(store.path)) as db:
+        db.executescript("""
+            REPLACE INTO stackllm_v1_entries VALUES ('m', 'a', 2, 60, 'settled', NULL);
+            INSERT INTO stackllm_v1_entries VALUES ('m', 'spent', 4, 60, 'settled', NULL)
+                ON CONFLICT (meter, id) DO UPDATE SET amount = amount + excluded.amount;
+        """)
+    assert await store.reserve([], {"m": 0}, 0) == [("m", 7, 60)]
+    await store.aclose()
+
+
+def test_a_loop_for_each_job_leaves_no_thread_behind(store_url):
+    store, before = open_store(store_url), threading.active_count()
+    for job in range(20):
+        with closing(asyncio.new_event_loop()) as loop:
+            loop.run_until_complete(store.write([Entry("m", str(job), 1, 60)], 0))
+    assert threading.active_count() <= before + 1
+    asyncio.run(store.aclose())
