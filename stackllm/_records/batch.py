@@ -1,0 +1,28 @@
+"""What a layer can know about a request that goes through a vendor's batch API."""
+
+from abc import ABC, abstractmethod
+
+
+class BatchEntry(ABC):
+    """One request of a `bulk(batch=True)` job, as its checkpoint has it. This is `request.batch`.
+
+    A job that is run again passes the request through the layers again, with the same entry. A
+    layer that charges for it keys the charge on `id`, so that the second replaces the first.
+    """
+
+    id: str
+    """Unique to this request, and the same in every run until its row has an outcome."""
+    submitted: bool
+    """The vendor has, or may have, the request. It is too late to refuse it."""
+    ended: bool
+    """Its result has arrived. Until then, a submitted request goes on even if the call ends."""
+    reserved_at: float | None
+    """The time last given to `record_reservation`, in any run."""
+
+    @abstractmethod
+    def record_reservation(self, now: float) -> None:
+        """Put the entry in the checkpoint. Call this before writing `id` anywhere else."""
+
+    @abstractmethod
+    def seconds_idle(self) -> float:
+        """How long the job has had no request in a batch or waiting for one. 0 while it has."""
