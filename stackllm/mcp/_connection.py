@@ -1,8 +1,10 @@
 """One session with an MCP server, from connecting to closing."""
 
 import asyncio
+import atexit
 import contextlib
 import contextvars
+import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager
 from typing import Any
@@ -13,6 +15,8 @@ from mcp import Client
 
 Transport = AbstractAsyncContextManager[Any]
 """One of the SDK's transports, which gives a read stream and a write stream."""
+
+_EXIT_SECONDS = 8  # the SDK gives a child 2 s to leave, 2 s after SIGTERM and 2 s after SIGKILL
 
 
 class Connection:
@@ -33,6 +37,9 @@ class Connection:
         self.task = asyncio.create_task(
             self._hold(transport, connect_timeout), context=contextvars.Context()
         )
+        self._pid = os.getpid()
+        atexit.register(self._close_at_exit)
+        self.task.add_done_callback(lambda _: atexit.unregister(self._close_at_exit))
 
     async def client(self) -> Client:
         """Wait until it has connected. Raises ConnectionError if it can't."""
@@ -45,6 +52,19 @@ class Connection:
         """Begin closing. `task` ends once any child process has gone."""
         self.is_open = False
         self._scope.cancel()  # the SDK shields its cleanup from this, but not from task.cancel()
+
+    def _close_at_exit(self) -> None:
+        """End the child of a `SyncClient` that was never closed.
+
+        This runs before that client's own exit hook, which would finalise the SDK's generators
+        from the wrong task.
+        """
+        loop = self.task.get_loop()
+        if self._pid == os.getpid() and loop.is_running():
+            loop.call_soon_threadsafe(self.close)
+            closed = asyncio.run_coroutine_threadsafe(asyncio.wait([self.task]), loop)
+            with contextlib.suppress(TimeoutError):
+                closed.result(_EXIT_SECONDS)
 
     async def _hold(self, transport: Callable[[], Transport], connect_timeout: float) -> None:
         try:

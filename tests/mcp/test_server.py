@@ -5,6 +5,7 @@ import os
 import pickle
 import signal
 import socket
+import subprocess
 import sys
 import traceback
 
@@ -177,6 +178,22 @@ def test_a_child_process_gets_no_key_and_ends_with_a_sync_client(monkeypatch):
         assert is_running(child["pid"])
     assert not is_running(child["pid"])
     assert {"SHOP", "ANTHROPIC_API_KEY"} & set(child["variables"]) == {"SHOP"}
+
+
+def test_a_client_that_is_never_closed_exits_quietly_and_leaves_no_child():
+    program = f"""
+import sys
+from stackllm import OpenAI, SyncClient
+from stackllm.mcp import MCPServer
+from stackllm.middleware import ToolLoop
+from stackllm.testing import Simulator, call
+loop = ToolLoop([MCPServer.stdio(sys.executable, {servers.__file__!r})])
+client = SyncClient(OpenAI("m", transport=Simulator(call("process"), "Done.")), layers=[loop])
+print(client.complete("Hi").new_messages[1].text)
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stderr == ""
+    assert not is_running(json.loads(done.stdout)["pid"])
 
 
 @pytest.mark.parametrize(
