@@ -40,7 +40,7 @@ async def check_layer(
     skipped = {skip} if isinstance(skip, str) else set(skip)
     if unknown := sorted(skipped - RULES.keys()):
         raise ValueError(f"there is no rule {unknown[0]!r}; the rules are {', '.join(RULES)}")
-    name = await _name_of_product(factory)
+    name = await _checked_name(factory)
     broken: dict[str, str] = {}
     crash: BaseException | None = None
     for rule, check in RULES.items():
@@ -57,7 +57,7 @@ async def check_layer(
         raise LayerContractError(name, broken) from crash
 
 
-async def _name_of_product(factory: Callable[[], Layer]) -> str:
+async def _checked_name(factory: Callable[[], Layer]) -> str:
     try:
         layer = factory()
     except TypeError as error:

@@ -1,4 +1,4 @@
-"""One layer between a caller and a simulator, with what passes on both sides in view."""
+"""Runs one layer between a caller and a simulator, and records what passes on both sides."""
 
 import asyncio
 import copy
@@ -29,8 +29,8 @@ class BrokenRuleError(Exception):
 
 
 @dataclass
-class Audience:
-    """A caller's sink."""
+class RecordingSink:
+    """A sink that keeps the events that it gets."""
 
     events: list[Event] = field(default_factory=list)
 
@@ -115,7 +115,7 @@ class Rig:
         self.received.append(request)
         self.in_flight += 1
         try:
-            # Ours, wherever the layer routed it: a backup may be a real service.
+            # Always the simulator, wherever the layer routed it: a backup may be a real service.
             response = await self._provider(request)
         finally:
             self.in_flight -= 1

@@ -12,12 +12,12 @@ from ..._records.request import Request
 from ..._records.response import Response
 from .._simulator.received import ReceivedCall
 from .._simulator.steps import Step, call, fail, say, think
-from ._rig import ANSWER, TOOL, Audience, BrokenRuleError, Rig, contents
+from ._rig import ANSWER, TOOL, BrokenRuleError, RecordingSink, Rig, contents
 
 Rule = Callable[[Rig], Coroutine[Any, Any, None]]
 
-# A permit that is lost on each failure shows only once they are all gone.
-_MISHAPS = 20
+# A layer that leaks one permit on each failure hangs only when it has leaked them all.
+_FAILURES = 20
 _CALLERS = 6
 
 
@@ -44,11 +44,11 @@ async def _context(rig: Rig) -> None:
 async def _streaming(rig: Rig) -> None:
     turn = think("Hm.") + say(ANSWER) + call(TOOL, topic="tides")
     for step in (say(ANSWER), turn):
-        audience = Audience()
+        recorded = RecordingSink()
         rig.script[:] = [step]
         buffered = await rig.send(rig.layer(), rig.request(topic="tides"))
         rig.script[:] = [step]
-        streamed = await rig.send(rig.layer(), rig.request(audience, topic="tides"))
+        streamed = await rig.send(rig.layer(), rig.request(recorded, topic="tides"))
         _require(
             streamed.text == buffered.text,
             f"a streamed call returned {streamed.text!r}, but a buffered one {buffered.text!r}",
@@ -56,11 +56,11 @@ async def _streaming(rig: Rig) -> None:
         if not rig.received:
             continue  # it answers by itself, and the client then replays the response
         _require(
-            audience.text == streamed.text,
-            f"the sink got the text {audience.text!r}, but the response has {streamed.text!r}; "
+            recorded.text == streamed.text,
+            f"the sink got the text {recorded.text!r}, but the response has {streamed.text!r}; "
             "keep request.on_event, and change its events as you change the response",
         )
-        ended = [event.call.id for event in audience.events if event.type == "tool_call_end"]
+        ended = [event.call.id for event in recorded.events if event.type == "tool_call_end"]
         _require(
             ended == [made.id for made in streamed.tool_calls],
             "the sink didn't get one tool_call_end for each call; pass on events of every type",
@@ -82,21 +82,21 @@ async def _liveness(rig: Rig) -> None:
 
 
 async def _no_repeat(rig: Rig) -> None:
-    audience = Audience()
+    recorded = RecordingSink()
     rig.script[:] = [say(ANSWER).failing(529, after=8)]
-    outcome = await rig.outcome(rig.layer(), rig.request(audience))
+    outcome = await rig.outcome(rig.layer(), rig.request(recorded))
     _require(
-        not isinstance(outcome, Response) or len(rig.received) < 2 or audience.text == outcome.text,
-        f"it called again after the sink had seen output, which then got {audience.text!r}; "
+        not isinstance(outcome, Response) or len(rig.received) < 2 or recorded.text == outcome.text,
+        f"it called again after the sink had seen output, which then got {recorded.text!r}; "
         "wrap the sink in a Tap, and call again only while `emitted` is false",
     )
 
 
 async def _errors(rig: Rig) -> None:
     layer = rig.layer()
-    for _ in range(_MISHAPS):
+    for _ in range(_FAILURES):
         rig.doing = "a call that fails (does it retry for ever, or keep a lock after an error?)"
-        rig.script[:] = [fail(400)] * _MISHAPS
+        rig.script[:] = [fail(400)] * _FAILURES
         outcome = await rig.outcome(layer, rig.request())
         if rig.received:
             _require(isinstance(outcome, Exception), "it hid a provider's error behind a response")
@@ -132,7 +132,7 @@ async def _foreign_errors(rig: Rig) -> None:
 
 async def _cancellation(rig: Rig) -> None:
     layer = rig.layer()
-    for _ in range(_MISHAPS):
+    for _ in range(_FAILURES):
         rig.doing = "a call after a cancelled one (is a lock released in `finally`?)"
         await _cancel_one(rig, layer)
     rig.script.clear()
@@ -144,11 +144,11 @@ async def _cancel_one(rig: Rig, layer: Layer) -> None:
 
     async def hang(_: ReceivedCall) -> Step:
         reached.set_result(None)
-        await rig.start(asyncio.Event().wait())  # as the rig's task, which it ends if we can't
+        await rig.start(asyncio.Event().wait())  # so that the rig can end it if the layer won't
         return say(ANSWER)
 
     rig.script[:] = [hang]
-    task = rig.start(rig.send(layer, rig.request(Audience())))
+    task = rig.start(rig.send(layer, rig.request(RecordingSink())))
     await asyncio.wait([reached, task], return_when=asyncio.FIRST_COMPLETED)
     if not reached.done():
         await task  # it answers by itself
@@ -170,12 +170,12 @@ async def _concurrency(rig: Rig) -> None:
         return say(f"{received.text} {ANSWER}").delayed(next(delays) / 100, between=0.01)
 
     async def observe(layer: Layer, topic: str) -> dict[str, Any]:
-        audience = Audience()
-        response = await rig.send(layer, rig.request(audience, topic))
+        recorded = RecordingSink()
+        response = await rig.send(layer, rig.request(recorded, topic))
         notes = {f"metadata[{name!r}]": value for name, value in response.metadata.items()}
-        return {"text": response.text, "events": audience.text, **notes}
+        return {"text": response.text, "events": recorded.text, **notes}
 
-    rig.script[:] = [echo] * (3 * _CALLERS * _MISHAPS)
+    rig.script[:] = [echo] * (3 * _CALLERS * _FAILURES)
     shared = rig.layer()
     together = await asyncio.gather(*[rig.start(observe(shared, topic)) for topic in topics])
     alone = [await observe(rig.layer(), topic) for topic in topics]
@@ -192,7 +192,7 @@ async def _concurrency(rig: Rig) -> None:
 
 
 async def _no_mutation(rig: Rig) -> None:
-    for sink in (None, Audience()):
+    for sink in (None, RecordingSink()):
         request = rig.request(sink)
         before = contents(request)
         rig.script[:] = [say(ANSWER) + call(TOOL, topic="tides")]
