@@ -25,6 +25,7 @@ from tests.testing.vendors import weather
 
 CANNED = Response(message=AssistantMessage(content="Sorry."))
 CONFIGURED = {
+    "Balance": lambda: middleware.Balance(*[OpenAI(m, transport=Simulator()) for m in "ab"]),
     "Budget": lambda: middleware.Budget(tokens=10**6),
     "Compact": lambda: middleware.Compact(1000),
     "Fallback": lambda: Fallback(OpenAI("backup", transport=Simulator()), timeout=60),
