@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
@@ -22,6 +23,7 @@ from ..client import Client
 from .split import Split
 
 _FOR_CONVERSATIONS = ("ToolLoop", "Compact", "Reask")
+_TOKEN_LIMITS = ("tokens_per_minute", "input_tokens_per_minute")
 _SPLIT_RANK = ORDER.index("ToolLoop")
 
 
@@ -45,11 +47,10 @@ class Embedder:
         self._layers = Client(provider, layers=layers).layers  # checked, or else the default ones
         # A batch must also suit whichever provider a layer moves it to.
         providers = [provider, *_stand_ins(provider, self._layers)]
-        split = Split(
-            min(each.batch_size for each in providers),
-            min(each.batch_bytes for each in providers),
-            concurrency,
-        )
+        batch_size = min(each.batch_size for each in providers)
+        batch_bytes = min(each.batch_bytes for each in providers)
+        batch_bytes = min(batch_bytes, _tokens_per_minute(providers, self._layers))
+        split = Split(batch_size, batch_bytes, concurrency)
         self._client = Client(provider, layers=_with_split(self._layers, split))
 
     @property
@@ -133,6 +134,19 @@ def _stand_ins(provider: EmbeddingProvider, layers: Stack) -> list[EmbeddingProv
     for other in found:
         require_same_vectors(provider, other)
     return found
+
+
+def _tokens_per_minute(providers: Sequence[EmbeddingProvider], layers: Stack) -> int:
+    """The lowest limit that a `RateLimit` may apply. It would refuse a batch with more tokens."""
+    names = {name for each in providers for name in (each.key, each.model, each.name)}
+    found: list[int | None] = []
+    for layer in layers:
+        if getattr(layer, "place", None) == "RateLimit":
+            found += [getattr(layer, limit, None) for limit in _TOKEN_LIMITS]
+            for which, limits in (getattr(layer, "per_provider", None) or {}).items():
+                if getattr(which, "key", which) in names:
+                    found += map(limits.get, _TOKEN_LIMITS)
+    return min(filter(None, found), default=sys.maxsize)
 
 
 def _with_split(layers: Stack, split: Split) -> Sequence[Layer]:
