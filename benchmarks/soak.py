@@ -8,6 +8,7 @@ import json
 import logging
 import os
 import random
+import resource
 import stat
 import subprocess
 import sys
@@ -113,10 +114,13 @@ class Soak:
         options = self._options
         asyncio.get_running_loop().set_exception_handler(lambda _, c: self.problems.append(str(c)))
         numbers = iter(range(options.share, options.calls, options.processes))
-        sockets, start = _sockets(), time.monotonic()
+        sockets, start, halfway_mib = _sockets(), time.monotonic(), 0
 
         async def work() -> None:
+            nonlocal halfway_mib
             for number in numbers:
+                if not halfway_mib and number >= options.calls // 2:
+                    halfway_mib = _peak_mib()
                 if number in upsets:
                     await upsets[number]()
                 self.outcomes[number] = await self._outcome(number)
@@ -153,6 +157,7 @@ class Soak:
             "outcomes": dict(outcomes.most_common()),
             "usd": {"counted": round(counted, 9), "charged": charged},
             "spans": self._spans.started + sum(other["spans"] for other in others),
+            "peak_mib": {"halfway": halfway_mib, "end": _peak_mib()},
             "left": left,
             "problems": self.problems[:20],
         }
@@ -219,6 +224,12 @@ async def _once_zero(count: Callable[[], Awaitable[int]]) -> int:
     while (left := await count()) and time.monotonic() < deadline:
         await asyncio.sleep(0.05)
     return left
+
+
+def _peak_mib() -> int:
+    """This process's peak resident memory so far. macOS counts it in bytes, and Linux in KiB."""
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak >> (20 if sys.platform == "darwin" else 10)
 
 
 def _sockets() -> int:
