@@ -39,6 +39,5 @@ class CallSpan(Reporting):
                     span.describe(dict, {names.COST: tally.usd})
             tally.count_call(response)
             span.describe(attributes.of_answer, response)
-            if request.provider.operation != names.EMBEDDINGS:
-                span.quote(content.of_response, response)
+            span.quote(content.of_response, response)
             return response

@@ -3,11 +3,13 @@
 import io
 import sys
 from collections.abc import Sequence
+from typing import Annotated
 
 import typer
 
 from .._records.errors import StackLLMError
 from ._ask import ask
+from ._bulk import bulk
 from ._demo import demo
 from ._ready import ready
 from ._simulate import simulate
@@ -22,8 +24,25 @@ _app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for _command in (ask, ready, demo, simulate):
+for _command in (ask, bulk, ready, demo, simulate):
     _app.command()(_command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"stackllm {version('stackllm')}")
+        raise typer.Exit
+
+
+@_app.callback()
+def _global_options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version)
+    ] = False,
+) -> None:
+    pass
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -1,29 +1,44 @@
 """What a command reads from files and from standard input."""
 
+import io
 import os
 import select
 import sys
 from pathlib import Path
 
+from .._records.media import DocumentBlock, ImageBlock
 from .._records.schema import Schema
 from .._util.json import Json, loads
 from ._terminal import CommandError, tell
 
+STDIN = "-"
 _STDIN_SECONDS = 3
 
 
+def name_of(path: Path) -> str:
+    return "standard input" if str(path) == STDIN else str(path)
+
+
 def read_text(path: Path) -> str:
-    try:
-        return _decode(path.read_bytes(), str(path))
-    except OSError as error:
-        raise CommandError(f"can't read {path}: {error.strerror}") from None
+    return _decode(_read_bytes(path), name_of(path))
+
+
+def read_attachment(given: str) -> ImageBlock | DocumentBlock:
+    """A file goes by its content, and a URL by the ending of its path."""
+    if given.startswith(("http://", "https://")):
+        is_pdf = given.partition("#")[0].partition("?")[0].lower().endswith(".pdf")
+        return (DocumentBlock if is_pdf else ImageBlock).from_url(given)
+    data = _read_bytes(path := Path(given))
+    if data.startswith(b"%PDF-"):
+        return DocumentBlock.from_bytes(data, title=None if given == STDIN else path.name)
+    return ImageBlock.from_bytes(data) if given == STDIN else ImageBlock.from_path(path)
 
 
 def read_schema(path: Path) -> Json:
     try:
         schema = loads(read_text(path))
     except ValueError as error:
-        raise CommandError(f"{path} isn't valid JSON: {error}") from None
+        raise CommandError(f"{name_of(path)} isn't valid JSON: {error}") from None
     if not isinstance(schema, dict):
         raise CommandError(f'{path} must hold a JSON Schema, such as {{"type": "object", ...}}')
     return Schema(schema, str(path)).json()
@@ -48,9 +63,18 @@ def _stays_silent() -> bool:
     return can_poll and not select.select([sys.stdin], [], [], _STDIN_SECONDS)[0]
 
 
+def _read_bytes(path: Path) -> bytes:
+    if str(path) == STDIN:
+        return sys.stdin.buffer.read() if sys.stdin else b""
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise CommandError(f"can't read {path}: {error.strerror}") from None
+
+
 def _decode(data: bytes, name: str) -> str:
     try:
-        return data.decode("utf-8-sig").replace("\r\n", "\n")
+        return io.StringIO(data.decode("utf-8-sig"), newline=None).read()  # CRLF and CR become LF
     except UnicodeDecodeError as error:
         raise CommandError(
             f"{name} isn't UTF-8 text (see byte {error.start}); save it as UTF-8"

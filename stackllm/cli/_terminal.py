@@ -1,8 +1,9 @@
-"""Writing other people's text to a terminal, so that it is shown and never obeyed."""
+"""Writing untrusted text to a terminal, with its control sequences escaped."""
 
 import json
 import re
 import sys
+from decimal import Decimal
 from typing import Any
 
 from rich.console import Console
@@ -10,19 +11,29 @@ from rich.text import Text
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _CONTROL_IN_JSON = re.compile(r"[\x7f-\x9f\ud800-\udfff]")
+UNFINISHED = {
+    "length": "the reply was cut off; raise --max-tokens",
+    "content_filter": "the model refused, or its reply was filtered",
+    "error": "the provider ended the reply with an error",
+}
+"""What to say about a reply with one of these finish reasons."""
 
 
 class CommandError(Exception):
-    """A command can't go on, for a reason that its user can mend."""
+    """A command can't continue, for a reason that its user can fix."""
 
 
 def visible(text: str) -> str:
-    """Control characters as their escapes. Tabs and newlines stay, and carriage returns go."""
+    """`text` with control characters escaped, except tabs and newlines. CRs are dropped."""
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r", ""))
 
 
 def one_line(text: str) -> str:
     return visible(" ".join(text.split()))
+
+
+def dollars(amount: Decimal | float) -> str:
+    return f"${amount:,.2f}" if amount >= 1 else f"${amount:.6f}".rstrip("0").rstrip(".")
 
 
 def console(*, stderr: bool = False) -> Console:

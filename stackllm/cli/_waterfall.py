@@ -13,7 +13,7 @@ from rich.text import Text
 
 from stackllm_middleware._otel import names
 
-from ._terminal import one_line
+from ._terminal import dollars, one_line
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace import Event, ReadableSpan, TracerProvider
@@ -134,6 +134,8 @@ def _span_row(span: ReadableSpan, branch: str) -> _Row:
         style, detail = "green", ", ".join([*reasons, *known])
     else:
         style, detail = "magenta" if names.TOOL_NAME in facts else "blue", ""
+        if names.COST in facts:
+            detail = dollars(facts[names.COST])
     waited = round(facts.get(names.TIME_TO_FIRST_CHUNK, 0) * 1e9)
     start, end = span.start_time or 0, span.end_time
     return _Row(branch, span.name, one_line(detail), style, start, end, waited)

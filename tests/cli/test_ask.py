@@ -224,3 +224,40 @@ def test_an_ascii_terminal_gets_what_it_can_show_and_json_stays_utf8(model):
     assert b"`- chat m" in err
     with started("ask", *options, "--json", "Hi", env=ascii_only) as process:
         assert json.loads(process.communicate()[0])["text"] == "né 日本"
+
+
+def test_a_pdf_is_attached_by_its_content(run, model, tmp_path):
+    (tmp_path / "scan").write_bytes(b"%PDF-1.7\n")
+    files = ["-f", tmp_path / "scan", "-f", "-", "-f", "https://example.com/a.PDF?v=1"]
+    assert run("ask", *model("Ok."), *files, "Read", stdin=b"%PDF-1.4\n").status == 0
+    [message] = model.simulator.calls[0].messages
+    assert [block.type for block in message.blocks] == ["document"] * 3 + ["text"]
+
+
+def test_a_dash_stands_for_standard_input_once(run, model):
+    assert run("ask", *model("Ok."), "Translate", "-", "to Welsh", stdin=b"hello").status == 0
+    assert model.simulator.calls[0].text == "Translate hello to Welsh"
+    assert "only once" in run("ask", *model(), "-", "--schema", "-").error_line
+
+
+@pytest.mark.parametrize(
+    ("level", "field", "value"),
+    [("HIGH", "output_config", {"effort": "high"}), ("9000", "max_tokens", 17192)],
+)
+def test_reasoning_is_an_effort_or_a_budget(run, level, field, value):
+    result = run("ask", "-m", "anthropic:m", "--reasoning", level, "--dry-run", "--json", "Hi")
+    assert json.loads(result.out)["body"][field] == value
+    assert "one of none" in run("ask", "-m", "anthropic:m", "--reasoning", "lots", "Hi").error_line
+
+
+def test_json_and_the_trace_show_the_cost(run, model):
+    *_, url = model(say("Hi.").with_usage(1000, 100))
+    options = ("-m", "anthropic:claude-haiku-4-5", "--base-url", url, "--json", "--trace")
+    result = run("ask", *options, "Hi")
+    assert json.loads(result.out)["cost"] == 0.0015
+    assert "$0.0015" in result.err
+
+
+def test_a_schema_in_geminis_upper_case_names_the_cause(run, model, schema):
+    schema.write_text('{"type": "OBJECT"}')
+    assert "lower" in run("ask", *model(), "--schema", schema, "Hi").error_line

@@ -1,3 +1,5 @@
+from importlib.metadata import version
+
 import pytest
 
 from stackllm.testing import Simulator
@@ -46,3 +48,7 @@ def test_ready_succeeds_only_if_the_model_is_there(run, model, vendor):
     result = run("ready", *model(vendor=vendor, simulator=Simulator(models=["other"])))
     assert (result.status, result.out) == (1, "")
     assert "model" in result.error_line
+
+
+def test_version(run):
+    assert run("--version") == (0, f"stackllm {version('stackllm')}\n", "")

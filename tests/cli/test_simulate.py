@@ -31,9 +31,11 @@ def test_with_no_arguments_it_answers_any_vendors_client(monkeypatch, stop):
     assert "".join(log).isprintable()
 
 
-def test_a_script_saved_on_windows_plays_in_order_and_starts_again(tmp_path):
+@pytest.mark.parametrize("line_end", [b"\r\n", b"\r"])
+def test_a_script_with_any_line_ends_plays_in_order_and_starts_again(tmp_path, line_end):
     script = tmp_path / "script.txt"
-    script.write_bytes(codecs.BOM_UTF8 + b"fail 529 Busy\r\n\r\n# now it works\r\nthink Hm.\r\n")
+    lines = [b"fail 529 Busy", b"", b"# now it works", b"think Hm.", b""]
+    script.write_bytes(codecs.BOM_UTF8 + line_end.join(lines))
     with started("simulate", "--script", script, "+ say Hello.") as process:
         provider = Anthropic("m", base_url=exported(process)["ANTHROPIC_BASE_URL"])
         with SyncClient(provider, layers=[], config={"max_tokens": 99}) as client:

@@ -38,8 +38,7 @@ class Instruments:
         failure = {names.ERROR_TYPE: error_type(outcome)} if outcome is not response else {}
         self._duration.record(seconds, dimensions | failure)
         tokens = tokens_of(outcome)
-        output = None if target[names.OPERATION] == names.EMBEDDINGS else tokens.output
-        for kind, count in (("input", tokens.input), ("output", output)):
+        for kind, count in (("input", tokens.input), ("output", tokens.output)):
             if count is not None:
                 self._tokens.record(count, dimensions | {names.TOKEN_TYPE: kind})
         if arrivals:

@@ -5,7 +5,6 @@ import httpx
 from .anthropic import AnthropicService
 from .clouds import AzureDeploymentService, BedrockInvokeService, VertexClaudeService
 from .converse import ConverseService
-from .embeddings import AzureEmbeddingService, GeminiEmbeddingService, OpenAIEmbeddingService
 from .gemini import GeminiService
 from .openai import OpenAIService
 from .responses import ResponsesService
@@ -22,9 +21,6 @@ _SERVICES = (
     GeminiService(),
     OpenAIService(),
     ResponsesService(),
-    AzureEmbeddingService(),
-    OpenAIEmbeddingService(),
-    GeminiEmbeddingService(),
 )
 
 
