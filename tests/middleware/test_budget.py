@@ -59,6 +59,24 @@ async def test_a_refused_call_is_refunded_and_a_cut_one_is_not(any_store, step, 
     assert await budget.remaining() == {"tokens": left}
 
 
+async def test_an_absurd_max_tokens_is_refused_and_not_taken_for_an_outage(any_store):
+    budget = Budget(tokens=1000, store=any_store, on_store_error="allow")
+    with pytest.raises(BudgetExceededError):
+        await client_with(Simulator(), budget).complete("Hi", max_tokens=10**19)
+
+
+@pytest.mark.parametrize(
+    ("kind", "cap"), [(Budget, "tokens"), (RateLimit, "tokens_per_minute")], ids=["budget", "limit"]
+)
+async def test_an_absurd_usage_report_stops_no_other_tenant(any_store, kind, cap, caplog):
+    layer = kind(**{cap: 10_000}, key=tenant, store=any_store)
+    client = client_with(Simulator(say("Hi.").with_usage(10**19, 10**19), FULL), layer)
+    for name in ("acme", "bolt"):
+        assert (await client.complete("Hi", context={"tenant": name})).text == "Hi."
+    whose = ("acme",) if kind is Budget else (client.provider, "acme")
+    assert (await layer.remaining(*whose), caplog.messages) == ({cap: 0}, [])
+
+
 async def test_a_call_whose_sink_fails_keeps_its_reservation():
     def sink(event):
         raise InvalidRequestError("from a call of the sink's own")

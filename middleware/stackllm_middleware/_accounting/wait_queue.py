@@ -4,14 +4,14 @@ import asyncio
 import math
 import threading
 from bisect import bisect_left, insort
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Hashable
 from contextlib import suppress
 from operator import attrgetter
 from typing import NamedTuple, Self
 
 from stackllm import RateLimitError, StackLLMError
 
-_by_arrival: Callable[["Waiter"], int] = attrgetter("arrival")
+_by_arrival = attrgetter("arrival")
 
 
 class Obstacle(NamedTuple):

@@ -10,6 +10,7 @@ from .._accounting.prices import NANO, PriceList
 from .._accounting.reservation import Reservation
 from .._accounting.wait_queue import Obstacle
 from ..stores import Entry, Shortfall, Ticket
+from ..stores._protocol import MAX_AMOUNT
 from ._account import Account, is_money, running_meter
 
 
@@ -77,10 +78,11 @@ class BudgetReservation(Reservation):
 
     def _measure(self, tokens: Tokens) -> dict[str, int]:
         """What `tokens` come to on each meter."""
-        return {
-            meter: self._prices.cost(tokens, self.request) if is_money(meter) else tokens.total
-            for meter in self._caps
-        }
+        amounts = {}
+        for meter in self._caps:
+            amount = self._prices.cost(tokens, self.request) if is_money(meter) else tokens.total
+            amounts[meter] = min(amount, MAX_AMOUNT)
+        return amounts
 
     async def _lasting(self, shortfalls: list[Shortfall], now: float) -> list[Shortfall]:
         """The shortfalls that would remain even if every running call were refunded."""

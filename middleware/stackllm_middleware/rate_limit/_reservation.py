@@ -12,6 +12,7 @@ from .._accounting.metering import Usage
 from .._accounting.reservation import Reservation
 from .._accounting.wait_queue import Obstacle
 from ..stores import Entry, Shortfall, Ticket
+from ..stores._protocol import MAX_AMOUNT
 from ._hold import held_too_long, hold_after, hold_meter, longest_hold
 from ._quota import MINUTE, PARTS
 
@@ -78,8 +79,8 @@ class RateReservation(Reservation):
         entries = self._entries(
             id,
             request=(int(usage.delivery.sent), self.admitted_at + MINUTE, "settled"),
-            input=(used.input or 0, self.admitted_at + MINUTE, "settled"),
-            output=(used.output or 0, now + MINUTE, "settled"),
+            input=(min(used.input or 0, MAX_AMOUNT), self.admitted_at + MINUTE, "settled"),
+            output=(min(used.output or 0, MAX_AMOUNT), now + MINUTE, "settled"),
             slot=(0, now, "settled"),
         )
         # In the same write, so that whoever takes the freed room sees the hold.

@@ -5,6 +5,11 @@ from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 REPEAT_SECONDS = 3600
 """How long a store that can fail remembers a `spent` entry's id, to count a repeat only once."""
+MAX_AMOUNT = 2**53
+"""The most that the layers put in one entry, whatever a caller asks for or a server reports.
+
+SQLite and Redis fail on integers past 64 bits, and a Redis script counts exactly only up to this.
+"""
 
 
 class Entry(NamedTuple):
