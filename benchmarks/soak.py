@@ -8,15 +8,19 @@ import json
 import logging
 import os
 import random
+import resource
 import stat
+import subprocess
 import sys
 import tempfile
 import time
 import warnings
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 from pydantic import BaseModel
 
@@ -75,17 +79,24 @@ class Soak:
         tracer = TracerProvider()
         tracer.add_span_processor(self._spans)
         store = stores.watched(location, self._unsettled)
-        budget, self._limit = stores.limiters(store)
-        stack = middleware.default_layers(tracer_provider=tracer).replace(self._limit)
+        self._budget, self._limit = stores.limiters(store)
+        self._metrics = InMemoryMetricReader()
+        self._second_key = self._providers[0].replace(api_key="second")
+        stack = middleware.default_layers(
+            tracer_provider=tracer, meter_provider=MeterProvider([self._metrics])
+        ).replace(self._limit)
         stack = stack.replace(middleware.Retry(backoff=lambda attempt: 0.01))
         for layer in (
             middleware.Logging(),
             middleware.Timeout(_DEADLINE_SECONDS),
             middleware.Fallback(self._providers[1].replace(model="gpt-5-mini")),
+            middleware.Compact(10_000, store=store),
+            middleware.Balance(self._providers[0], self._second_key),
             middleware.Reask(),
             middleware.Cache(store=store),
             middleware.CircuitBreaker(failures=20, cooldown=0.2),
-            budget,
+            self._budget,
+            middleware.Cost(),
         ):
             stack = stack.add(layer)
         self._client = stackllm.Client(self._providers[0], layers=stack)
@@ -93,21 +104,34 @@ class Soak:
             self._providers[0], layers=stack.add(middleware.ToolLoop([look_up]))
         )
 
-    async def run(self, upsets: dict[int, _Upset]) -> dict[str, Any]:
-        """`upsets` happen just before the calls with their numbers."""
+    async def run(
+        self, upsets: dict[int, _Upset], peers: Sequence[subprocess.Popen[str]]
+    ) -> dict[str, Any]:
+        """Make this process's share of the calls, and add up the `peers`' summaries with its own.
+
+        `upsets` happen just before the calls with their numbers.
+        """
+        options = self._options
         asyncio.get_running_loop().set_exception_handler(lambda _, c: self.problems.append(str(c)))
-        sockets, numbers, start = _sockets(), iter(range(self._options.calls)), time.monotonic()
+        numbers = iter(range(options.share, options.calls, options.processes))
+        sockets, start, halfway_mib = _sockets(), time.monotonic(), 0
 
         async def work() -> None:
+            nonlocal halfway_mib
             for number in numbers:
+                if not halfway_mib and number >= options.calls // 2:
+                    halfway_mib = _peak_mib()
                 if number in upsets:
                     await upsets[number]()
                 self.outcomes[number] = await self._outcome(number)
 
         async with self._client:
-            await asyncio.gather(*(work() for _ in range(self._options.concurrency)))
+            await asyncio.gather(*(work() for _ in range(options.concurrency)))
+            others = [json.loads((await asyncio.to_thread(p.communicate))[0]) for p in peers]
             seconds = time.monotonic() - start
-            slots = await _once_zero(self._slots_taken)
+            # What the processes share is checked by the first, once the others have ended.
+            slots = 0 if options.share else await _once_zero(self._slots_taken)
+            charged = None if options.share else (await self._budget.spent())["usd"]
         left = {
             "sockets": await _once_zero(lambda: asyncio.sleep(0, _sockets() - sockets)),
             "tasks": len(asyncio.all_tasks()) - 1,
@@ -116,13 +140,24 @@ class Soak:
         }
         gc.collect()  # so that whatever was left to the collector warns now
         self.problems += [f"{count} {kind} left" for kind, count in left.items() if count]
-        last = [self.outcomes[n] for n in range(len(self.outcomes) * 9 // 10, len(self.outcomes))]
+        last = [self.outcomes[n] for n in sorted(self.outcomes)[len(self.outcomes) * 9 // 10 :]]
         if last.count("answered") < _LEAST_ANSWERED * len(last):
             self.problems.append(f"too few of the last calls were answered: {Counter(last)}")
+        outcomes = Counter(self.outcomes.values())
+        for other in others:
+            outcomes.update(other["outcomes"])
+            left = {kind: count + other["left"][kind] for kind, count in left.items()}
+            self.problems += other["problems"]
+        counted = self._counted_dollars() + sum(other["usd"]["counted"] for other in others)
+        # A restarted Redis forgets what was spent, and a killed process counts nothing.
+        if charged is not None and not upsets and abs(charged - counted) > 1e-8:
+            self.problems.append(f"the budget was charged ${charged}, but Cost counted ${counted}")
         return {
             "seconds": round(seconds, 1),
-            "outcomes": dict(Counter(self.outcomes.values()).most_common()),
-            "spans": self._spans.started,
+            "outcomes": dict(outcomes.most_common()),
+            "usd": {"counted": round(counted, 9), "charged": charged},
+            "spans": self._spans.started + sum(other["spans"] for other in others),
+            "peak_mib": {"halfway": halfway_mib, "end": _peak_mib()},
             "left": left,
             "problems": self.problems[:20],
         }
@@ -173,8 +208,14 @@ class Soak:
             raise AssertionError(f"{ticket} ({kind}) got {text!r}, and showed {shown!r}")
 
     async def _slots_taken(self) -> int:
-        free = [await self._limit.remaining(provider) for provider in self._providers]
+        free = [await self._limit.remaining(p) for p in (*self._providers, self._second_key)]
         return sum(stores.SLOTS - room["max_concurrency"] for room in free)
+
+    def _counted_dollars(self) -> float:
+        data: Any = self._metrics.get_metrics_data()
+        scopes = [scope for resource in data.resource_metrics for scope in resource.scope_metrics]
+        costs = [m for scope in scopes for m in scope.metrics if m.name == "stackllm.cost.usd"]
+        return float(sum(point.value for metric in costs for point in metric.data.data_points))
 
 
 async def _once_zero(count: Callable[[], Awaitable[int]]) -> int:
@@ -183,6 +224,12 @@ async def _once_zero(count: Callable[[], Awaitable[int]]) -> int:
     while (left := await count()) and time.monotonic() < deadline:
         await asyncio.sleep(0.05)
     return left
+
+
+def _peak_mib() -> int:
+    """This process's peak resident memory so far. macOS counts it in bytes, and Linux in KiB."""
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak >> (20 if sys.platform == "darwin" else 10)
 
 
 def _sockets() -> int:
@@ -196,7 +243,10 @@ def _sockets() -> int:
 def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks.soak", description=__doc__)
     parser.add_argument("--calls", type=int, default=20_000)
-    parser.add_argument("--concurrency", type=int, default=200)
+    parser.add_argument("--concurrency", type=int, default=200, help="in each process")
+    parser.add_argument("--processes", type=int, default=1)
+    parser.add_argument("--share", type=int, default=0, help=argparse.SUPPRESS)
+    parser.add_argument("--join", nargs=2, help=argparse.SUPPRESS)  # the server and the store
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--transport", choices=["default", "fast"], default="default")
     parser.add_argument("--store", choices=["memory", "sqlite", "redis"], default="memory")
@@ -205,39 +255,52 @@ def _parse() -> argparse.Namespace:
         "--kill-holder", action="store_true", help="kill a process with reservations, at two thirds"
     )
     options = parser.parse_args()
-    if min(options.calls, options.concurrency) < 1:
-        parser.error("--calls and --concurrency must be 1 or more")
+    if min(options.calls, options.concurrency, options.processes) < 1:
+        parser.error("--calls, --concurrency and --processes must be 1 or more")
     if options.restart_redis and options.store != "redis":
         parser.error("--restart-redis needs --store redis")
-    if options.kill_holder and options.store == "memory":
-        parser.error("--kill-holder needs a store that processes share: sqlite or redis")
+    if (options.kill_holder or options.processes > 1) and options.store == "memory":
+        parser.error("--kill-holder and --processes need a shared store: sqlite or redis")
     return options
 
 
+def _start_servers(
+    options: argparse.Namespace, stack: contextlib.ExitStack
+) -> tuple[str, str | None, dict[int, _Upset]]:
+    """The model server's URL, the store's, and the upsets, by numbers of this process's calls."""
+    upsets: dict[int, _Upset] = {}
+    third = options.calls // options.processes // 3 * options.processes
+    folder = stack.enter_context(tempfile.TemporaryDirectory())
+    url = stack.enter_context(serving("benchmarks.soak_server", options.seed))
+    location = f"sqlite:///{folder}/soak.db" if options.store == "sqlite" else None
+    if options.store == "redis":
+        redis = stack.enter_context(stores.Redis(folder))
+        redis.start()
+        location = redis.url
+        if options.restart_redis:
+            upsets[third] = redis.restart
+    if options.kill_holder:
+        holder = stack.enter_context(running(sys.executable, "-m", stores.__name__, url, location))
+        first_line(holder)
+        upsets[2 * third] = lambda: asyncio.to_thread(holder.kill)
+    return url, location, upsets
+
+
 def main() -> int:
-    options, upsets = _parse(), dict[int, _Upset]()
+    options = _parse()
     logging.getLogger("stackllm").addHandler(logging.NullHandler())
     with contextlib.ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory())
-        url = stack.enter_context(serving("benchmarks.soak_server", options.seed))
-        location = f"sqlite:///{folder}/soak.db" if options.store == "sqlite" else None
-        if options.store == "redis":
-            redis = stack.enter_context(stores.Redis(folder))
-            redis.start()
-            location = redis.url
-            if options.restart_redis:
-                upsets[options.calls // 3] = redis.restart
-        if options.kill_holder:
-            holder = stack.enter_context(
-                running(sys.executable, "-m", stores.__name__, url, location)
-            )
-            first_line(holder)
-            upsets[options.calls * 2 // 3] = lambda: asyncio.to_thread(holder.kill)
+        url, location, upsets = (
+            (*options.join, {}) if options.join else _start_servers(options, stack)
+        )
+        peer = (sys.executable, "-m", "benchmarks.soak", *sys.argv[1:], "--join", url, location)
+        shares = () if options.join else range(1, options.processes)
+        peers = [stack.enter_context(running(*peer, "--share", share)) for share in shares]
         soak = Soak(options, url, location)
         with warnings.catch_warnings():
             warnings.simplefilter("always", ResourceWarning)
             warnings.showwarning = lambda message, *_, **__: soak.problems.append(str(message))
-            summary = asyncio.run(soak.run(upsets))
+            summary = asyncio.run(soak.run(upsets, peers))
     print(json.dumps(summary, indent=2))
     return 1 if summary["problems"] else 0
 

@@ -36,7 +36,7 @@ def limiters(store: Store | str) -> tuple[Budget, RateLimit]:
     """Every call reserves in both, but only the slots ever run out."""
     shared: dict[str, Any] = {"store": store, "lease": LEASE_SECONDS}
     limit = RateLimit(max_concurrency=SLOTS, tokens_per_minute=10**12, **shared)
-    return Budget(tokens=10**12, **shared), limit
+    return Budget(tokens=10**12, usd=10**6, **shared), limit
 
 
 def watched(location: str | None, unsettled: set[tuple[str, str]]) -> Store:
@@ -49,23 +49,24 @@ def watched(location: str | None, unsettled: set[tuple[str, str]]) -> Store:
             is_open = entry.kind == "open" and entry.amount
             (unsettled.add if is_open else unsettled.discard)((entry.meter, entry.id))
 
-    class Watched(base):  # type: ignore[misc]
-        async def reserve(
-            self,
-            entries: Sequence[Entry],
-            limits: Mapping[str, int],
-            now: float,
-            ticket: Ticket | None = None,
-        ) -> list[Shortfall]:
-            shortfalls: list[Shortfall] = await super().reserve(entries, limits, now, ticket)
-            note(() if shortfalls else entries)
-            return shortfalls
+    async def reserve(
+        entries: Sequence[Entry],
+        limits: Mapping[str, int],
+        now: float,
+        ticket: Ticket | None = None,
+    ) -> list[Shortfall]:
+        shortfalls: list[Shortfall] = await base.reserve(store, entries, limits, now, ticket)
+        note(() if shortfalls else entries)
+        return shortfalls
 
-        async def write(self, entries: Sequence[Entry], now: float) -> None:
-            await super().write(entries, now)
-            note(entries)
+    async def write(entries: Sequence[Entry], now: float) -> None:
+        await base.write(store, entries, now)
+        note(entries)
 
-    return Watched(sqlite) if location else Watched()
+    # Not a subclass, which the layers would treat as a third party's store.
+    store: Store = base(sqlite) if location else base()
+    vars(store).update(reserve=reserve, write=write)
+    return store
 
 
 class Redis(contextlib.ExitStack):

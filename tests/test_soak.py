@@ -16,7 +16,7 @@ needs_redis = pytest.mark.skipif(not shutil.which("redis-server"), reason="needs
     "options",
     [
         "--transport default",
-        "--transport fast --store sqlite --kill-holder",
+        "--transport fast --store sqlite --processes 2",
         pytest.param("--store redis --restart-redis --kill-holder", marks=needs_redis),
     ],
 )
