@@ -105,6 +105,9 @@ def takes(schema, value):
         ({"pattern": r"^\p{L}+$"}, "Zoë", "Zoë\n"),
         ({"pattern": r"^([A-Za-z]+ ?)+$"}, "a b", "a" * 500 + "!"),
         ({"pattern": r"^(?!\.)(?=.*\d)(\w+\.?)+$"}, "a.1", "1" * 500 + "!"),
+        ({"pattern": r"^[^\W\d]\w{1,3}\d$"}, "Zoë٣", "1oe3"),
+        ({"pattern": r"^[^\W\d]\\w\D$"}, "Z\\w!", "Z\\w٣"),
+        ({"pattern": r"^(\w+ ?){1,1000}$"}, "a b", "a" * 500 + "!"),  # too large for Unicode's \w
         ({"pattern": r"^[\w-.]+[^]$"}, "a-.\n", "a+b"),
         ({"pattern": r"^(?<x>[a&&b])\k<x>$"}, "&&", "ab"),
         (

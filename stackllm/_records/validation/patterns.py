@@ -23,6 +23,8 @@ _SHORTHAND = re.compile(r"\\[dDwWsSpP]")
 # ECMAScript's spellings, which JSON Schema uses, in a form that both engines read alike.
 _SPELLINGS = {"[^]": r"[\s\S]", "(?<": "(?P<", r"\0": r"\x00", r"\<": "<", r"\>": ">"}
 _IN_CLASS_SPELLINGS = {"[": r"\[", "&": r"\&", "~": r"\~", r"\b": r"\x08"}
+_ESCAPE = re.compile(r"\\.", re.DOTALL)
+_ASCII_CLASSES = {r"\w": "[[:word:]]", r"\W": "[[:^word:]]", r"\d": "[0-9]", r"\D": "[^0-9]"}
 
 
 def check_pattern(pattern: str) -> None:
@@ -34,14 +36,21 @@ def check_pattern(pattern: str) -> None:
             raise ValueError(f"{pattern!r} isn't a regular expression: {error}") from None
 
 
-@lru_cache(maxsize=128)
 def matcher(pattern: str) -> Matcher:
     """A function that tells whether `pattern` is found in a string.
 
     A valid pattern that neither engine can run, such as a lookbehind with `\\p{L}`, takes any.
     """
-    tokens = _tokens(pattern)
-    if linear := _linear(tokens) or _with_lookaheads(tokens):
+    return lambda text: _compiled(pattern, text.isascii())(text)
+
+
+@lru_cache(maxsize=64)  # as many as pydantic-core keeps by itself
+def _compiled(pattern: str, for_ascii: bool) -> Matcher:
+    tokens = narrowed = _tokens(pattern)
+    if for_ascii:
+        # The linear engine copies a class for each repeat, so Unicode's \w{1,100} takes 6 MiB.
+        narrowed = [_ESCAPE.sub(lambda m: _ASCII_CLASSES.get(m[0], m[0]), t) for t in tokens]
+    if linear := _linear(narrowed) or _with_lookaheads(narrowed):
         return linear
     try:
         return re.compile(_for_re(tokens)).search
