@@ -46,7 +46,7 @@ class CallOptions(ConfigFields, total=False):
     model: str | None
     """Another model of the same provider, by the service's own name for it."""
     timeout: float | None
-    """The provider's `timeout` for this call: the longest silence, in seconds."""
+    """The longest silence, in seconds, in place of the `timeout` of each provider that is tried."""
     system: str | Sequence[TextBlock | Mapping[str, Any]] | None
     """A system message to put before `messages`."""
     headers: Mapping[str, str] | None
@@ -256,7 +256,7 @@ class Client:
         **settings: Any,
     ) -> Request:
         """The request for `complete()`'s arguments."""
-        provider = self._provider_for(provider, model, timeout)
+        provider = self._provider_for(provider, model)
         if system:
             first = SystemMessage.parse({"content": system}, "system")
             messages = (first, *parse_messages(messages))
@@ -271,6 +271,7 @@ class Client:
             context=context,
             on_event=None if on_event is None else Tap(_as_sink(on_event)),
             approvals=approvals,
+            timeout=timeout,
         )
 
     async def _send(self, request: Request) -> Response:
@@ -293,9 +294,7 @@ class Client:
         reader = RowReader(self._request, self.layers, shared)
         return BulkJob(reader, self._send, checkpoint, concurrency)
 
-    def _provider_for(
-        self, given: Provider | str | None, model: str | None, timeout: float | None
-    ) -> Provider:
+    def _provider_for(self, given: Provider | str | None, model: str | None) -> Provider:
         if isinstance(given, str):
             # Kept, so that its connections are reused.
             provider = self._named_providers.get(given) or _as_provider(given)
@@ -305,7 +304,7 @@ class Client:
             provider = self.provider if given is None else _as_provider(given)
         if model is not None and model != provider.model:
             provider = provider.replace(model=model)
-        return provider if timeout is None else provider.replace(timeout=timeout)
+        return provider
 
     def _settings(
         self, provider: Provider, config: ConfigLike | None, keywords: dict[str, Any]

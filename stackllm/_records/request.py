@@ -24,6 +24,8 @@ from .wire import Wire, parse_headers
 if TYPE_CHECKING:
     import asyncio
 
+    import httpx
+
     from ..providers import Provider
 
 _NO_CONTEXT: Mapping[str, Any] = MappingProxyType({})
@@ -58,6 +60,8 @@ class Request:
     """The caller's decisions on the deferred tool calls of the history's last turn."""
     on_event: Sink | None = field(repr=False)
     """Set for a streamed call."""
+    timeout: float | httpx.Timeout | None = None
+    """The call's own bound on silence. It replaces the `timeout` of whichever provider is tried."""
     attempt: int = 0
     deadline: float | None = None
     """When the whole call must be over, on the monotonic clock."""
@@ -107,6 +111,7 @@ class Request:
         context: Mapping[str, Any] | None = None,
         on_event: Sink | None = None,
         approvals: Approvals | None = None,
+        timeout: float | httpx.Timeout | None = None,
     ) -> None:
         own = parse_config(config)
         self.__dict__.update(
@@ -120,6 +125,7 @@ class Request:
             context=_parse_context(context),
             approvals=parse_approvals(approvals),
             on_event=on_event,
+            timeout=timeout,
             call_id=next(_CALL_IDS),
             _own_config=own,
             _validated=False,

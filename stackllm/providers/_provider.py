@@ -118,7 +118,7 @@ class Provider(RemembersArguments):
         request = request.route(self)
         wire = request.wire or self.encode(request)
         return await self._connection.send(
-            self, wire, request.headers, lambda reply: reply.response(request)
+            self, wire, request.headers, lambda reply: reply.response(request), request.timeout
         )
 
     def check(self, request: Request) -> None:

@@ -58,6 +58,26 @@ async def test_a_call_to_another_provider_is_left_alone():
     assert await pool.answers(2, provider=other) == "xx"
 
 
+async def test_a_call_to_another_model_is_left_to_a_balance_of_its_own():
+    east, west = (OpenAI("large", name=n, transport=Simulator(forever(n))) for n in "ew")
+    one = stack_with(Balance(east, west))
+    two = one.add(Balance(east.replace(model="small"), west.replace(model="small")))
+    for layers, expected in ((one, "ee"), (two, "ew")):
+        client = Client(east, layers=layers)
+        responses = [await client.complete("Hi", model="small") for _ in range(2)]
+        assert [(r.text, r.model) for r in responses] == [(name, "small") for name in expected]
+
+
+async def test_a_calls_timeout_applies_to_every_member_and_backup():
+    late = forever(say("Late.").delayed(60))
+    clock = FakeClock()
+    a, b, backup = (OpenAI(name, transport=Simulator(late, clock=clock)) for name in "abc")
+    client = Client(a, layers=[Fallback(backup), Balance(a, b)])
+    with pytest.raises(AllProvidersFailedError):
+        await client.complete("Hi", timeout=2)
+    assert clock.monotonic() == 6
+
+
 @each_mode
 async def test_a_transient_failure_costs_one_request_and_no_wait(streamed):
     pool = Pool([fail(503)], [])

@@ -121,6 +121,7 @@ class Summarizer:
             config={"max_tokens": provider.config.max_tokens or max(2 * self._room, 1024)},
             headers=request.route(provider).headers,
             context=request.context,
+            timeout=request.timeout,
         )
         try:
             return await call_next(

@@ -49,11 +49,13 @@ class Connection:
         wire: Wire,
         call_headers: Mapping[str, str],
         read: Callable[[Reply], Awaitable[_T]],
+        call_timeout: float | httpx.Timeout | None = None,
     ) -> _T:
         """Make one attempt, and return what `read` makes of the reply. No body means a GET."""
         from .exchange import RETRY_AFTER, Exchange  # late, so that importing us doesn't load httpx
 
         endpoint, stand_in = self.endpoint, Connection.stand_in
+        timeout = self._timeout if call_timeout is None else _timeouts(call_timeout)
         own = secret_headers(call_headers) if call_headers else {}
         if not own and self._custom_transport is None and stand_in is None:
             endpoint.check_has_key(provider.name)
@@ -65,7 +67,7 @@ class Connection:
             if stand_in is None and (endpoint.credential.source or endpoint.credential.auth):
                 headers, auth = await self._authenticate(exchange, headers)
             url, headers = endpoint.url(wire.path), {**wire.headers, **headers}
-            await exchange.open(url, headers, wire.body or None, self._timeout, auth, own)
+            await exchange.open(url, headers, wire.body or None, timeout, auth, own)
             return await read(Reply(provider, endpoint.host, exchange))
         except ProviderError as error:
             if error.provider is None:
