@@ -2,12 +2,15 @@
 
 from ._chain import Handler, Layer
 from ._client.client import Client
+from ._client.embedding.embedder import Embedder
+from ._client.embedding.sync import SyncEmbedder
 from ._client.stream import Stream
 from ._client.sync import SyncClient
 from ._client.sync_stream import SyncStream
 from ._records.approval import Defer, Deny
 from ._records.blocks import OpaqueBlock, RedactedThinkingBlock, TextBlock, ThinkingBlock, ToolCall
 from ._records.config import Reasoning, RuntimeConfig
+from ._records.embeddings import Embeddings
 from ._records.errors import (
     AllProvidersFailedError,
     AuthenticationError,
@@ -76,7 +79,9 @@ from .providers import (
     Capabilities,
     Converse,
     Gemini,
+    GeminiEmbeddings,
     OpenAI,
+    OpenAIEmbeddings,
     OpenAIResponses,
     Profile,
     Provider,
@@ -111,10 +116,13 @@ __all__ = [
     "Delivery",
     "Deny",
     "DocumentBlock",
+    "Embedder",
+    "Embeddings",
     "Event",
     "FinishReason",
     "FunctionTool",
     "Gemini",
+    "GeminiEmbeddings",
     "Handler",
     "ImageBlock",
     "IncompleteStreamError",
@@ -134,6 +142,7 @@ __all__ = [
     "Observer",
     "OpaqueBlock",
     "OpenAI",
+    "OpenAIEmbeddings",
     "OpenAIResponses",
     "Output",
     "Profile",
@@ -157,6 +166,7 @@ __all__ = [
     "Stream",
     "StructuredOutputError",
     "SyncClient",
+    "SyncEmbedder",
     "SyncStream",
     "SystemMessage",
     "Tap",

@@ -39,5 +39,6 @@ class CallSpan(Reporting):
                     span.describe(dict, {names.COST: tally.usd})
             tally.count_call(response)
             span.describe(attributes.of_answer, response)
-            span.quote(content.of_response, response)
+            if request.provider.operation != names.EMBEDDINGS:
+                span.quote(content.of_response, response)
             return response

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from stackllm import Event, Handler, Request, Response, Sink
 
-from ._otel import attributes, content
+from ._otel import attributes, content, names
 from ._otel.backend import find_instruments, find_tracer
 from ._otel.guard import guard
 from ._otel.observer import RecordingObserver
@@ -38,8 +38,11 @@ class Tracing(Reporting):
         custom = custom_attributes(self, request)
         target = custom | attributes.target(request.provider)
         name = f"{request.provider.operation} {request.provider.model}"
+        embeds = request.provider.operation == names.EMBEDDINGS
+        of_attempt = attributes.of_embedding_attempt if embeds else attributes.of_attempt
+        of_outcome = attributes.of_embedding_outcome if embeds else attributes.of_outcome
         with Span(tracer, self, name, target, kind="CLIENT") as span:
-            span.describe(attributes.of_attempt, request)
+            span.describe(of_attempt, request)
             span.quote(content.of_request, request)
             # Any layers further in report to this span, and to the call's metrics.
             outer = request.observer
@@ -56,10 +59,10 @@ class Tracing(Reporting):
                 if instruments:
                     with guard:
                         instruments.record(target, outcome, watch.elapsed(), watch.arrivals)
-                span.describe(attributes.of_outcome, outcome)
+                span.describe(of_outcome, outcome)
                 if watch.arrivals:
                     span.describe(attributes.of_first_chunk, watch.arrivals[0])
-                if response := attributes.response_of(outcome):
+                if not embeds and (response := attributes.response_of(outcome)):
                     span.quote(content.of_response, response)
 
             try:

@@ -12,6 +12,7 @@ from ._mapping.reading import counter, mint_id, read_arguments
 from ._provider import Provider, ProviderOptions
 from .anthropic import Anthropic, messages_from_anthropic
 from .converse import Converse
+from .embeddings import GeminiEmbeddings, OpenAIEmbeddings
 from .gemini import Gemini
 from .hosts._azure import Azure
 from .hosts._bedrock import Bedrock
@@ -34,8 +35,10 @@ __all__ = [
     "Failure",
     "Framing",
     "Gemini",
+    "GeminiEmbeddings",
     "Host",
     "OpenAI",
+    "OpenAIEmbeddings",
     "OpenAIResponses",
     "Profile",
     "Provider",

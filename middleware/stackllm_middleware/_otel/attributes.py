@@ -60,6 +60,19 @@ def of_outcome(outcome: Outcome) -> Attributes:
     return attributes
 
 
+def of_embedding_attempt(request: Request) -> Attributes:
+    encoding = request.wire.json().get("encoding_format") if request.wire else None
+    return of_attempt(request) | {
+        names.DIMENSION_COUNT: getattr(request, "dimensions", None),
+        names.ENCODING_FORMATS: encoding and (encoding,),
+    }
+
+
+def of_embedding_outcome(outcome: Outcome) -> Attributes:
+    """Nothing is generated, so there are no output tokens and no finish reason."""
+    return of_outcome(outcome) | {names.OUTPUT_TOKENS: None, names.FINISH_REASONS: None}
+
+
 def of_first_chunk(seconds: float) -> Attributes:
     return {names.TIME_TO_FIRST_CHUNK: seconds}
 

@@ -38,7 +38,8 @@ class Instruments:
         failure = {names.ERROR_TYPE: error_type(outcome)} if outcome is not response else {}
         self._duration.record(seconds, dimensions | failure)
         tokens = tokens_of(outcome)
-        for kind, count in (("input", tokens.input), ("output", tokens.output)):
+        output = None if target[names.OPERATION] == names.EMBEDDINGS else tokens.output
+        for kind, count in (("input", tokens.input), ("output", output)):
             if count is not None:
                 self._tokens.record(count, dimensions | {names.TOKEN_TYPE: kind})
         if arrivals:

@@ -9,6 +9,7 @@ CAPTURE_VARIABLE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 
 CALL_SPAN = "stackllm.call"
 EXECUTE_TOOL = "execute_tool"
+EMBEDDINGS = "embeddings"
 PREFIX = "stackllm."
 
 OPERATION = "gen_ai.operation.name"
@@ -22,6 +23,8 @@ REQUEST_MODEL = "gen_ai.request.model"
 STREAM = "gen_ai.request.stream"
 CHOICE_COUNT = "gen_ai.request.choice.count"
 TOP_K = "gen_ai.request.top_k"
+ENCODING_FORMATS = "gen_ai.request.encoding_formats"
+DIMENSION_COUNT = "gen_ai.embeddings.dimension.count"
 SETTINGS = {
     "max_tokens": "gen_ai.request.max_tokens",
     "temperature": "gen_ai.request.temperature",

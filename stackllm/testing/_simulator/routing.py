@@ -5,6 +5,7 @@ import httpx
 from .anthropic import AnthropicService
 from .clouds import AzureDeploymentService, BedrockInvokeService, VertexClaudeService
 from .converse import ConverseService
+from .embeddings import AzureEmbeddingService, GeminiEmbeddingService, OpenAIEmbeddingService
 from .gemini import GeminiService
 from .openai import OpenAIService
 from .responses import ResponsesService
@@ -21,6 +22,9 @@ _SERVICES = (
     GeminiService(),
     OpenAIService(),
     ResponsesService(),
+    AzureEmbeddingService(),
+    OpenAIEmbeddingService(),
+    GeminiEmbeddingService(),
 )
 
 

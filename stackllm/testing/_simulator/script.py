@@ -43,16 +43,29 @@ class Script:
             self.repeated = last.steps
 
     def take(self, call: ReceivedCall) -> StepLike:
-        beyond = self.taken - len(self.once)
-        if beyond >= 0 and not self.repeated:
+        if not (self.remaining or self.repeated):
             last = call.messages[-1]
             raise ScriptError(
                 f"the script ran out: its {len(self.once)} step(s) are used, and another call came "
                 f"for {call.vendor} model {call.model!r}, ending with the {last.role} message "
                 f"{last.text[:200]!r}; add a step, or end the script with forever(...)"
             )
+        step = self._next()
         self.taken += 1
-        return self.once[beyond] if beyond < 0 else self.repeated[beyond % len(self.repeated)]
+        return step
+
+    def take_failure(self) -> Step | None:
+        """The next step if it is only a failure. Any other step is left in place."""
+        if self.remaining or self.repeated:
+            step = self._next()
+            if isinstance(step, Step) and not step.parts:
+                self.taken += 1
+                return step
+        return None
+
+    def _next(self) -> StepLike:
+        beyond = self.taken - len(self.once)
+        return self.once[self.taken] if beyond < 0 else self.repeated[beyond % len(self.repeated)]
 
     @property
     def remaining(self) -> int:

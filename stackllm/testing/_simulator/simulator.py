@@ -19,7 +19,7 @@ from .player import Player
 from .received import ReceivedCall, input_tokens, prompted_schema
 from .routing import find_service
 from .script import Forever, Script, StepLike, as_step
-from .steps import Rejection
+from .steps import Rejection, Step
 from .vendor import RefusedError, Route, Vendor, reject
 
 SERVED = "stackllm.served"
@@ -48,6 +48,8 @@ class Simulator(httpx.AsyncBaseTransport, httpx.BaseTransport):
     A request that the real service would refuse gets its error, and takes no step; `strict=False`
     lets through all that can be read. Given `models`, any other model is a 404. Delays and stalls
     wait on `clock`. `requests` and `calls` keep the latest thousand beyond the script's length.
+
+    Embeddings need no script. A request for them takes the next step only if that is a failure.
     """
 
     def __init__(
@@ -60,7 +62,9 @@ class Simulator(httpx.AsyncBaseTransport, httpx.BaseTransport):
         self.requests: list[httpx.Request] = []
         """Every request received, including refused ones and those of `ready()`."""
         self.calls: list[ReceivedCall] = []
-        """The calls that took a step."""
+        """The chat calls that took a step."""
+        self.embedding_calls: list[ReceivedCall] = []
+        """The requests for embeddings, with one user message for each text."""
         self.script_error: Exception | None = None
         """The first `ScriptError`, or error of a function, in case the caller swallowed it."""
         self._script = Script()
@@ -130,9 +134,17 @@ class Simulator(httpx.AsyncBaseTransport, httpx.BaseTransport):
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy continues from the same step. The requests aren't pickled, because they hold keys.
-        return {**self.__dict__, "requests": [], "calls": [], "script_error": None, "_lock": None}
+        return {
+            **self.__dict__,
+            "requests": [],
+            "calls": [],
+            "embedding_calls": [],
+            "script_error": None,
+            "_lock": None,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        self.embedding_calls = []  # the first release's pickles don't have it
         self.__dict__.update(state, _lock=threading.Lock(), _script=replace(state["_script"]))
 
     def __repr__(self) -> str:
@@ -152,7 +164,16 @@ class Simulator(httpx.AsyncBaseTransport, httpx.BaseTransport):
             return rejected(vendor, refusal.rejection)
         if route.action == "count":
             return answered(vendor.count(input_tokens(call)))
+        if route.action == "embed":
+            return self._embed(_Pending(request, vendor, call))
         return _Pending(request, vendor, call)
+
+    def _embed(self, pending: _Pending) -> list[ReplyAction]:
+        with self._lock:
+            self._keep(self.embedding_calls, pending.call)
+            pending.number = len(self.embedding_calls)
+            failure = self._script.take_failure()
+        return _play(pending, failure or Step())
 
     def _take(self, pending: _Pending) -> object:
         with self._lock:

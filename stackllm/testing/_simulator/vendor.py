@@ -22,7 +22,7 @@ from .received import ReceivedCall
 from .script import ScriptError
 from .steps import Part, Rejection, Stop, ToolUse
 
-Action = Literal["generate", "count", "models"]
+Action = Literal["generate", "embed", "count", "models"]
 Events = Iterator[Json | str | None]
 """A stream's payloads. None marks where a fault may come: after the opening, and each piece."""
 
