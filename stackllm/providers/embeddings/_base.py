@@ -18,6 +18,8 @@ from .._mapping.reading import label
 from .._provider import Provider, ProviderOptions
 from ._vectors import Row, as_message, width_of
 
+_DIMENSIONS_KEYS = ("dimensions", "output_dimension", "outputDimensionality")
+
 
 class EmbeddingCodec(Codec):
     """Goes before a vendor's chat codec in a class's bases, to keep its address and errors."""
@@ -107,6 +109,11 @@ class EmbeddingProvider(Provider):
         if declared := self.config.declared():
             raise InvalidRequestError(
                 f"config has {', '.join(declared)}, but an embedding provider takes only extras"
+            )
+        if name := next((key for key in _DIMENSIONS_KEYS if key in self.config.extras), None):
+            # As an extra it would go unchecked, and a backup wouldn't be sent it.
+            raise InvalidRequestError(
+                f"config has {name}; pass it with the call: embed(texts, dimensions=...)"
             )
         most_texts, most_tokens = self.codec.batch_limits(self)
         self.batch_size = batch_size or most_texts

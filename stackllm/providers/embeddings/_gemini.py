@@ -41,7 +41,7 @@ class GeminiEmbeddingCodec(EmbeddingCodec, GeminiCodec):
             prefix, task = _PREFIXES[task], None
         settings = _settings(request, taskType=task and task.upper())
         shared = self.shared_fields(request.provider.model, settings)
-        contents = ({"parts": [{"text": prefix + text}]} for text in texts)
+        contents = ({"role": "user", "parts": [{"text": prefix + text}]} for text in texts)
         return {"requests": [{**shared, "content": content} for content in contents]}
 
     def shared_fields(self, model: str, settings: Json) -> Json:
