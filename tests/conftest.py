@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 import loopback
+import pytest
 from hypothesis import HealthCheck, settings
 
 SERVICES = ("ANTHROPIC_", "OPENAI_", "GEMINI_", "GOOGLE_", "AWS_", "AZURE_", "CLOUD_ML_", "OTEL_")
@@ -25,3 +26,13 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """Escape lone surrogates in captured logs: xdist's worker crashes when it sends one."""
+    report = yield
+    report.sections = [
+        (title, text.encode(errors="backslashreplace").decode()) for title, text in report.sections
+    ]
+    return report

@@ -114,9 +114,7 @@ async def test_every_call_gets_a_result_whatever_is_wrong_with_it(vendor, valida
         (StopIteration(), "RuntimeError: the function raised StopIteration"),
     ],
 )
-async def test_a_tools_exception_becomes_an_error_result(error, text, caplog):
-    caplog.set_level("CRITICAL", "stackllm")  # xdist can't report a log with a lone surrogate
-
+async def test_a_tools_exception_becomes_an_error_result(error, text):
     def broken():
         raise error
 
