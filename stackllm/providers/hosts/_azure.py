@@ -6,18 +6,21 @@ import inspect
 import re
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 from urllib.parse import quote
 
 from ..._records.errors import InvalidRequestError
 from ..._util.threads import run_in_thread
 from .._mapping.listing import path_segment
-from ._cloud import Cloud, TokenCache, dns_label, from_environment, import_extra, required
+from ._bearer import BearerAuth
+from ._cloud import Cloud, dns_label, from_environment, import_extra, required
 
 if TYPE_CHECKING:
+    import httpx
+
     from .._codec import Codec
     from .._provider import Provider
-    from ._host import Purpose, TokenSource
+    from ._host import Purpose
 
 _OPENAI_SCOPE = "https://cognitiveservices.azure.com/.default"
 _FOUNDRY_SCOPE = "https://ai.azure.com/.default"
@@ -49,8 +52,8 @@ class Azure(Cloud):
         self._endpoint = endpoint
         self._api_version = api_version or from_environment("OPENAI_API_VERSION")
         self._credential, self._has_credential = credential, credential is not None
-        self._tokens = {
-            scope: TokenCache(partial(self._fetch, scope))
+        self._auths = {
+            scope: BearerAuth(partial(self._fetch, scope))
             for scope in (_OPENAI_SCOPE, _FOUNDRY_SCOPE)
         }
 
@@ -83,8 +86,9 @@ class Azure(Cloud):
     def token_headers(self, codec: Codec, token: str) -> Mapping[str, str]:
         return {"authorization": f"Bearer {token}"}
 
-    def credential(self, codec: Codec) -> TokenSource:
-        return self._tokens[_FOUNDRY_SCOPE if _is_claude(codec) else _OPENAI_SCOPE].get
+    def credential(self, codec: Codec) -> httpx.Auth:
+        scope = _FOUNDRY_SCOPE if _is_claude(codec) else _OPENAI_SCOPE
+        return cast("httpx.Auth", self._auths[scope])
 
     def account(self, codec: Codec) -> str:
         return "entra"  # quotas belong to the resource, whose URL is part of `Provider.key`

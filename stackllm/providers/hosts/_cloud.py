@@ -1,11 +1,8 @@
-"""What the clouds' hosts share: settings from the environment, extras, and a token cache."""
+"""What the clouds' hosts share: settings from the environment, and the import of extras."""
 
-import asyncio
 import importlib
 import os
 import re
-import time
-from collections.abc import Awaitable, Callable
 from typing import Any
 
 from ..._records.errors import InvalidRequestError
@@ -14,7 +11,6 @@ from .._http.connection import Connection
 from ._host import Host
 
 _LABEL = re.compile(r"[A-Za-z0-9][A-Za-z0-9-]*")
-_REFRESH_AHEAD_SECONDS = 240
 
 
 class Cloud(RemembersArguments, Host):
@@ -34,14 +30,14 @@ def from_environment(*variables: str) -> str | None:
 
 
 def required(value: str | None, message: str) -> str:
-    """`value`, or an error with `message`. A simulator that stands in needs no real setting."""
+    """Return `value`, or raise with `message`. Under `Simulator.patch()` a dummy fills the gap."""
     if not value and Connection.stand_in is None:
         raise InvalidRequestError(message)
     return value or "simulated"
 
 
 def dns_label(value: str, what: str) -> str:
-    """`value`, checked before it goes into a host name, where it could redirect the credential."""
+    """Return `value` if it is one DNS label. Anything else could send the credential elsewhere."""
     if not isinstance(value, str) or not _LABEL.fullmatch(value):
         raise InvalidRequestError(f"{what} may hold only letters, digits and hyphens: {value!r}")
     return value
@@ -54,33 +50,3 @@ def import_extra(module: str, extra: str, purpose: str) -> Any:
         raise InvalidRequestError(
             f"{purpose} needs {module}; pip install 'stackllm[{extra}]'"
         ) from error
-
-
-class TokenCache:
-    """Keeps a token until shortly before it expires. Concurrent calls share one refresh.
-
-    `fetch` returns a token and its expiry, in seconds since the epoch.
-    """
-
-    def __init__(self, fetch: Callable[[], Awaitable[tuple[str, float]]]) -> None:
-        self._fetch = fetch
-        self._token, self._expiry = "", 0.0
-        self._refresh: asyncio.Task[str] | None = None
-
-    async def get(self) -> str:
-        if time.time() < self._expiry - _REFRESH_AHEAD_SECONDS:
-            return self._token
-        task = self._refresh
-        if task is None or task.done() or task.get_loop() is not asyncio.get_running_loop():
-            task = self._refresh = asyncio.create_task(self._refreshed())
-            # Retrieve the exception, so that asyncio doesn't log it if every caller has left.
-            task.add_done_callback(lambda done: done.cancelled() or done.exception())
-        return await asyncio.shield(task)  # one caller's cancellation mustn't fail the others
-
-    async def _refreshed(self) -> str:
-        try:
-            self._token, self._expiry = await self._fetch()
-        except Exception:
-            if time.time() >= self._expiry:  # until then the old token still works
-                raise
-        return self._token

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import datetime
 import math
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 from urllib.parse import quote
 
 from ..._records.errors import InvalidRequestError
 from ..._util.json import Json
 from ..._util.threads import run_in_thread
-from ._cloud import Cloud, TokenCache, dns_label, from_environment, import_extra, required
+from ._bearer import BearerAuth
+from ._cloud import Cloud, dns_label, from_environment, import_extra, required
 
 if TYPE_CHECKING:
     import httpx
@@ -151,19 +152,17 @@ def _gemini_resource(model: str, scope: str) -> str:
     return f"{scope}/publishers/google/models/{quote(model.removeprefix('models/'), safe='@')}"
 
 
-class _GoogleAuth:
-    """An auth flow, as `httpx.Auth` defines it. Subclassing that would load httpx at import."""
-
-    requires_response_body = False
+class _GoogleAuth(BearerAuth):
+    """Sends google-auth's token, and fills in a project that only the credentials know."""
 
     def __init__(self, credentials: Any) -> None:
+        super().__init__(lambda: run_in_thread(self._fetch_token))
         self._credentials = credentials
         self._default_project: str | None = None
-        self._tokens = TokenCache(lambda: run_in_thread(self._fetch))
         self._is_first = True
 
-    async def async_auth_flow(self, request: httpx.Request) -> AsyncIterator[httpx.Request]:
-        request.headers["authorization"] = f"Bearer {await self._tokens.get()}"
+    def authorize(self, request: httpx.Request, token: str) -> None:
+        super().authorize(request, token)
         if billed := getattr(self._credentials, "quota_project_id", None):
             request.headers.setdefault("x-goog-user-project", billed)
         if (unknown := f"/projects/{_DEFAULT_PROJECT}/".encode()) in request.url.raw_path:
@@ -172,9 +171,8 @@ class _GoogleAuth:
             request.url = request.url.copy_with(
                 raw_path=request.url.raw_path.replace(unknown, known, 1)
             )
-        yield request
 
-    def _fetch(self) -> tuple[str, float]:
+    def _fetch_token(self) -> tuple[str, float]:
         if self._credentials is None:
             self._credentials, self._default_project = _application_default()
         if getattr(self._credentials, "requires_scopes", False):

@@ -375,3 +375,55 @@ async def test_a_token_that_is_still_valid_outlasts_a_failed_refresh():
     tokens.refresh = lambda request: 1 / 0
     await ask(provider)
     assert server.sent("authorization") == ["Bearer token-1"] * 2
+
+
+each_token_host = pytest.mark.parametrize(
+    "host", [lambda c: Vertex("p", "eu", c), lambda c: Azure("r", None, c)], ids=["vertex", "azure"]
+)
+
+
+def revoking(*tokens):
+    def answer(request):
+        sent = request.headers["authorization"]
+        refusal = httpx.Response(401, json={"error": {"message": f"{sent} is revoked"}})
+        return refusal if sent.removeprefix("Bearer ") in tokens else CLAUDE
+
+    return Server(answer)
+
+
+@each_token_host
+async def test_a_refused_token_is_replaced_once_for_a_whole_burst(host):
+    tokens, server = Tokens(3600), revoking("token-1")
+    provider = Anthropic("m", host=host(tokens), transport=server)
+    responses = await asyncio.gather(*(ask(provider) for _ in range(10)))
+    await ask(provider)
+    assert [response.text for response in responses] == ["ok"] * 10
+    assert sorted(server.sent("authorization")) == ["Bearer token-1"] * 10 + ["Bearer token-2"] * 11
+
+
+@each_token_host
+async def test_a_second_refusal_is_raised_without_the_token_which_is_dropped_too(host):
+    server = revoking("token-1", "token-2")
+    provider = Anthropic("m", host=host(Tokens(3600)), transport=server)
+    with pytest.raises(AuthenticationError, match="is revoked") as caught:
+        await ask(provider)
+    assert "token-2" not in str(caught.value)
+    await ask(provider)
+    assert server.sent("authorization") == [f"Bearer token-{n}" for n in (1, 2, 3)]
+
+
+async def test_a_credential_that_gives_the_refused_token_again_is_not_sent_twice():
+    token = SimpleNamespace(token="token-1", expires_on=time.time() + 3600)
+    host, server = Azure("r", None, SimpleNamespace(get_token=lambda _: token)), revoking("token-1")
+    with pytest.raises(AuthenticationError, match="is revoked"):
+        await ask(Anthropic("m", host=host, transport=server))
+    assert len(server.requests) == 1
+
+
+async def test_a_refresh_that_fails_after_a_refusal_is_the_error():
+    tokens, server = Tokens(3600), Server(CHAT, httpx.Response(401))
+    provider = OpenAI("d", host=Azure("r", credential=tokens), transport=server)
+    await ask(provider)
+    tokens.refresh = lambda request: 1 / 0
+    with pytest.raises(AuthenticationError, match="credential failed: ZeroDivisionError"):
+        await ask(provider)
