@@ -18,8 +18,9 @@ from stackllm import (
     UnavailableError,
     UserMessage,
 )
-from stackllm.middleware import Retry
+from stackllm.middleware import Logging, Retry
 from stackllm.providers import Host, history
+from tests.middleware.telemetry import Telemetry
 
 from .stubs import CHAT, CLAUDE, Server, ask, ignore
 
@@ -83,14 +84,22 @@ async def test_a_failing_token_function_is_an_authentication_error_with_its_caus
 
 
 @pytest.mark.parametrize("credential", [{"auth": Hidden()}, {"api_key": lambda: TOKEN}])
-async def test_whatever_a_credential_adds_is_kept_out_of_errors(credential):
+async def test_whatever_a_credential_adds_is_in_no_error_span_or_log(credential, caplog):
     def echo(request):
         said = f"{request.url} {request.headers.get('x-pass')} {request.headers.raw}"
         return httpx.Response(401, json={"error": {"message": said}})
 
+    caplog.set_level("DEBUG")
+    otel = Telemetry()
+    provider = OpenAI("m", account="prod", transport=Server(echo), **credential)
+    client = Client(provider, layers=otel.layers(Logging(content=True), content=True))
     with pytest.raises(AuthenticationError, match="redacted") as caught:
-        await ask(OpenAI("m", account="prod", transport=Server(echo), **credential))
-    shown = "".join(traceback.format_exception(caught.value)) + repr(caught.value.raw)
+        await client.complete("Hi")
+    error = "".join(traceback.format_exception(caught.value)) + repr(caught.value.raw)
+    spans, logs = otel.everything(), repr([vars(record) for record in caplog.records])
+    assert "redacted" in spans
+    assert "redacted" in logs
+    shown = error + spans + logs
     assert "the-day" not in shown
     assert "yad-eht" not in shown
 
