@@ -349,7 +349,7 @@ def test_a_malformed_body_is_a_400(service, content, strict):
 
 
 def test_an_unknown_path_is_a_404():
-    assert post(Simulator(), "/v1/embeddings", {}).status_code == 404
+    assert post(Simulator(), "/v1/moderations", {}).status_code == 404
 
 
 @both_modes

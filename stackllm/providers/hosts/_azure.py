@@ -7,13 +7,13 @@ import re
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
-from urllib.parse import quote
+from urllib.parse import parse_qsl, quote
 
 from ..._records.errors import InvalidRequestError
 from ..._util.threads import run_in_thread
 from .._mapping.listing import path_segment
 from ._bearer import BearerAuth
-from ._cloud import Cloud, dns_label, from_environment, import_extra, required
+from ._cloud import Cloud, dns_label, from_environment, import_extra, require_strings, required
 
 if TYPE_CHECKING:
     import httpx
@@ -24,13 +24,17 @@ if TYPE_CHECKING:
 
 _OPENAI_SCOPE = "https://cognitiveservices.azure.com/.default"
 _FOUNDRY_SCOPE = "https://ai.azure.com/.default"
-_API_ROOT = re.compile(r"/(openai(/v1)?|anthropic(/v1)?)?/*$")
+# The part of a URL, such as the portal's "Target URI", that follows the resource's own address.
+_API_PATH = re.compile(
+    r"(/openai(/v1|/deployments/[^/]+)?(/chat/completions|/responses|/embeddings)?"
+    r"|/anthropic(/v1(/messages)?)?)?/*$"
+)
 
 
 class Azure(Cloud):
     """Azure, for `OpenAI`, `OpenAIResponses` and `Anthropic`. The model is a deployment's name.
 
-    `endpoint` is the resource's URL. `api_version` selects the older, dated API in place of v1.
+    `endpoint` is the resource's name or URL. `api_version` selects the older, dated API over v1.
     `credential` is azure-identity's, sync or async. Without one, Azure's key variables or else
     `DefaultAzureCredential` is used.
     """
@@ -44,13 +48,15 @@ class Azure(Cloud):
     def __init__(
         self, endpoint: str | None = None, api_version: str | None = None, credential: Any = None
     ) -> None:
+        require_strings(endpoint=endpoint, api_version=api_version)
         if credential is not None and not hasattr(credential, "get_token"):
             raise InvalidRequestError(
                 f"credential must be azure-identity's, not {type(credential).__name__}; "
                 "pass a key, or a function that returns a token, as the provider's api_key="
             )
         self._endpoint = endpoint
-        self._api_version = api_version or from_environment("OPENAI_API_VERSION")
+        in_url = _version_in(endpoint or from_environment("AZURE_OPENAI_ENDPOINT") or "")
+        self._api_version = api_version or in_url or from_environment("OPENAI_API_VERSION")
         self._credential, self._has_credential = credential, credential is not None
         self._auths = {
             scope: BearerAuth(partial(self._fetch, scope))
@@ -66,7 +72,7 @@ class Azure(Cloud):
             fix = f"Azure has no endpoint; set {variable} or pass Azure(endpoint=...)"
             endpoint = required(from_environment(variable), fix)
         if re.search(r"[./:]", endpoint):
-            return _API_ROOT.sub("", endpoint)
+            return _resource_url(endpoint)
         domain = "services.ai.azure.com" if _is_claude(codec) else "openai.azure.com"
         return f"https://{dns_label(endpoint, 'the name of a resource')}.{domain}"
 
@@ -128,6 +134,18 @@ class Azure(Cloud):
 
 def _is_claude(codec: Codec) -> bool:
     return codec.wire_format == "anthropic"
+
+
+def _version_in(url: str) -> str | None:
+    return dict(parse_qsl(url.strip().partition("?")[2])).get("api-version")
+
+
+def _resource_url(endpoint: str) -> str:
+    """`endpoint` with a scheme, and without the API's path or version, which each call adds."""
+    address, _, query = endpoint.strip().partition("?")
+    address = _API_PATH.sub("", address if "://" in address else f"https://{address}")
+    kept = [pair for pair in query.split("&") if pair and not pair.startswith("api-version=")]
+    return f"{address}?{'&'.join(kept)}" if kept else address
 
 
 def _not_yet_in(base_url: str, root: str) -> str:

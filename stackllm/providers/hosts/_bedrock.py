@@ -16,7 +16,7 @@ from ..._records.wire import dumps
 from ..._util.json import Json
 from .._mapping.listing import path_segment
 from .._mapping.reading import token_count
-from ._cloud import Cloud, dns_label, from_environment, required
+from ._cloud import Cloud, dns_label, from_environment, require_strings, required
 from ._event_stream import EventStream
 from ._sigv4 import Identity, SigV4
 
@@ -56,6 +56,7 @@ class Bedrock(Cloud):
         mantle: bool = False,
         anthropic_version: str = "bedrock-2023-05-31",
     ) -> None:
+        require_strings(region=region, anthropic_version=anthropic_version)
         if session is not None and not hasattr(session, "get_credentials"):
             raise InvalidRequestError(
                 f"session must be a botocore or boto3 session, not {type(session).__name__}"
@@ -101,16 +102,16 @@ class Bedrock(Cloud):
             return None
         if provider.wire_format == "anthropic":
             return "anthropic"
-        # An ARN that doesn't end in a model id hides its vendor, so it is an origin of its own.
-        return _bare(provider.model.rpartition("/")[2]).partition(".")[0]
+        # The origin is the vendor in the model id. An ARN with no model id is its own origin.
+        return _without_geography(provider.model.rpartition("/")[2]).partition(".")[0]
 
     def path(self, provider: Provider, path: str, purpose: Purpose) -> str:
         if self._is_mantle(provider.codec):
             return path if urlsplit(provider.base_url).path else _mantle_prefix(provider) + path
         # CountTokens refuses an inference profile, but takes the model that it stands for.
-        model = path_segment(_bare(provider.model) if purpose == "count" else provider.model)
+        model = _without_geography(provider.model) if purpose == "count" else provider.model
         if self._is_invoke(provider.codec) or purpose == "count":
-            return f"/model/{model}/{_ACTIONS[purpose]}"
+            return f"/model/{path_segment(model)}/{_ACTIONS[purpose]}"
         return path
 
     def body(
@@ -155,7 +156,7 @@ class Bedrock(Cloud):
         return codec.wire_format == "anthropic" and not self._mantle
 
 
-def _bare(model: str) -> str:
+def _without_geography(model: str) -> str:
     return _GEOGRAPHY.sub("", model)
 
 

@@ -36,9 +36,16 @@ def required(value: str | None, message: str) -> str:
     return value or "simulated"
 
 
+def require_strings(**settings: object) -> None:
+    """Raise for a setting that is neither a string nor None, such as a date read from YAML."""
+    for name, value in settings.items():
+        if not isinstance(value, str | None):
+            raise InvalidRequestError(f"{name} must be a string, not {type(value).__name__}")
+
+
 def dns_label(value: str, what: str) -> str:
     """Return `value` if it is one DNS label. Anything else could send the credential elsewhere."""
-    if not isinstance(value, str) or not _LABEL.fullmatch(value):
+    if not _LABEL.fullmatch(value):
         raise InvalidRequestError(f"{what} may hold only letters, digits and hyphens: {value!r}")
     return value
 

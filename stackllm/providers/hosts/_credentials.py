@@ -1,4 +1,4 @@
-"""How an attempt proves who sends it: a fixed key, a function's token, or an `httpx.Auth`."""
+"""How a request is authenticated: by a fixed key, a function's token, or an `httpx.Auth`."""
 
 from __future__ import annotations
 
@@ -59,11 +59,11 @@ class Credential:
         return self._host.token_headers(self._codec, token)
 
     def is_replaced_by(self, headers: Mapping[str, str]) -> bool:
-        """Whether `headers` hold a credential of their own, where this one would go."""
-        return bool(headers) and not self._carriers.isdisjoint(headers)
+        """Whether `headers` already set a header that this credential would be sent in."""
+        return bool(headers) and not self._header_names.isdisjoint(headers)
 
     @cached_property
-    def _carriers(self) -> set[str]:
+    def _header_names(self) -> set[str]:
         codec, host = self._codec, self._host
         return {*host.key_headers(codec, "key", None), *host.token_headers(codec, "token")}
 
@@ -108,7 +108,7 @@ def _check_arguments(api_key: object, auth: object, account: object) -> None:
 
 
 def _tidy(key: str, where: str) -> str:
-    key = key.removeprefix("\ufeff").strip()  # as read from a file
+    key = key.removeprefix("\ufeff").strip()  # a key file may add a BOM and a newline
     if not _PRINTABLE.fullmatch(key):
         raise InvalidRequestError(
             f"{where} has a space, a line break or a non-ASCII character inside it; "

@@ -15,7 +15,7 @@ from ._credentials import Credential
 from ._host import Host, VendorHost
 
 _BASE_HEADERS = {"content-type": "application/json", "user-agent": "stackllm"}
-# These are hidden like credentials, but vary from call to call and name no account.
+# Headers whose names look secret, so they are redacted, but that don't identify an account.
 _NOT_CREDENTIALS = re.compile(r"idempotency|(cache|routing|partition|affinity)[-_]key")
 _ACCOUNT_HEADERS = re.compile(r"organi[sz]ation|project|workspace")
 
@@ -64,7 +64,7 @@ class Endpoint:
         return f"{self.base_url}{path}{'&' if '?' in path else '?'}{self._query}"
 
     def check_has_key(self, name: str) -> None:
-        """Raise if the service is known to refuse a call that brings no credential of its own."""
+        """Raise if the service needs a key and the provider has no credential."""
         credential = self.credential
         has_one = self.secret_headers or credential.source or credential.auth
         if self._needs_key and self._key_variables and not has_one:
@@ -73,7 +73,7 @@ class Endpoint:
             )
 
     def own_credentials(self, call_headers: Mapping[str, str]) -> dict[str, str]:
-        """Those of a call's headers that make it another account's call."""
+        """The credentials in a call's headers that differ from the provider's own."""
         return {
             name: value
             for name, value in secret_headers(call_headers).items()

@@ -33,7 +33,7 @@ class EventStream:
         return frames
 
     def finish(self) -> tuple[Frame | None, bytes]:
-        return None, b""  # part of a frame can't be read, and the assembler notices what is missing
+        return None, b""  # a partial frame is dropped; the assembler reports the stream as cut
 
     def _check(self, size: int) -> None:
         if size > self._limit:

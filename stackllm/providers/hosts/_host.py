@@ -37,15 +37,15 @@ class Host:
     default_base_url: str | None = None
     base_url_variable: str | None = None
     key_variables: tuple[str, ...] = ()
-    """The first that is set gives the key."""
+    """Environment variables that may hold the API key. The first that is set is used."""
     needs_key: bool = True
     """Whether a call to the default address is refused, unsent, when there is no key."""
     wire_formats: tuple[str, ...] | None = None
     """The formats that the host serves. None means any."""
     official: bool = False
-    """The host runs the format's vendor's own service, with all its rules, and not an imitation."""
+    """True for the vendor's own API, as on a cloud. False for a compatible server."""
     request_id_headers: tuple[str, ...] = ()
-    """Where replies carry their id, besides `request-id` and `x-request-id`."""
+    """Response headers that hold the request id, besides `request-id` and `x-request-id`."""
 
     def address(self, codec: Codec) -> str | None:
         """The base URL, when neither `base_url=` nor a variable gives one."""
@@ -56,7 +56,7 @@ class Host:
         return self.base_url_variable, self.key_variables
 
     def key_headers(self, codec: Codec, key: str, variable: str | None) -> Mapping[str, str]:
-        """The headers that carry `key`. `variable` is where it was read, unless it was given."""
+        """The headers that carry `key`. `variable` is its environment variable, if it had one."""
         return codec.credentials(key, variable)
 
     def token_headers(self, codec: Codec, token: str) -> Mapping[str, str]:
@@ -68,25 +68,25 @@ class Host:
         return None
 
     def account(self, codec: Codec) -> str:
-        """Whose `credential` is: a name that isn't secret, and that stays as tokens rotate."""
+        """A name for the account behind `credential()`. It isn't secret, and outlasts tokens."""
         return ""
 
     def origin(self, provider: Provider) -> str | None:
-        """Whose signed reasoning the provider's model takes. None means the provider's own."""
+        """The provider's default `origin`, such as "anthropic". None leaves it to the provider."""
         return None
 
     def path(self, provider: Provider, path: str, purpose: Purpose) -> str:
-        """What follows the base URL here, given the codec's `path`."""
+        """The request's path on this host, after the base URL. `path` is the codec's."""
         return path
 
     def body(
         self, provider: Provider, body: Json, headers: dict[str, str], purpose: Purpose
     ) -> Json:
-        """The body to send here, given the codec's. `headers` may be changed in place."""
+        """The request's body on this host. `body` is the codec's; `headers` may be changed."""
         return body
 
     def framing(self, provider: Provider, headers: Mapping[str, str]) -> Framing:
-        """What splits a streamed reply into events. `headers` are the reply's."""
+        """The parser that splits a streamed reply into events. `headers` are the reply's."""
         return EventSplitter(provider.limits.max_event_bytes)
 
     def error(self, provider: Provider, failure: Failure) -> ProviderError:
@@ -94,7 +94,7 @@ class Host:
         return provider.codec.error(failure)
 
     def probe_paths(self, provider: Provider) -> Sequence[str]:
-        """Where `ready()` looks the model up. With none, it sends a call that has no messages."""
+        """Paths at which `ready()` looks the model up. With none, it sends an empty call."""
         return provider.codec.probe_paths(provider.model)
 
     def decode_count(self, provider: Provider, body: Json) -> int:

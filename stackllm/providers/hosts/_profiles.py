@@ -159,14 +159,14 @@ def recognise(base_url: str) -> Profile | None:
     profile = _registered_at(base_url) or _other_service_at(base_url)
     if profile is None or not profile.quirks.think_tags:
         return profile
-    # A program that only gave an address expects a reply's text as it came.
+    # With only `base_url=`, `<think>` tags stay in the text. Only a named profile parses them.
     plain = copy.copy(profile)
     plain.quirks = replace(profile.quirks, think_tags=False)
     return plain
 
 
 def quirks_of(host: Host, base_url: str) -> Quirks:
-    """What the service needs, given a provider's host and the address that it really calls."""
+    """The quirks for a provider with this host, which `base_url` may point elsewhere."""
     if not isinstance(host, Profile):  # a cloud, or an address that isn't recognised
         service = _other_service_at(base_url)
         return service.quirks if service else OPENAI if host.official else UNKNOWN_HOST
@@ -183,7 +183,7 @@ def _registered_at(base_url: str) -> Profile | None:
     address = urlsplit(base_url)
     for profile in reversed(_profiles().values()):
         own = urlsplit(profile.default_base_url)
-        # Any program may listen on a local port, so only the user's own profile can claim one.
+        # Any program may listen on a local port, so a built-in profile never matches one.
         is_guess = own.hostname in _LOOPBACK and profile in _BUILT_IN
         if address.netloc.lower().removesuffix(":443") == own.netloc.lower() and not is_guess:
             return profile

@@ -26,7 +26,7 @@ class Identity:
     def __init__(self, session: Any) -> None:
         self._given = session
         self._default: Any = None
-        self._locks: dict[int, threading.Lock] = {}  # by process: a fork may copy a held lock
+        self._locks: dict[int, threading.Lock] = {}  # by pid, since a fork may copy a held lock
 
     def region(self) -> str | None:
         """The region that the session or the AWS config file names."""
@@ -36,7 +36,7 @@ class Identity:
         return session.get_config_variable("region")  # type: ignore[no-any-return]
 
     def name(self) -> str:
-        """A name that tells this identity from others, and that stays as its keys rotate."""
+        """A name for this identity in `Provider.key`. Refreshed keys don't change it."""
         session = self._given
         if session is None:
             return from_environment("AWS_ACCESS_KEY_ID", "AWS_PROFILE", "AWS_ROLE_ARN") or "default"
@@ -49,11 +49,11 @@ class Identity:
                 return str(credentials.access_key)
             if credentials.method in _MACHINE_ROLES:
                 return str(credentials.method)
-        # Nothing says whose role this is, and two tenants' roles must never pass for one.
+        # The role is unknown. A random name per session keeps tenants from sharing a cache.
         return _session_ids.setdefault(session, uuid.uuid4().hex)
 
     def current(self) -> Any:
-        """Keys that are valid now. It blocks while botocore finds or refreshes them."""
+        """Return frozen credentials. This blocks while botocore finds or refreshes them."""
         with self._locks.setdefault(os.getpid(), threading.Lock()):  # a session isn't thread-safe
             credentials = self._session().get_credentials()
         if credentials is None:

@@ -12,7 +12,7 @@ from ..._records.errors import InvalidRequestError
 from ..._util.json import Json
 from ..._util.threads import run_in_thread
 from ._bearer import BearerAuth
-from ._cloud import Cloud, dns_label, from_environment, import_extra, required
+from ._cloud import Cloud, dns_label, from_environment, import_extra, require_strings, required
 
 if TYPE_CHECKING:
     import httpx
@@ -24,7 +24,8 @@ if TYPE_CHECKING:
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
 _PROJECT = ("GOOGLE_CLOUD_PROJECT", "GCLOUD_PROJECT")
 _NO_PROJECT = "Vertex has no project; set GOOGLE_CLOUD_PROJECT or pass Vertex(project=...)"
-# Stands in a path until Application Default Credentials, which may do I/O, have named the project.
+# A placeholder in the path. `_GoogleAuth` swaps in the project of Application Default Credentials,
+# which are loaded only at the first call because loading them may do I/O.
 _DEFAULT_PROJECT = "-"
 _RAW_METHODS = {"call": "rawPredict", "stream": "streamRawPredict", "count": "rawPredict"}
 
@@ -49,10 +50,12 @@ class Vertex(Cloud):
         *,
         anthropic_version: str = "vertex-2023-10-16",
     ) -> None:
+        require_strings(project=project, location=location, anthropic_version=anthropic_version)
         if credentials is not None and not hasattr(credentials, "refresh"):
             raise InvalidRequestError(
                 f"credentials must be google-auth's, not {type(credentials).__name__}; "
-                "pass a token as the provider's api_key="
+                "put a key file's path in GOOGLE_APPLICATION_CREDENTIALS, "
+                "or pass a token as the provider's api_key="
             )
         self._anthropic_version = anthropic_version
         self._credentials, self._auth = credentials, _GoogleAuth(credentials)
@@ -135,8 +138,8 @@ class Vertex(Cloud):
         if not (project := self._project(codec)):
             if "x-goog-api-key" in endpoint.secret_headers:
                 return ""
-            by_chain = endpoint.credential.is_host_default and self._credentials is None
-            project = _DEFAULT_PROJECT if by_chain else required(None, _NO_PROJECT)
+            uses_default = endpoint.credential.is_host_default and self._credentials is None
+            project = _DEFAULT_PROJECT if uses_default else required(None, _NO_PROJECT)
         return f"/projects/{quote(project, safe=':')}/locations/{self._location(codec)}"
 
 

@@ -194,6 +194,9 @@ class Simulator(httpx.AsyncBaseTransport, httpx.BaseTransport):
     def _read(self, vendor: Vendor, route: Route, request: httpx.Request) -> ReceivedCall:
         try:
             body = json.loads(request.content)
+            # The model is checked before the body, which `ready()` relies on at a cloud.
+            if isinstance(named := route.model or body.get("model"), str):
+                self._require_model(vendor, named)
             if self._strict:
                 vendor.check(route, request.headers, body)
             call = vendor.read(route, body)

@@ -34,6 +34,7 @@ from stackllm import (
 )
 from stackllm.middleware import Fallback, Retry, ToolLoop, default_layers
 from stackllm.providers import Azure, Bedrock, Converse, OpenAIResponses, Vertex
+from stackllm.testing import Simulator
 
 from .stubs import CHAT, CLAUDE, CONVERSE, GEMINI, RESPONSES, Server, ask, ignore
 
@@ -93,7 +94,7 @@ class Tokens:
 
     def refresh(self, request):
         self.threads.append(threading.current_thread())
-        self.token = f"token-{len(self.threads)}"
+        self.token = f"access-{len(self.threads)}"
         later = datetime.datetime.now(datetime.UTC) + datetime.timedelta(seconds=self.lifetime)
         self.expiry = later.replace(tzinfo=None)
 
@@ -249,14 +250,14 @@ async def test_ready_sends_an_empty_call_where_no_models_are_listed():
         assert caught.value.request_id == "r"
 
 
-@pytest.mark.parametrize(("lifetime", "later"), [(3600, "token-1"), (60, "token-2")])
+@pytest.mark.parametrize(("lifetime", "later"), [(3600, "access-1"), (60, "access-2")])
 @pytest.mark.parametrize("host", [lambda c: Vertex("p", "eu", c), lambda c: Azure("r", None, c)])
 async def test_a_burst_shares_one_refresh_which_comes_ahead_of_expiry(host, lifetime, later):
     tokens, server = Tokens(lifetime), Server(CLAUDE)
     provider = Anthropic("m", host=host(tokens), transport=server)
     await asyncio.gather(*(ask(provider) for _ in range(10)))
     await ask(provider)
-    assert server.sent("authorization") == ["Bearer token-1"] * 10 + [f"Bearer {later}"]
+    assert server.sent("authorization") == ["Bearer access-1"] * 10 + [f"Bearer {later}"]
     assert threading.current_thread() not in tokens.threads
 
 
@@ -374,7 +375,7 @@ async def test_a_token_that_is_still_valid_outlasts_a_failed_refresh():
     await ask(provider)
     tokens.refresh = lambda request: 1 / 0
     await ask(provider)
-    assert server.sent("authorization") == ["Bearer token-1"] * 2
+    assert server.sent("authorization") == ["Bearer access-1"] * 2
 
 
 each_token_host = pytest.mark.parametrize(
@@ -384,37 +385,42 @@ each_token_host = pytest.mark.parametrize(
 
 def revoking(*tokens):
     def answer(request):
-        sent = request.headers["authorization"]
-        refusal = httpx.Response(401, json={"error": {"message": f"{sent} is revoked"}})
-        return refusal if sent.removeprefix("Bearer ") in tokens else CLAUDE
+        token = request.headers["authorization"].removeprefix("Bearer ")
+        refusal = httpx.Response(401, json={"error": {"message": f"{token} is revoked"}})
+        return refusal if token in tokens else CLAUDE
 
     return Server(answer)
 
 
 @each_token_host
 async def test_a_refused_token_is_replaced_once_for_a_whole_burst(host):
-    tokens, server = Tokens(3600), revoking("token-1")
+    tokens, server = Tokens(3600), revoking("access-1")
     provider = Anthropic("m", host=host(tokens), transport=server)
     responses = await asyncio.gather(*(ask(provider) for _ in range(10)))
     await ask(provider)
     assert [response.text for response in responses] == ["ok"] * 10
-    assert sorted(server.sent("authorization")) == ["Bearer token-1"] * 10 + ["Bearer token-2"] * 11
+    assert (
+        sorted(server.sent("authorization")) == ["Bearer access-1"] * 10 + ["Bearer access-2"] * 11
+    )
 
 
 @each_token_host
 async def test_a_second_refusal_is_raised_without_the_token_which_is_dropped_too(host):
-    server = revoking("token-1", "token-2")
+    server = revoking("access-1", "access-2")
     provider = Anthropic("m", host=host(Tokens(3600)), transport=server)
     with pytest.raises(AuthenticationError, match="is revoked") as caught:
         await ask(provider)
-    assert "token-2" not in str(caught.value)
+    assert "access-2" not in str(caught.value)
     await ask(provider)
-    assert server.sent("authorization") == [f"Bearer token-{n}" for n in (1, 2, 3)]
+    assert server.sent("authorization") == [f"Bearer access-{n}" for n in (1, 2, 3)]
 
 
 async def test_a_credential_that_gives_the_refused_token_again_is_not_sent_twice():
-    token = SimpleNamespace(token="token-1", expires_on=time.time() + 3600)
-    host, server = Azure("r", None, SimpleNamespace(get_token=lambda _: token)), revoking("token-1")
+    token = SimpleNamespace(token="access-1", expires_on=time.time() + 3600)
+    host, server = (
+        Azure("r", None, SimpleNamespace(get_token=lambda _: token)),
+        revoking("access-1"),
+    )
     with pytest.raises(AuthenticationError, match="is revoked"):
         await ask(Anthropic("m", host=host, transport=server))
     assert len(server.requests) == 1
@@ -427,3 +433,63 @@ async def test_a_refresh_that_fails_after_a_refusal_is_the_error():
     tokens.refresh = lambda request: 1 / 0
     with pytest.raises(AuthenticationError, match="credential failed: ZeroDivisionError"):
         await ask(provider)
+
+
+@pytest.mark.parametrize(
+    ("endpoint", "path"),
+    [
+        ("r.test", "/openai/v1/chat/completions"),
+        (" https://r.test/openai/v1/responses/ ", "/openai/v1/chat/completions"),
+        ("https://r.test/anthropic/v1/messages", "/openai/v1/chat/completions"),
+        ("https://r.test/openai/team?k=a%20b", "/openai/team/openai/v1/chat/completions?k=a%20b"),
+        (
+            "https://r.test/openai/deployments/other/embeddings?api-version=2024-10-21",
+            "/openai/deployments/d/chat/completions?api-version=2024-10-21",
+        ),
+        (
+            "https://r.test/openai/responses?api-version=2024-10-21&k=v",
+            "/openai/deployments/d/chat/completions?api-version=2024-10-21&k=v",
+        ),
+    ],
+)
+async def test_azures_endpoint_may_be_any_url_of_the_resource(endpoint, path, monkeypatch):
+    server = Server(CHAT)
+    await ask(OpenAI("d", host=Azure(endpoint), api_key="k", transport=server))
+    monkeypatch.setenv("AZURE_OPENAI_ENDPOINT", endpoint)
+    await ask(OpenAI("d", host=Azure(), api_key="k", transport=server))
+    assert [request.url for request in server.requests] == [f"https://r.test{path}"] * 2
+
+
+@pytest.mark.parametrize(
+    ("host", "setting", "value"),
+    [
+        (Azure, "api_version", datetime.date(2024, 10, 21)),
+        (Azure, "endpoint", httpx.URL("https://r.test")),
+        (Vertex, "project", 123456),
+        (Vertex, "location", ["eu"]),
+        (Bedrock, "region", 1),
+    ],
+)
+def test_a_setting_that_is_not_a_string_is_named(host, setting, value):
+    with pytest.raises(InvalidRequestError, match=f"{setting} must be a string"):
+        host(**{setting: value})
+
+
+@pytest.mark.parametrize(
+    ("kind", "host"),
+    [
+        (Converse, AWS),
+        (Anthropic, AWS),
+        (Anthropic, GOOGLE),
+        (Gemini, GOOGLE),
+        (OpenAI, Azure("r", "2024-10-21")),
+        (OpenAI, AZURE),
+        (OpenAIResponses, AZURE),
+        (Anthropic, AZURE),
+    ],
+)
+async def test_ready_on_a_simulated_cloud_knows_its_models(kind, host):
+    with Simulator(models=["known"]).patch():
+        await kind("known", host=host).ready()
+        with pytest.raises(InvalidModelError):
+            await kind("absent", host=host).ready()
