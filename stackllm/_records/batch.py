@@ -1,6 +1,7 @@
 """What a layer can know about a request that goes through a vendor's batch API."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
 
 
 class BatchEntry(ABC):
@@ -12,16 +13,26 @@ class BatchEntry(ABC):
 
     id: str
     """Unique to this request, and the same in every run until its row has an outcome."""
-    submitted: bool
-    """The vendor has, or may have, the request. It is too late to refuse it."""
-    ended: bool
-    """Its result has arrived. Until then, a submitted request goes on even if the call ends."""
     reserved_at: float | None
     """The time last given to `record_reservation`, in any run."""
+
+    @property
+    @abstractmethod
+    def submitted(self) -> bool:
+        """The vendor has, or may have, the request. It is too late to refuse it."""
+
+    @property
+    @abstractmethod
+    def ended(self) -> bool:
+        """Its result has arrived. Until then, a submitted request goes on even if the call ends."""
 
     @abstractmethod
     def record_reservation(self, now: float) -> None:
         """Put the entry in the checkpoint. Call this before writing `id` anywhere else."""
+
+    @abstractmethod
+    def when_finished(self, callback: Callable[[], Awaitable[object]]) -> None:
+        """Have `callback` awaited once no later run can use `id`. A kill may prevent that."""
 
     @abstractmethod
     def seconds_idle(self) -> float:

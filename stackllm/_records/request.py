@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from .._util.json import Json
 from .approval import Approvals, parse_approvals
+from .batch import BatchEntry
 from .config import ConfigLike, RuntimeConfig, parse_config
 from .errors import InvalidRequestError, StackLLMError
 from .events import Sink
@@ -97,6 +98,8 @@ class Request:
     """
     observer: Observer = field(default=_UNOBSERVED, repr=False)
     """Takes a layer's events and tool spans, for the call's trace."""
+    batch: BatchEntry | None = field(default=None, repr=False)
+    """Set, from `Budget` inward, for a request that goes through the vendor's batch API."""
 
     def __init__(
         self,

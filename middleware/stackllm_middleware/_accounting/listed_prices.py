@@ -31,6 +31,7 @@ _PRICE_KEYS = {
     "requests": "requests_kcount",
 }
 _MAX_LISTINGS = 4096
+_BATCH = {"processing": "batch"}
 
 
 class _Listing:
@@ -57,6 +58,12 @@ class _Listing:
             known = self._rates[variant] = second, _rates_of(price)
         return known[1]
 
+    def batch_rates(self, settings: Mapping[str, Any], clock: Clock) -> Rates | None:
+        if _BATCH.items() <= self._conditions:
+            return self.rates({**settings, **_BATCH}, clock)
+        live = self.rates(settings, clock)
+        return live and live.batched
+
 
 _listings: dict[tuple[str | None, ...], _Listing] = {}
 
@@ -72,7 +79,7 @@ def load() -> bool:
 
 
 def rates(
-    provider: Provider, model: str, settings: Mapping[str, Any], clock: Clock
+    provider: Provider, model: str, settings: Mapping[str, Any], clock: Clock, batched: bool = False
 ) -> Rates | None:
     """None if the model isn't listed. `settings` may choose a variant, as `service_tier` does."""
     if (module := sys.modules.get("genai_prices.data_snapshot")) is None:
@@ -84,7 +91,7 @@ def rates(
         if len(_listings) >= _MAX_LISTINGS:
             _listings.clear()
         listing = _listings[key] = _look_up(snapshot, provider, model)
-    return listing.rates(settings, clock)
+    return listing.batch_rates(settings, clock) if batched else listing.rates(settings, clock)
 
 
 def _look_up(snapshot: DataSnapshot, provider: Provider, model: str) -> _Listing:

@@ -76,13 +76,14 @@ class PriceList:
         return _restore, (self._own, self._clock, self._listed)
 
     def _rates(self, request: Request, model: str) -> Rates:
+        batched = request.batch is not None
         if (price := self._own.get(model)) is not None:
             if price not in self._own_rates:
                 given = {name: rate for name, rate in vars(price).items() if rate is not None}
                 self._own_rates[price] = Rates({n: Decimal(str(r)) for n, r in given.items()})
-            return self._own_rates[price]
-        provider = request.provider
-        if rates := listed_prices.rates(provider, model, request.config.extras, self._clock):
+            return self._own_rates[price].batched if batched else self._own_rates[price]
+        provider, extras = request.provider, request.config.extras
+        if rates := listed_prices.rates(provider, model, extras, self._clock, batched):
             return rates
         remedy = f"pass prices={{{model!r}: Price(input=..., output=...)}} to Budget"
         if listed_prices.load():

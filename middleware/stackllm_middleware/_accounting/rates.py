@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
+from functools import cached_property
 
 from stackllm import Tokens
 
@@ -43,7 +44,13 @@ class Rates:
             if surcharge := each.setdefault(name, base) - base:
                 self._surcharges.append((name, surcharge))
         self._per_request = each.get("requests", 0)
-        self._tiers = tiers[::-1]
+        self._dollars, self._tiers = dollars, tiers[::-1]
+
+    @cached_property
+    def batched(self) -> "Rates":
+        """The rates in a batch, where none are listed: tokens cost half, and searches the same."""
+        dollars = {n: r if n in _PER_THOUSAND else r / 2 for n, r in self._dollars.items()}
+        return Rates(dollars, [(start, tier.batched) for start, tier in reversed(self._tiers)])
 
     def cost(self, tokens: Tokens) -> int:
         """Nanodollars, rounded up, for all of `tokens` but its separately priced `parts`."""

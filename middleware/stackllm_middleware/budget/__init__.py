@@ -12,6 +12,7 @@ from .._shared.settings import require_positive
 from .._shared.tenant import EVERYONE, Key, check_key, digest, tenant_of
 from ..stores import Store, open_store
 from ._account import Account
+from ._batch import BatchReservation
 from ._reservation import BudgetReservation
 
 
@@ -60,7 +61,8 @@ class Budget:
         with Usage() as usage:
             account = self._account(tenant_of(request, self.key))
             wanted = estimated(request, self.estimate)
-            reservation = BudgetReservation(account, request, wanted, self._prices, self.max_wait)
+            kind = BudgetReservation if request.batch is None else BatchReservation
+            reservation = kind(account, request, wanted, self._prices, self.max_wait)
             return await reservation.run(usage, call_next)
 
     async def remaining(self, key: object = None) -> dict[str, float]:

@@ -28,11 +28,11 @@ class Account(NamedTuple):
     """By unit: `tokens`, and `usd` in nanodollars."""
     period: float | None
 
-    def current(self) -> tuple[dict[str, int], float]:
-        """The cap on each of this period's meters, and when the period ends."""
+    def current(self, at: float | None = None) -> tuple[dict[str, int], float]:
+        """The cap on each meter of the period that holds `at`, or now, and when it ends."""
         name, ends = "ever", math.inf
         if self.period is not None:
-            number = int(self.ledger.now() // self.period)
+            number = int((self.ledger.now() if at is None else at) // self.period)
             name, ends = f"{self.period:.15g}x{number}", (number + 1) * self.period
         return {f"budget:{unit}:{name}:{self.tenant}": cap for unit, cap in self.caps.items()}, ends
 

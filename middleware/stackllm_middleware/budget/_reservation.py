@@ -72,9 +72,12 @@ class BudgetReservation(Reservation):
         amounts = self._amounts.items()
         entries = [Entry(meter, id, amount, self._ends, "open") for meter, amount in amounts]
         if self.ledger.shared:
-            lapses = now + self.ledger.lease
+            lapses = now + self._lease_seconds()
             entries += [Entry(running_meter(meter), id, n, lapses, "open") for meter, n in amounts]
         return entries
+
+    def _lease_seconds(self) -> float:
+        return self.ledger.lease
 
     def _measure(self, tokens: Tokens) -> dict[str, int]:
         """What `tokens` come to on each meter."""

@@ -47,7 +47,7 @@ class Exchange:
         self.extensions: dict[str, Any] = {}
         self.secrets = secrets
         self._source = provider.name
-        self._limit = provider.limits.max_reply_bytes
+        self.limit = provider.limits.max_reply_bytes
         self._id_headers = host.request_id_headers
         self._transport = transport
         self._received = self._inflated = 0
@@ -217,8 +217,8 @@ class Exchange:
         return chunk
 
     def _check_size(self, size: int) -> None:
-        if size > self._limit:
-            raise self.unreadable(f"it is over {self._limit} bytes (Limits.max_reply_bytes)")
+        if size > self.limit:
+            raise self.unreadable(f"it is over {self.limit} bytes (Limits.max_reply_bytes)")
 
     def _fault(self, error: Exception) -> ProviderError:
         causes = _causes(error)

@@ -32,12 +32,12 @@ class Reply:
 
     async def value(self, read: Callable[[Json], _T]) -> _T:
         """What `read` makes of the whole body. Some servers list their models in a bare array."""
-        await self._raise_for_status()
+        await self.raise_for_status()
         data = await self.exchange.read()
         return self._parse(b'{"data":%s}' % data if data.startswith(b"[") else data, read)
 
     async def response(self, request: Request) -> Response:
-        await self._raise_for_status()
+        await self.raise_for_status()
         sink = request.on_event
         if sink and (assembler := self.provider.codec.assembler(request)):
             return await StreamedReply(self, request, assembler, sink).read()
@@ -91,7 +91,7 @@ class Reply:
             raise self.failure(data)
         raise self.exchange.unreadable(why, data)
 
-    async def _raise_for_status(self) -> None:
+    async def raise_for_status(self) -> None:
         if (self.exchange.status or 0) >= 300:
             try:
                 data = await self.exchange.read()
