@@ -14,13 +14,14 @@ from ..._util.clock import Clock
 from ...providers._http.connection import Connection
 from ...providers._http.exchange import RETRY_AFTER
 from .._httpx import is_from_sdk
+from .batches import Batches, Submission
 from .playback import ReplyAction, answered, play, rejected
 from .player import Player
 from .received import ReceivedCall, input_tokens, prompted_schema
 from .routing import find_service
 from .script import Forever, Script, StepLike, as_step
 from .steps import Rejection, Step
-from .vendor import RefusedError, Route, Vendor, reject
+from .vendor import RefusedError, Route, Vendor, reject, to_bytes
 
 SERVED = "stackllm.served"
 """The extension that marks a request as having come over a socket."""
@@ -50,6 +51,8 @@ class Simulator(httpx.AsyncBaseTransport, httpx.BaseTransport):
     wait on `clock`. `requests` and `calls` keep the latest thousand beyond the script's length.
 
     Embeddings need no script. A request for them takes the next step only if that is a failure.
+    Each request of a batch takes a step when it is submitted, and the batch ends at its
+    `batch_polls`th poll.
     """
 
     def __init__(
@@ -58,6 +61,7 @@ class Simulator(httpx.AsyncBaseTransport, httpx.BaseTransport):
         models: Iterable[str] | None = None,
         strict: bool = True,
         clock: Clock | None = None,
+        batch_polls: float = 1,
     ) -> None:
         self.requests: list[httpx.Request] = []
         """Every request received, including refused ones and those of `ready()`."""
@@ -73,6 +77,7 @@ class Simulator(httpx.AsyncBaseTransport, httpx.BaseTransport):
             None if models is None else [models] if isinstance(models, str) else [*models]
         )
         self._strict = strict
+        self._batches = Batches(batch_polls)
         self._clock = clock or Clock()
         self._lock = threading.Lock()
 
@@ -112,25 +117,20 @@ class Simulator(httpx.AsyncBaseTransport, httpx.BaseTransport):
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         await request.aread()
         actions = self._receive(request)
-        if isinstance(pending := actions, _Pending):
-            try:
-                step = self._take(pending)
-                actions = _play(pending, await step if inspect.isawaitable(step) else step)
-            except Exception as error:
-                actions = self._report(pending, error)
-        assert isinstance(actions, list)
-        return await Player(request, actions, self._clock).astart()
+        if isinstance(actions, Submission):
+            replies = [await self._aanswer(each) for each in self._unpack(request, actions)]
+            with self._lock:
+                actions = actions.accept(replies)
+        return await Player(request, await self._aanswer(actions), self._clock).astart()
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
         request.read()
         actions = self._receive(request)
-        if isinstance(pending := actions, _Pending):
-            try:
-                actions = _play(pending, self._take(pending))
-            except Exception as error:
-                actions = self._report(pending, error)
-        assert isinstance(actions, list)
-        return Player(request, actions, self._clock).start()
+        if isinstance(actions, Submission):
+            replies = [self._answer(each) for each in self._unpack(request, actions)]
+            with self._lock:
+                actions = actions.accept(replies)
+        return Player(request, self._answer(actions), self._clock).start()
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy continues from the same step. The requests aren't pickled, because they hold keys.
@@ -144,15 +144,52 @@ class Simulator(httpx.AsyncBaseTransport, httpx.BaseTransport):
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.embedding_calls = []  # the first release's pickles don't have it
+        self.embedding_calls, self._batches = [], Batches(1)  # not in the first release's pickles
         self.__dict__.update(state, _lock=threading.Lock(), _script=replace(state["_script"]))
 
     def __repr__(self) -> str:
         return f"<Simulator: {self.call_count} call(s) answered, {self.remaining} step(s) left>"
 
-    def _receive(self, request: httpx.Request) -> _Pending | list[ReplyAction]:
+    async def _aanswer(self, pending: _Pending | list[ReplyAction]) -> list[ReplyAction]:
+        if not isinstance(pending, _Pending):
+            return pending
+        try:
+            step = self._take(pending)
+            return _play(pending, await step if inspect.isawaitable(step) else step)
+        except Exception as error:
+            return self._report(pending, error)
+
+    def _answer(self, pending: _Pending | list[ReplyAction]) -> list[ReplyAction]:
+        if not isinstance(pending, _Pending):
+            return pending
+        try:
+            return _play(pending, self._take(pending))
+        except Exception as error:
+            return self._report(pending, error)
+
+    def _receive(self, request: httpx.Request) -> _Pending | Submission | list[ReplyAction]:
         with self._lock:
             self._keep(self.requests, request)
+            about_batches = self._batches.receive(request)
+        return about_batches or self._route(request)
+
+    def _unpack(
+        self, request: httpx.Request, batch: Submission
+    ) -> Iterator[_Pending | list[ReplyAction]]:
+        """Receive each request of a batch as a live call with the batch's headers."""
+        origin, headers = f"{request.url.scheme}://{request.url.host}", dict(request.headers)
+        for path, body in batch.calls:
+            yield self._route(
+                httpx.Request(
+                    "POST",
+                    origin + path,
+                    headers=headers,
+                    content=to_bytes(body),
+                    extensions=request.extensions,
+                )
+            )
+
+    def _route(self, request: httpx.Request) -> _Pending | list[ReplyAction]:
         vendor, route = find_service(request)
         if route is None:
             return rejected(vendor, Rejection(404, f"Not found: {request.method} at this path"))
