@@ -7,11 +7,11 @@ import inspect
 import os
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack
-from typing import TYPE_CHECKING, Any, NoReturn, Self, Unpack, overload
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, Unpack, overload
 
 from typing_extensions import TypeForm
 
-from .._chain import Layer, compose
+from .._chain import Handler, Layer, compose
 from .._records.approval import Approvals
 from .._records.blocks import TextBlock
 from .._records.config import DECLARED, ConfigFields, ConfigLike, RuntimeConfig, parse_config
@@ -193,6 +193,7 @@ class Client:
         *,
         checkpoint: str | os.PathLike[str],
         concurrency: int = 16,
+        batch: bool | Literal["cancel"] = False,
         progress: Progress = False,
         **shared: Any,
     ) -> AsyncGenerator[tuple[Id, Outcome]]:
@@ -201,8 +202,11 @@ class Client:
         Inputs, `shared` and `progress` are as for `map()`. Each reply is in `checkpoint`, a SQLite
         file, before it is yielded. A later run yields it from there, unless the row's request has
         changed. An error that would fail every row, such as a bad key, is raised.
+
+        With `batch=True` the rows go through the vendor's batch API, at half the price. Leaving
+        cancels nothing. `batch="cancel"` cancels the job's batches, and yields what they finished.
         """
-        job = self._bulk_job(checkpoint, concurrency, shared)
+        job = self._bulk_job(checkpoint, concurrency, batch, shared)
         return job.run_reporting(as_pairs(rows), progress)
 
     async def ready(self) -> None:
@@ -274,9 +278,9 @@ class Client:
             timeout=timeout,
         )
 
-    async def _send(self, request: Request) -> Response:
+    async def _send(self, request: Request, handler: Handler | None = None) -> Response:
         with ForkGuard(asyncio.get_running_loop()):
-            response = await self._handler(request)
+            response = await (handler or self._handler)(request)
         if request.response_schema is not None:
             response = with_parsed(request, response)
         tap = request.on_event
@@ -285,14 +289,18 @@ class Client:
         return response
 
     def _bulk_job(
-        self, checkpoint: str | os.PathLike[str], concurrency: int, shared: Mapping[str, Any]
+        self,
+        checkpoint: str | os.PathLike[str],
+        concurrency: int,
+        batch: bool | Literal["cancel"],
+        shared: Mapping[str, Any],
     ) -> BulkJob:
         with ForkGuard():  # imported late, so that other programs don't load sqlite3
             from .bulk.job import BulkJob
             from .bulk.rows import RowReader
 
         reader = RowReader(self._request, self.layers, shared)
-        return BulkJob(reader, self._send, checkpoint, concurrency)
+        return BulkJob(reader, self._send, checkpoint, concurrency, batch)
 
     def _provider_for(self, given: Provider | str | None, model: str | None) -> Provider:
         if isinstance(given, str):

@@ -8,7 +8,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
-from typing import Any, Self, Unpack, overload
+from typing import Any, Literal, Self, Unpack, overload
 
 from typing_extensions import TypeForm
 
@@ -174,11 +174,12 @@ class SyncClient:
         *,
         checkpoint: str | os.PathLike[str],
         concurrency: int = 16,
+        batch: bool | Literal["cancel"] = False,
         progress: Progress = False,
         **shared: Any,
     ) -> Generator[tuple[Id, Outcome]]:
         """See `Client.bulk`. Rows are read in this thread, so a database cursor will do."""
-        job = self._client._bulk_job(checkpoint, concurrency, shared)
+        job = self._client._bulk_job(checkpoint, concurrency, batch, shared)
         with reporter(progress, rows) as report, closing(iterate(job.run, as_pairs(rows))) as done:
             for id, outcome in done:
                 report(outcome)

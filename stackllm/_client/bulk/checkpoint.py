@@ -5,6 +5,8 @@ import os
 import sqlite3
 import time
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Self
 
@@ -73,29 +75,54 @@ class Checkpoint:
 
     def is_new_id(self, id: str) -> bool:
         """Record that this run has met `id`. Returns False if it had met it before."""
-        return self._execute("INSERT OR IGNORE INTO seen VALUES (?)", id).rowcount == 1
+        return self.execute("INSERT OR IGNORE INTO seen VALUES (?)", id).rowcount == 1
 
     def load(self, id: str, request: str) -> str | None:
         """The row's stored reply, if it answers the request with this digest."""
         query = "SELECT response FROM replies WHERE id = ? AND request = ?"
-        found = self._execute(query, id, request).fetchone()
+        found = self.execute(query, id, request).fetchone()
         return found[0] if found else None
 
     def save(self, id: str, request: str, response: str) -> None:
         """Store a reply in place of any earlier one. Once this returns, a kill can't lose it."""
-        self._execute("INSERT OR REPLACE INTO replies VALUES (?, ?, ?)", id, request, response)
+        self.execute("INSERT OR REPLACE INTO replies VALUES (?, ?, ?)", id, request, response)
+        self._check_in_place()
+
+    def has_batched_rows(self) -> bool:
+        """Whether an earlier run has left any row in a batch, or on its way to one."""
+        if not self.execute("SELECT 1 FROM sqlite_master WHERE name = 'batch_requests'").fetchall():
+            return False
+        return bool(self.execute("SELECT 1 FROM batch_requests LIMIT 1").fetchall())
+
+    @contextmanager
+    def transaction(self, *, durable: bool = False) -> Iterator[None]:
+        """Write all or nothing. With `durable`, wait for the disk. The block must not await."""
+        if durable:
+            self._check_in_place()
+            self.execute("PRAGMA synchronous = FULL")
+        self.execute("BEGIN")
+        try:
+            yield
+            self.execute("COMMIT")
+        finally:
+            if self._db.in_transaction:
+                self.execute("ROLLBACK")
+            if durable:
+                self.execute("PRAGMA synchronous = NORMAL")
+
+    def execute(self, statement: str, *values: object) -> sqlite3.Cursor:
+        try:
+            return self._db.execute(statement, values)
+        except sqlite3.Error as error:
+            raise _explained(self._path, error) from error
+
+    def _check_in_place(self) -> None:
         try:
             in_place = os.stat(self._path).st_ino == self._inode
         except OSError:
             in_place = False
         if not in_place:  # SQLite would go on writing to a file that no later run can find
             raise _error(self._path, "was deleted or replaced while the job was running")
-
-    def _execute(self, statement: str, *values: str) -> sqlite3.Cursor:
-        try:
-            return self._db.execute(statement, values)
-        except sqlite3.Error as error:
-            raise _explained(self._path, error) from error
 
     def _lock_and_check(self) -> None:
         """Take the lock, and write nothing before the file is known to be ours or empty."""

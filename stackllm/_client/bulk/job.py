@@ -2,8 +2,8 @@
 
 import asyncio
 import os
-from collections.abc import AsyncGenerator, AsyncIterable, Iterable
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Iterable
+from contextlib import AsyncExitStack, aclosing
 from pathlib import Path
 from typing import Any
 
@@ -17,16 +17,26 @@ from ..._records.errors import (
     ProviderError,
     UnknownPriceError,
 )
+from ..._records.request import Request
 from ..._records.response import Response
 from ..map_runner import as_async, window_for
 from ..progress import Progress, reporter
 from ..row_arguments import Outcome
+from .batch.dispatcher import Dispatcher
+from .batch.entries import RowEntries
+from .batch.journal import Journal
+from .batch.sender import BatchSender, Mode, check_batchable
 from .checkpoint import Checkpoint
 from .rows import Row, RowReader
 
 Finished = tuple[Any, Outcome]
 
-_FAIL_EVERY_ROW = (AuthenticationError, InvalidModelError, BudgetExceededError, UnknownPriceError)
+_FAIL_EVERY_ROW = (
+    *(AuthenticationError, InvalidModelError),
+    *(BudgetExceededError, UnknownPriceError, CheckpointError),
+)
+_MAX_BATCHED_ROWS = 100_000
+"""Each waits in memory, inside its layers, until its batch ends."""
 _GRACE_SECONDS = 2
 """How long the calls in flight get once the provider has refused the key, account or model.
 
@@ -36,38 +46,56 @@ likely to succeed, and are waited for.
 
 
 class BulkJob:
-    """One run of a job. `send` answers a request, at most `concurrency` at a time."""
+    """One run of a job. `send(request)` is the client's call, and takes another chain of layers."""
 
     def __init__(
-        self, reader: RowReader, send: Handler, checkpoint: str | os.PathLike[str], concurrency: int
+        self,
+        reader: RowReader,
+        send: Callable[..., Awaitable[Response]],
+        checkpoint: str | os.PathLike[str],
+        concurrency: int,
+        batch: Mode,
     ) -> None:
-        self._reader = reader
-        self._send = send
+        if not isinstance(batch, bool) and batch != "cancel":
+            raise ValueError(f"batch must be True, False or 'cancel', not {batch!r}")
+        if batch:
+            check_batchable(reader.sample, reader.layers)
+        self._reader, self._send, self._mode = reader, send, batch
         self._path = Path(checkpoint).absolute()
-        self._room = asyncio.Semaphore(window_for(concurrency))  # rows read and not yet yielded
+        # These two count the rows that have been read and not yet yielded.
+        self._room = asyncio.Semaphore(window_for(concurrency))
+        self._batch_room = asyncio.Semaphore(_MAX_BATCHED_ROWS)
         self._slots = asyncio.Semaphore(concurrency)
-        self._finished: asyncio.Queue[Finished | None] = asyncio.Queue()
+        self._finished: asyncio.Queue[tuple[Finished, asyncio.Semaphore] | None] = asyncio.Queue()
         self._tasks: set[asyncio.Task[None]] = set()
         self._error: BaseException | None = None
         self._stopped = False
         self._unsaved: dict[Any, Response] = {}
         self._grace: asyncio.TimerHandle | None = None
+        self._batches: Dispatcher | None = None
+        self._batched_tasks: set[asyncio.Task[None]] = set()
 
     async def run(self, rows: Iterable[Any] | AsyncIterable[Any]) -> AsyncGenerator[Finished]:
-        self._checkpoint = await Checkpoint.open(self._path)
-        try:
+        async with AsyncExitStack() as closing:
+            self._checkpoint = await Checkpoint.open(self._path)
+            closing.callback(self._checkpoint.close)
+            if self._mode or self._checkpoint.has_batched_rows():
+                journal, cancelling = Journal(self._checkpoint), self._mode == "cancel"
+                self._batches = Dispatcher(journal, self._stop, cancelling=cancelling)
+                self._sender = BatchSender(
+                    self._batches, self._reader.layers, self._mode, self._send_in_slot
+                )
+                closing.push_async_callback(self._batches.aclose)
+            closing.push_async_callback(self._leave)
             self._feeder = self._track(asyncio.create_task(self._feed(rows)))
-            while finished := await self._finished.get():
+            while item := await self._finished.get():
+                finished, room = item
                 yield finished
-                self._room.release()
+                room.release()
+            if self._batches and self._mode == "cancel" and not self._stopped:
+                await self._batches.cancel_the_rest(self._reader.sample)
             if self._error is not None:
                 raise self._error
-        finally:
-            try:
-                self._cancel_tasks()
-                await asyncio.gather(*self._tasks, return_exceptions=True)
-            finally:
-                self._checkpoint.close()
 
     async def run_reporting(
         self, rows: Iterable[Any] | AsyncIterable[Any], progress: Progress
@@ -80,52 +108,94 @@ class BulkJob:
 
     async def _feed(self, rows: Iterable[Any] | AsyncIterable[Any]) -> None:
         """A task of its own, so that a slow source holds no outcome back."""
-        await self._room.acquire()
-        async for pair in as_async(rows):
-            row = self._reader.read(pair, self._checkpoint)
-            if isinstance(row, Row):
-                self._track(asyncio.create_task(self._answer(row)))
-            else:
-                self._finished.put_nowait(row)
+        try:
             await self._room.acquire()
+            async for pair in as_async(rows):
+                row = self._reader.read(pair, self._checkpoint)
+                if not isinstance(row, Row):
+                    self._finished.put_nowait((row, self._room))
+                elif self._batches and await self._start_batched(row, self._batches):
+                    continue
+                else:
+                    self._track(asyncio.create_task(self._answer(row)))
+                await self._room.acquire()
+        finally:
+            if self._batches:
+                self._batches.reading = False
 
     async def _answer(self, row: Row) -> None:
         # The slot is held until the reply is stored, which bounds what a kill can lose.
         async with self._slots:
+            if not self._stopped and (outcome := await self._outcome(row)) is not None:
+                self._finished.put_nowait(((row.id, outcome), self._room))
+
+    async def _start_batched(self, row: Row, batches: Dispatcher) -> bool:
+        """Returns False for a row that is to be sent live."""
+        entries = RowEntries(batches, row)
+        if not (self._mode or entries.is_resumed):
+            return False
+        await batches.has_room.wait()
+        await self._batch_room.acquire()
+        self._batched_tasks.add(
+            self._track(asyncio.create_task(self._answer_batched(row, entries)))
+        )
+        await asyncio.sleep(0)  # or the loop would stall until the whole window had been read
+        return True
+
+    async def _answer_batched(self, row: Row, entries: RowEntries) -> None:
+        if (outcome := await self._outcome(row, self._sender.handler(entries))) is None:
+            await entries.suspend()
+        else:
+            await entries.finish()
+            self._finished.put_nowait(((row.id, outcome), self._batch_room))
+
+    async def _send_in_slot(self, send: Handler, request: Request) -> Response:
+        async with self._slots:
             if self._stopped:
-                return
-            try:
-                response = await self._send(row.request)
-            except Exception as error:
-                if _fails_every_row(error):
-                    self._stop(error)
-                else:
-                    self._finished.put_nowait((row.id, error))
-                return
-            try:
-                row.save(response, self._checkpoint)
-            except CheckpointError as error:
-                self._unsaved[row.id] = response
-                error.unsaved = self._unsaved
-                self._stop(error)
-            else:
-                self._finished.put_nowait((row.id, response))
+                raise asyncio.CancelledError
+            return await send(request)
+
+    async def _outcome(self, row: Row, handler: Handler | None = None) -> Outcome | None:
+        """Send the row and store its reply. None if that has stopped the job."""
+        try:
+            response = await self._send(row.request, handler)
+        except Exception as error:
+            if not _fails_every_row(error):
+                return error
+            self._stop(error)
+            return None
+        try:
+            row.save(response, self._checkpoint)
+        except CheckpointError as error:
+            self._unsaved[row.id] = response
+            self._stop(error)
+            return None
+        return response
 
     def _stop(self, error: Exception) -> None:
         """Send no more rows, and raise `error` once those in flight have ended."""
-        if not self._stopped or isinstance(error, CheckpointError):  # it holds unsaved replies
+        if isinstance(error, CheckpointError):
+            error.unsaved, self._error = self._unsaved, error
+        elif not self._stopped:
             self._error = error
         if not self._stopped and isinstance(error, ProviderError):
-            self._grace = asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._cancel_tasks)
+            self._grace = asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._end_grace)
+        if self._batches and isinstance(error, ProviderError | CheckpointError):
+            self._batches.halt()
         self._stopped = True
         self._feeder.cancel()
 
-    def _cancel_tasks(self) -> None:
+    def _end_grace(self) -> None:
+        for task in self._tasks - self._batched_tasks:  # which have only stored results to read
+            task.cancel()
+
+    async def _leave(self) -> None:
         self._stopped = True
         if self._grace is not None:
             self._grace.cancel()
         for task in self._tasks:
             task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
 
     def _track(self, task: asyncio.Task[None]) -> asyncio.Task[None]:
         self._tasks.add(task)
@@ -134,6 +204,7 @@ class BulkJob:
 
     def _on_task_done(self, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)
+        self._batched_tasks.discard(task)
         # A source's error, or a duplicate id, is raised after the rows that came before it.
         if not task.cancelled():
             error = task.exception()

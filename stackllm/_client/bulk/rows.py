@@ -35,9 +35,11 @@ class RowReader:
         self, build: Callable[..., Request], layers: Sequence[Layer], shared: Mapping[str, Any]
     ) -> None:
         self._build = build
-        self._layers = layers
+        self.layers = layers
         self._shared = SharedArguments(shared)
-        self._shared_settings = stored.digest_settings(self._request_for("any row"), layers)
+        self.sample = self._request_for("any row")
+        """The request of a row that has no arguments of its own."""
+        self._shared_settings = stored.digest_settings(self.sample, layers)
 
     def read(self, pair: object, checkpoint: Checkpoint) -> Row | tuple[Any, Outcome]:
         """A row to send, or the id with its outcome if that is stored or the input is invalid."""
@@ -68,5 +70,5 @@ class RowReader:
 
     def _settings_of(self, item: Input, request: Request) -> bytes:
         if isinstance(item, Mapping) and not item.keys() <= _NOT_SETTINGS:
-            return stored.digest_settings(request, self._layers)
+            return stored.digest_settings(request, self.layers)
         return self._shared_settings

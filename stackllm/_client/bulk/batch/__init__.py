@@ -1,0 +1,1 @@
+"""Sending a bulk job's requests through a vendor's batch API."""

@@ -1,0 +1,563 @@
+import asyncio
+import contextlib
+import json
+import math
+import sqlite3
+import time
+from decimal import Decimal
+
+import httpx
+import pytest
+from pydantic import BaseModel
+
+from stackllm import (
+    Anthropic,
+    AuthenticationError,
+    Bedrock,
+    BillingError,
+    BudgetExceededError,
+    CheckpointError,
+    Client,
+    Gemini,
+    InvalidModelError,
+    InvalidRequestError,
+    OpenAI,
+    OpenAIResponses,
+    ProviderError,
+    RateLimitError,
+    Tokens,
+    UnavailableError,
+    Vertex,
+)
+from stackllm._client.bulk import job
+from stackllm._client.bulk.batch import dispatcher, lane, polling
+from stackllm.middleware import (
+    Budget,
+    Cache,
+    Cost,
+    Fallback,
+    Price,
+    RateLimit,
+    Reask,
+    Timeout,
+    ToolLoop,
+)
+from stackllm.providers._batches.anthropic import AnthropicBatches
+from stackllm.providers._batches.gemini import GeminiBatches
+from stackllm.providers._batches.openai import OpenAIBatches
+from stackllm.testing import FakeClock, Simulator, answer, fail, forever, say, stall
+from tests.calls import client_for
+from tests.client.outcomes import collect, each_client
+
+each_api = pytest.mark.parametrize("vendor", [Anthropic, OpenAI, OpenAIResponses, Gemini])
+each_service = pytest.mark.parametrize("vendor", [Anthropic, OpenAI, Gemini])
+ROWS = {"a": "one", "b": "two", "c": "three"}
+PRICES = {"test-model": Price(input=1000, output=1000)}
+HALF = Decimal("0.01")
+"""What one of `echo`'s replies costs in a batch."""
+
+
+class Label(BaseModel):
+    label: str
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch):
+    monkeypatch.setattr(lane, "_TICK_SECONDS", 0.002)
+    monkeypatch.setattr(polling, "_FIRST_WAIT_SECONDS", 0.001)
+    monkeypatch.setattr(polling, "_LONGEST_WAIT_SECONDS", 0.01)
+    monkeypatch.setattr(polling, "_LISTING_DELAY_SECONDS", 0.02)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "job.db"
+
+
+def echo(received):
+    return say(received.text).with_usage(10, 10)
+
+
+class Network(httpx.AsyncBaseTransport):
+    """Stands before a simulator. `faults` has, for each kind of request, what befalls the next."""
+
+    def __init__(self, step=echo, **options):
+        self.model = Simulator(forever(step), **options)
+        self.faults = {"create": [], "poll": [], "other": []}
+        self.created = 0
+        self.holding = False
+        """While it is set, polls hang."""
+        self.held = asyncio.Event()
+
+    async def handle_async_request(self, request):
+        kind = kind_of(request)
+        if kind == "poll" and self.holding:
+            self.held.set()
+            await asyncio.Event().wait()
+        fault = self.faults[kind].pop(0) if self.faults[kind] else None
+        if isinstance(fault, int):
+            return httpx.Response(fault, json={"error": {"message": "No."}})
+        if isinstance(fault, dict):
+            return httpx.Response(fault.pop("http", 200), json=fault)
+        if fault == "lost on the way there":
+            raise httpx.ReadError("reset")
+        response = await self.model.handle_async_request(request)
+        self.created += kind == "create"
+        if fault == "lost on the way back":
+            raise httpx.ReadError("reset")
+        return response
+
+    @property
+    def asked(self):
+        return sorted(received.text for received in self.model.calls)
+
+
+def kind_of(request):
+    path = request.url.path
+    if request.method == "POST":
+        return "create" if path.endswith(("/batches", ":batchGenerateContent")) else "other"
+    return "poll" if path.split("/")[-2] == "batches" else "other"
+
+
+async def run(client, rows, path, batch=True, **options):
+    return dict(await collect(client.bulk(rows, checkpoint=path, batch=batch, **options)))
+
+
+async def leave_waiting(network, client, rows, path, **options):
+    """Start a job, and cancel it at its first poll that hangs."""
+    network.holding = options.pop("hold", True)
+    task = asyncio.create_task(run(client, rows, path, **options))
+    await network.held.wait()
+    task.cancel()
+    await asyncio.gather(task, return_exceptions=True)
+    network.holding, network.held = False, asyncio.Event()
+
+
+def texts(done):
+    return {id: getattr(outcome, "text", type(outcome)) for id, outcome in done.items()}
+
+
+def select(path, query):
+    with contextlib.closing(sqlite3.connect(path)) as database:
+        return database.execute(query).fetchall()
+
+
+@each_client
+@each_api
+async def test_any_ids_are_matched_to_their_results_at_half_price(kind, vendor, path):
+    rows = {1: "int", "1": "text", "é /" * 40: "long\nodd\u2028", ("shop", 2): "tuple"}
+    network = Network()
+    client = client_for(network, Cost(PRICES), kind=kind, vendor=vendor)
+    done = await run(client, rows, path)
+    assert texts(done) == rows
+    assert {reply.cost for reply in done.values()} == {HALF}
+    assert await run(client, rows, path) == await run(client, rows, path, batch=False) == done
+    assert (network.created, len(network.asked)) == (1, 4)
+    assert select(path, "SELECT id FROM batches UNION SELECT id FROM batch_requests") == []
+
+
+@each_api
+async def test_patch_answers_batches_with_no_key(vendor, path):
+    with Simulator(forever(echo)).patch():
+        assert texts(await run(Client(vendor("m")), ROWS, path, max_tokens=16)) == ROWS
+
+
+async def test_polling_starts_within_a_second_and_backs_off(path, monkeypatch):
+    monkeypatch.undo()
+    model, started = Simulator(forever(echo)), time.monotonic()
+    await run(client_for(model), ROWS, path)
+    assert time.monotonic() - started < 1.5
+    clock, backoff = FakeClock(), polling.Backoff()
+    monkeypatch.setattr(asyncio, "sleep", lambda seconds: note(clock.sleeps, seconds))
+    for _ in range(10):
+        await backoff.wait()
+    assert clock.sleeps == [0.25, 0.5, 1, 2, 4, 8, 16, 32, 60, 60]
+
+
+async def note(notes, value):
+    notes.append(value)
+
+
+@each_api
+async def test_errored_rows_fail_and_only_they_are_sent_again(vendor, path):
+    steps = {"one": fail(400, "Bad row."), "two": fail(503)}
+    network = Network(lambda received: steps.pop(received.text, received.text))
+    client = client_for(network, Cost(PRICES), vendor=vendor)
+    done = await run(client, ROWS, path)
+    assert texts(done) == {"a": InvalidRequestError, "b": UnavailableError, "c": "three"}
+    assert "Bad row." in str(done["a"])
+    assert done["a"].total_cost == done["b"].total_cost == 0
+    assert texts(await run(client, ROWS, path)) == ROWS
+    assert network.asked == ["one", "one", "three", "two", "two"]
+
+
+@each_service
+async def test_an_expired_row_fails_and_is_not_charged(vendor, path):
+    budget = Budget(usd=1, prices=PRICES)
+    done = await run(client_for(Simulator(stall()), budget, vendor=vendor), {1: "Hi"}, path)
+    assert isinstance(done[1], UnavailableError)
+    assert "expired" in str(done[1])
+    assert await budget.remaining() == {"usd": 1}
+
+
+@each_api
+async def test_a_row_is_validated_parsed_reasked_cached_and_charged(vendor, path):
+    def reply(received):
+        is_wrong = received.text == "two"
+        return answer({"wrong": 1} if is_wrong else {"label": "ok"}).with_usage(10, 10)
+
+    network, budget = Network(reply), Budget(usd=1, prices=PRICES)
+    client = client_for(network, Reask(), Cache(), budget, Cost(PRICES), vendor=vendor)
+    invalid = {"messages": "Hi", "tool_choice": "required"}
+    rows = {"a": "one", "b": "two", "same as a": "one", "invalid": invalid}
+    done = await run(client, rows, path, response_schema=Label)
+    assert isinstance(done.pop("invalid"), InvalidRequestError)
+    assert {reply.parsed.label for reply in done.values()} == {"ok"}
+    costs = {id: reply.total_cost for id, reply in done.items()}
+    assert costs == {"a": HALF, "b": 2 * HALF, "same as a": 0}
+    assert (network.created, await budget.spent()) == (2, {"usd": 0.03})
+
+
+@pytest.mark.parametrize(
+    "provider", ["anthropic:claude-haiku-4-5", "openai:gpt-5", "gemini:gemini-2.5-flash"]
+)
+async def test_a_listed_model_has_its_batch_price(provider, path):
+    client = Client(provider, layers=[Cost()], config={"max_tokens": 16})
+    with Simulator(forever(echo)).patch():
+        live, done = await client.complete("one"), await run(client, ROWS, path)
+    assert done["a"].cost * 2 == live.cost > 0
+
+
+async def test_timeouts_limits_fallbacks_and_concurrency_dont_apply(path):
+    network, backup = Network(lambda r: fail(503) if r.text == "two" else r.text), Simulator()
+    layers = Timeout(0.001), RateLimit(max_concurrency=1), Fallback(OpenAI("b", transport=backup))
+    done = await run(client_for(network, *layers), ROWS, path, concurrency=1)
+    assert texts(done) == ROWS | {"b": UnavailableError}
+    assert (network.created, backup.requests) == (1, [])
+
+
+async def test_a_reply_is_replayed_to_on_event(path):
+    events = []
+    await run(client_for(Network()), {1: "Hello"}, path, on_event=events.append)
+    assert [event.text for event in events if event.type == "text_delta"] == ["Hello"]
+
+
+def test_a_tool_loop_and_a_mistyped_mode_are_refused(path):
+    with pytest.raises(InvalidRequestError, match="ToolLoop"):
+        client_for(Simulator(), ToolLoop([kind_of])).bulk(ROWS, checkpoint=path, batch=True)
+    with pytest.raises(ValueError, match="True, False or 'cancel'"):
+        client_for(Simulator()).bulk(ROWS, checkpoint=path, batch="false")
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: "groq:llama",
+        lambda: OpenAI("m", base_url="https://api.groq.com/openai/v1"),
+        lambda: Anthropic("m", host=Bedrock(region="us-east-1"), api_key="k"),
+        lambda: Gemini("m", host=Vertex(project="p", location="global"), api_key="k"),
+    ],
+)
+def test_a_host_with_no_batch_api_is_refused_before_anything_is_made(make, path):
+    with pytest.raises(InvalidRequestError, match="run the job without batch=True"):
+        Client(make()).bulk(ROWS, checkpoint=path, batch=True)
+    assert not path.exists()
+
+
+@each_service
+async def test_a_server_with_no_batch_api_stops_the_job(vendor, path):
+    server = httpx.MockTransport(lambda request: httpx.Response(404, text="Not Found"))
+    with pytest.raises(InvalidRequestError, match="no batch API"):
+        await run(client_for(server, vendor=vendor), ROWS, path)
+    assert texts(await run(client_for(Network(), vendor=vendor), ROWS, path, batch=False)) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("vendor", "api"),
+    [(Anthropic, AnthropicBatches), (OpenAI, OpenAIBatches), (Gemini, GeminiBatches)],
+)
+async def test_a_job_is_split_by_count_size_and_model(vendor, api, path, monkeypatch):
+    monkeypatch.setattr(api, "max_requests", 4)
+    monkeypatch.setattr(api, "max_bytes", 10_000)
+    small, large = {n: str(n) for n in range(9)}, {n: str(n) * 4000 for n in range(5)}
+    mixed = {1: "Hi", 2: {"messages": "Hi", "model": "other"}, 3: "Hi"}
+    for rows, batches in ((small, 3), (large, 3), (mixed, 2)):
+        network = Network()
+        done = await run(client_for(network, vendor=vendor), rows | {9: "x" * 10_000}, path)
+        assert "a batch at" in str(done.pop(9))
+        assert (network.created, len(network.asked)) == (batches, len(rows))
+        assert max(len(request.content) for request in network.model.requests) <= 10_000
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "most"),
+    [(job, "_MAX_BATCHED_ROWS", 3), (dispatcher, "_MAX_HELD_BYTES", 250)],
+)
+async def test_a_large_job_is_read_in_waves(module, name, most, path, monkeypatch):
+    monkeypatch.setattr(module, name, most)
+    monkeypatch.setattr(lane, "_QUIET_TICKS_WHILE_READING", 10)
+    network, rows = Network(), {n: str(n) for n in range(9)}
+    assert texts(await run(client_for(network), rows, path)) == rows
+    assert network.created >= 3
+
+
+@each_api
+@pytest.mark.parametrize("batch", [True, False], ids=["batched", "live"])
+async def test_leaving_cancels_nothing_and_either_mode_collects_it(vendor, batch, path):
+    network = Network()
+    client = client_for(network, Cost(PRICES), vendor=vendor)
+    await leave_waiting(network, client, ROWS, path)
+    done = await run(client, ROWS | {"new": "four"}, path, batch=batch, concurrency=1)
+    assert texts(done) == ROWS | {"new": "four"}
+    assert (done["a"].cost, done["new"].cost) == (HALF, HALF if batch else 2 * HALF)
+    assert network.asked == ["four", "one", "three", "two"]
+
+
+async def test_rows_in_a_batch_hold_no_live_row_back(path):
+    network, rows = Network(batch_polls=math.inf), {n: str(n) for n in range(20)}
+    await leave_waiting(network, client := client_for(network), rows, path)
+    live = client.bulk(rows | {"new": "Hi"}, checkpoint=path, concurrency=1)
+    assert texts(dict(await collect(live, limit=1))) == {"new": "Hi"}
+
+
+async def test_a_layer_that_changes_the_prompt_in_each_run_doesnt_pay_twice(path):
+    async def stamp(request, call_next):
+        return await call_next(request.replace(messages=f"{time.time_ns()}"))
+
+    network = Network()
+    await leave_waiting(network, client := client_for(network, stamp), ROWS, path)
+    assert sorted(texts(await run(client, ROWS, path)).values()) == network.asked
+
+
+async def test_a_changed_row_doesnt_get_the_old_rows_result(path):
+    network = Network()
+    await leave_waiting(network, client := client_for(network), ROWS, path)
+    assert texts(await run(client, ROWS | {"b": "2"}, path)) == ROWS | {"b": "2"}
+    assert network.asked == ["2", "one", "three", "two"]
+
+
+@pytest.mark.parametrize("store", ["same memory", "new memory", "sqlite"])
+async def test_a_reask_resumed_hours_later_is_paid_and_charged_once(store, path, tmp_path):
+    def reply(received):
+        network.holding = is_reask = len(received.messages) > 1
+        return answer({"label": "ok"} if is_reask else {}).with_usage(10, 10)
+
+    def new_budget():
+        url = f"sqlite:///{tmp_path}/budget.db" if store == "sqlite" else None
+        return Budget(usd=1, prices=PRICES, store=url, clock=clock)
+
+    network, clock = Network(reply), FakeClock()
+    client = client_for(network, Reask(), budget := new_budget(), Cost(PRICES))
+    await leave_waiting(network, client, ROWS, path, hold=False, response_schema=Label)
+    assert await budget.spent() == {"usd": 0.03}
+    assert (await budget.remaining())["usd"] < 0.97
+    clock.advance(5 * 3600)
+    await budget.aclose()
+    budget = budget if store == "same memory" else new_budget()
+    async with client_for(network, Reask(), budget, Cost(PRICES)) as client:
+        done = await run(client, ROWS, path, response_schema=Label)
+        assert [reply.total_cost for reply in done.values()] == [2 * HALF] * 3
+        assert (await budget.spent(), await budget.remaining()) == ({"usd": 0.06}, {"usd": 0.94})
+    assert len(network.asked) == 6
+    if store == "sqlite":  # a budget that never renews doesn't keep an entry for every request
+        kept = "SELECT id FROM stackllm_v1_entries WHERE amount"
+        assert select(tmp_path / "budget.db", kept) == [("spent",)]
+
+
+async def test_a_live_job_reasks_live(path):
+    network = Network(
+        lambda r: answer({"label": "ok"} if r.messages[1:] else {}).with_usage(10, 10)
+    )
+    client = client_for(network, Reask(), Cost(PRICES))
+    await leave_waiting(network, client, ROWS, path, response_schema=Label)
+    done = await run(client, ROWS, path, batch=False, response_schema=Label)
+    assert ([reply.total_cost for reply in done.values()], network.created) == ([3 * HALF] * 3, 1)
+
+
+async def test_a_submitted_row_is_collected_whatever_the_budget_now_is(path):
+    network = Network()
+    await leave_waiting(network, client_for(network), ROWS, path)
+    assert texts(await run(client_for(network, budget := Budget(tokens=1)), ROWS, path)) == ROWS
+    assert await budget.spent() == {"tokens": 60}
+
+
+async def test_a_batch_is_charged_to_the_period_that_admitted_it(path):
+    network, clock = Network(), FakeClock()
+    client = client_for(network, budget := Budget(tokens=1000, period=60, clock=clock))
+    await leave_waiting(network, client, ROWS, path)
+    clock.advance(60)
+    await run(client, ROWS, path)
+    assert await budget.remaining() == {"tokens": 1000}
+
+
+async def test_rows_wait_for_the_jobs_own_reservations_and_stop_at_the_cap(path):
+    network, done = Network(batch_polls=15), []
+    budget = Budget(tokens=300, max_wait=0.05, estimate=lambda request: Tokens(10, 100))
+    rows = client_for(network, budget).bulk(enumerate("x" * 30), checkpoint=path, batch=True)
+    with pytest.raises(BudgetExceededError):
+        await collect(rows, into=done)
+    assert len(done) == len(network.asked) == 10
+    assert await budget.remaining() == {"tokens": 100}
+
+
+@each_service
+async def test_polling_outlasts_an_outage(vendor, path):
+    network = Network(batch_polls=2)
+    network.faults["poll"] = [404, 503, 429, "lost on the way back", {"odd": 1}, *[500] * 10]
+    assert texts(await run(client_for(network, vendor=vendor), ROWS, path)) == ROWS
+    assert network.created == 1
+
+
+async def test_a_download_that_breaks_off_is_made_again(path):
+    class Cutting(Network):
+        cuts = 5
+
+        async def handle_async_request(self, request):
+            response = await super().handle_async_request(request)
+            if self.cuts and request.url.path.endswith("/results"):
+                self.cuts -= 1
+                return httpx.Response(200, content=(await response.aread())[:-20])
+            return response
+
+    assert texts(await run(client_for(Cutting()), ROWS, path)) == ROWS
+
+
+async def test_one_unreadable_result_fails_only_its_row(path):
+    class Garbling(Network):
+        async def handle_async_request(self, request):
+            data = await (await super().handle_async_request(request)).aread()
+            return httpx.Response(200, content=data.replace(b'"two"', b'"\\ud800"'))
+
+    assert texts(await run(client_for(Garbling()), ROWS, path)) == ROWS | {"b": UnavailableError}
+
+
+@each_service
+@pytest.mark.parametrize("fault", ["lost on the way there", "lost on the way back", 500, 429])
+async def test_a_submission_that_fails_is_paid_for_once(vendor, fault, path, tmp_path):
+    network = Network()
+    client = client_for(network, vendor=vendor)
+    other = dict.fromkeys(ROWS, "another job of the same size")
+    await leave_waiting(network, client, other, tmp_path / "other.db")
+    network.faults["create"] = [fault]
+    assert texts(await run(client, ROWS, path)) == ROWS
+    assert network.created == 2
+
+
+@pytest.mark.parametrize(
+    ("faults", "error"), [([401], AuthenticationError), ([503] * 6, UnavailableError)]
+)
+async def test_a_submission_that_cant_succeed_stops_the_job_and_frees_its_budget(
+    faults, error, path
+):
+    network, budget = Network(), Budget(tokens=1000)
+    network.faults["create"] = [*faults]
+    with pytest.raises(error):
+        await run(client := client_for(network, budget), ROWS, path)
+    assert await budget.remaining() == {"tokens": 1000}
+    assert texts(await run(client, ROWS, path)) == ROWS
+
+
+@pytest.mark.parametrize("error", [InvalidModelError, BillingError])
+async def test_a_result_that_would_fail_every_row_stops_the_job_and_isnt_kept(error, path):
+    failures = [fail(404 if error is InvalidModelError else error)] * 2
+    network = Network(lambda received: failures.pop() if failures else received.text)
+    with pytest.raises(error):
+        await run(client_for(network), ROWS, path)
+    assert texts(await run(client_for(network), ROWS, path)) == ROWS
+    assert network.asked == ["one", "one", "three", "two", "two"]
+
+
+async def test_a_key_revoked_while_polling_loses_nothing(path):
+    network = Network()
+    network.faults["poll"] = [401] * 3
+    with pytest.raises(AuthenticationError):
+        await run(client_for(network, api_key="old"), ROWS, path)
+    assert texts(await run(client_for(network, api_key="new"), ROWS, path)) == ROWS
+    assert network.created == 1
+
+
+@pytest.mark.parametrize(
+    ("vendor", "kind", "refusal"),
+    [
+        (Gemini, "create", {"http": 400, "error": {"message": "At requests.requests[1].request"}}),
+        (
+            OpenAI,
+            "poll",
+            {"id": "b", "status": "failed", "errors": {"data": [{"line": 2, "message": "Bad."}]}},
+        ),
+    ],
+)
+async def test_a_batch_refused_for_one_row_is_sent_again_without_it(vendor, kind, refusal, path):
+    network = Network()
+    network.faults[kind] = [refusal]
+    done = await run(client_for(network, vendor=vendor), ROWS, path)
+    assert texts(done) == ROWS | {"b": InvalidRequestError}
+
+
+async def test_a_batch_over_the_accounts_queue_limit_is_halved(path):
+    errors = {"data": [{"code": "token_limit_exceeded", "message": "Enqueued token limit."}]}
+    over_quota = {"id": "b", "status": "failed", "errors": errors}
+    network, rows = Network(), {n: str(n) for n in range(4)}
+    network.faults["poll"] = [dict(over_quota)]
+    assert texts(await run(client_for(network, vendor=OpenAI), rows, path)) == rows
+    assert network.created == 3
+    network.faults["poll"] = [over_quota]
+    with pytest.raises(RateLimitError, match="Enqueued token limit"):
+        await run(client_for(network, vendor=OpenAI), {9: "Hi"}, path)
+
+
+@each_client
+@each_service
+async def test_cancelling_keeps_what_was_finished_and_sends_nothing(kind, vendor, path):
+    network, budget = Network(batch_polls=3), Budget(tokens=1000)
+    network.faults["poll"] = [None, 401, 401, 401]
+    client = client_for(network, budget, kind=kind, vendor=vendor)
+    with pytest.raises(AuthenticationError):
+        await run(client, ROWS, path)
+    done = await run(client, ROWS | {"new": "four"}, path, batch="cancel")
+    kept = {} if vendor is Gemini else {"a": "one"}
+    assert texts(done) == dict.fromkeys([*ROWS, "new"], ProviderError) | kept
+    assert all("cancelled" in str(done[id]) for id in done.keys() - kept)
+    assert (network.created, await budget.remaining()) == (1, {"tokens": 1000 - 20 * len(kept)})
+    assert texts(await run(client, ROWS, path)) == ROWS
+
+
+async def test_cancelling_needs_no_rows(path):
+    network = Network(batch_polls=math.inf)
+    await leave_waiting(network, client := client_for(network), ROWS, path)
+    assert await run(client, {}, path, batch="cancel") == {}
+    assert sum(request.url.path.endswith("/cancel") for request in network.model.requests) == 1
+    assert select(path, "SELECT * FROM batches") == []
+
+
+async def test_a_batch_that_is_out_of_reach_is_never_silently_sent_again(path):
+    network, elsewhere = Network(), Network()
+    await leave_waiting(network, client_for(network), ROWS, path)
+    with pytest.raises(CheckpointError, match=r"msgbatch_000001.*batch='cancel'"):
+        await run(client := client_for(elsewhere), ROWS, path)
+    assert elsewhere.created == 0
+    await run(client, ROWS, path, batch="cancel")
+    assert texts(await run(client, ROWS, path)) == ROWS
+
+
+async def test_an_unanswered_submission_isnt_repeated_under_another_key(path):
+    network, elsewhere = Network(), Network()
+    network.faults["create"] = ["lost on the way back"]
+    await leave_waiting(network, client_for(network, api_key="one"), ROWS, path)
+    with pytest.raises(CheckpointError, match="another credential"):
+        await run(client_for(elsewhere, api_key="two"), ROWS, path)
+    assert texts(await run(client_for(network, api_key="two"), ROWS, path)) == ROWS
+    assert (network.created, elsewhere.created) == (1, 0)
+
+
+async def test_a_batch_has_a_live_calls_body_and_headers_and_stores_no_secret(path):
+    key, headers = "sk-very-secret-key", {"anthropic-beta": "b"}
+    network = Network(lambda r: fail(400, f"Bad key {key}") if r.text == "two" else r.text)
+    client = client_for(network, api_key=key)
+    await client.complete("one", headers=headers)
+    done = await run(client, ROWS, path, headers=headers)
+    live, *batched = network.model.requests
+    assert json.loads(batched[0].content)["requests"][0]["params"] == json.loads(live.content)
+    assert {(r.headers["x-api-key"], r.headers["anthropic-beta"]) for r in batched} == {(key, "b")}
+    assert key not in str(done["b"])
+    assert key.encode() not in path.read_bytes()
