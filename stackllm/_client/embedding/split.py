@@ -49,8 +49,8 @@ class Split:
             if errors:
                 raise errors.pop(0)
         except BaseException as error:
-            others = [each for each in (*replies.values(), *errors) if each is not error]
-            keep_progress(error, tokens=_spent(others))
+            others = [each for each in errors if each is not error]
+            keep_progress(error, tokens=_spent([*replies.values(), *others]))
             raise
         return _joined([replies[batch.start] for batch in batches])
 

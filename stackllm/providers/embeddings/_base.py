@@ -62,9 +62,6 @@ class EmbeddingCodec(Codec):
             )
         return response.replace(message=as_message(rows))
 
-    def assembler(self, request: Request) -> None:
-        return None
-
 
 def mismatch(request: EmbeddingRequest, widths: Sequence[int]) -> str | None:
     """What is wrong with vectors of these sizes as the answer to `request`, if anything is."""
@@ -110,10 +107,10 @@ class EmbeddingProvider(Provider):
             raise InvalidRequestError(
                 f"config has {', '.join(declared)}, but an embedding provider takes only extras"
             )
-        if name := next((key for key in _DIMENSIONS_KEYS if key in self.config.extras), None):
+        if extra := next((key for key in _DIMENSIONS_KEYS if key in self.config.extras), None):
             # As an extra it would go unchecked, and a backup wouldn't be sent it.
             raise InvalidRequestError(
-                f"config has {name}; pass it with the call: embed(texts, dimensions=...)"
+                f"config has {extra}; pass it with the call: embed(texts, dimensions=...)"
             )
         most_texts, most_tokens = self.codec.batch_limits(self)
         self.batch_size = batch_size or most_texts
@@ -129,6 +126,8 @@ class EmbeddingProvider(Provider):
         return from_string(text, options)
 
     async def __call__(self, request: Request) -> Response:
+        if request.on_event is not None:  # a layer is listening, but vectors don't stream
+            request = request.replace(on_event=None)
         response = await super().__call__(request)
         # The message has the vectors. Left in `raw` too, they would be cached twice.
         rest = {key: value for key, value in response.raw.items() if key != self.codec.rows_key}

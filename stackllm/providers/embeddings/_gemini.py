@@ -1,5 +1,6 @@
 """Google's embeddings: `batchEmbedContents`, and Vertex's `predict` for its older models."""
 
+import math
 import re
 from collections.abc import Sequence
 from typing import Any, Unpack
@@ -78,8 +79,9 @@ class VertexPredictCodec(GeminiEmbeddingCodec):
     def input_tokens(self, body: Json) -> int | None:
         # A prediction is a protobuf Struct, so a count may be written as 6.0.
         statistics = (item["embeddings"].get("statistics") or {} for item in body[self.rows_key])
-        counts = [each.get("token_count") for each in statistics]
-        return int(sum(counts)) if all(isinstance(n, int | float) for n in counts) else None
+        counts: list[Any] = [each.get("token_count") for each in statistics]
+        are_known = all(isinstance(n, int | float) and 0 <= n < math.inf for n in counts)
+        return sum(map(int, counts)) if are_known else None
 
     def batch_limits(self, provider: Provider) -> tuple[int, int]:
         return 250, 20_000

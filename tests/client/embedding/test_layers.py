@@ -281,3 +281,16 @@ async def test_captured_content_is_the_texts_and_never_the_vectors():
         [message] = json.loads(span.attributes["gen_ai.input.messages"])
         assert message["parts"][0]["content"] == "A text."
         assert "gen_ai.output.messages" not in span.attributes
+
+
+async def test_a_layer_that_listens_for_events_gets_none_and_the_call_works():
+    events = []
+
+    async def sink(event):
+        events.append(event)
+
+    async def listen(request, call_next):
+        return await call_next(request.replace(on_event=sink))
+
+    result = await Embedder(simulated()[0], with_(listen)).embed(TEXTS, 4)
+    assert (len(result.vectors), events) == (6, [])

@@ -252,3 +252,42 @@ def test_copies_keep_the_settings_that_still_hold():
 async def test_a_chat_client_refuses_an_embedding_provider():
     with pytest.raises(InvalidRequestError, match=r"use Embedder\(provider\)"):
         await Client(OpenAIEmbeddings("m")).complete("Hello")
+
+
+def mutations(value):
+    """`value` with each part in turn replaced by something of another kind."""
+    yield from (None, True, -1, 1e308, 10**400, "", "text", [], [None], {}, {"a": 1})
+    if isinstance(value, dict):
+        for key in value:
+            yield {name: kept for name, kept in value.items() if name != key}
+            yield from (value | {key: other} for other in mutations(value[key]))
+    elif isinstance(value, list):
+        yield from ([other, *value[1:]] for other in mutations(value[0]))
+
+
+@pytest.mark.parametrize(
+    ("provider", "reply"),
+    [
+        (OpenAIEmbeddings("m"), listed([1.0], packed(2), model="m", usage={"prompt_tokens": 2})),
+        (
+            GeminiEmbeddings("m"),
+            {"embeddings": [{"values": [1.0]}] * 2, "usageMetadata": {"promptTokenCount": 2}},
+        ),
+        (
+            on_vertex("m"),
+            {
+                "predictions": [{"embeddings": {"values": [1], "statistics": {"token_count": 1}}}]
+                * 2
+            },
+        ),
+    ],
+)
+async def test_a_damaged_reply_gives_good_vectors_or_our_own_error(provider, reply):
+    for damaged in mutations(reply):
+        server = Server(httpx.Response(200, content=json.dumps(damaged)))
+        try:
+            result = await embed(provider.replace(api_key="k", transport=server), ["a", "b"])
+        except InvalidResponseError:
+            continue
+        assert [[type(number) for number in row] for row in result.vectors] == [[float]] * 2
+        assert (result.tokens.input or 0) >= 0
