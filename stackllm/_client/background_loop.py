@@ -82,8 +82,8 @@ class Job(Generic[_T]):
             raise RuntimeError("the call was cancelled before its end")
         return self._task.result()
 
-    def cancel(self, patience: float = UNWIND_SECONDS) -> None:
-        """Cancel the work, and wait up to `patience` seconds for it to release what it holds."""
+    def cancel(self, timeout: float = UNWIND_SECONDS) -> None:
+        """Cancel the work, and wait up to `timeout` seconds for it to release what it holds."""
         # Neither a forked child nor an interpreter that is being torn down has the loop's thread.
         if self.done or self._pid != os.getpid() or sys.is_finalizing():
             return
@@ -91,8 +91,8 @@ class Job(Generic[_T]):
             self._cancelled = True
             self._loop.call_soon_threadsafe(lambda: self._task.cancel())
         # The garbage collector can close an iterator on any thread, the loop's own included.
-        if patience > 0 and threading.get_ident() != self._loop.serving_thread:
-            self.wait(patience)
+        if timeout > 0 and threading.get_ident() != self._loop.serving_thread:
+            self.wait(timeout)
 
     def wait(self, timeout: float | None = None) -> None:
         finished = new_queue()
@@ -126,7 +126,7 @@ def cancel_all(jobs: list[Job[Any]]) -> None:
     """Cancel the jobs together, and wait for them under one deadline."""
     deadline = time.monotonic() + UNWIND_SECONDS
     for job in jobs:
-        job.cancel(patience=0)
+        job.cancel(timeout=0)
     for job in jobs:
         job.cancel(deadline - time.monotonic())
 

@@ -6,7 +6,7 @@ from ..providers import Provider
 from ._models import BaseUrl, Model, provider_for
 from ._terminal import write
 
-_PATIENCE_SECONDS = 30
+_TIMEOUT_SECONDS = 30
 
 
 def ready(model: Model, base_url: BaseUrl = None) -> None:
@@ -14,7 +14,7 @@ def ready(model: Model, base_url: BaseUrl = None) -> None:
 
     It spends no tokens, and exits with 0 only if the model is there.
     """
-    provider = provider_for(model, base_url).replace(timeout=_PATIENCE_SECONDS)
+    provider = provider_for(model, base_url).replace(timeout=_TIMEOUT_SECONDS)
     started = time.perf_counter()
     asyncio.run(_probe(provider))
     write(f"{model} is ready at {provider.base_url} ({time.perf_counter() - started:.2f} s)\n")

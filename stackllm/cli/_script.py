@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterable
 
 from .._records.errors import StackLLMError
-from .._util.json import Json, excerpt, loads
+from .._util.json import excerpt, loads
 from ..testing import Step, answer, call, disconnect, fail, refuse, say, think
 from ._terminal import CommandError
 
 
 def parse_script(lines: Iterable[tuple[str, str]]) -> list[Step]:
-    """Each line comes after its place, for errors. One that starts with + joins the last turn."""
+    """Parse `(location, line)` pairs. A line that starts with + joins the turn before it."""
     steps: list[Step] = []
     for where, given in lines:
         line = given.strip()
@@ -39,21 +39,20 @@ def _first_word(text: str) -> tuple[str, str]:
     return word, rest
 
 
-def _object(text: str) -> Json:
+def _json(text: str) -> object:
     try:
-        value = loads(text)
+        return loads(text)
     except ValueError as error:
         raise ValueError(f"its JSON is invalid: {error}") from None
-    if not isinstance(value, dict):
-        raise ValueError('its JSON must be an object, such as {"city": "Paris"}')
-    return value
 
 
 def _call(rest: str) -> Step:
     tool, arguments = _first_word(rest)
     if not tool or "{" in tool:
         raise ValueError("call needs a tool's name, then a space before any arguments")
-    return call(tool, _object(arguments or "{}"))
+    if not isinstance(given := _json(arguments or "{}"), dict):
+        raise ValueError('its JSON must be an object, such as {"city": "Paris"}')
+    return call(tool, given)
 
 
 def _fail(rest: str) -> Step:
@@ -67,7 +66,7 @@ _VERBS: dict[str, Callable[[str], Step]] = {
     "say": say,
     "think": think,
     "call": _call,
-    "answer": lambda rest: answer(_object(rest)),
+    "answer": lambda rest: answer(_json(rest)),
     "refuse": lambda rest: refuse(rest) if rest else refuse(),
     "fail": _fail,
     "disconnect": lambda _: disconnect(),

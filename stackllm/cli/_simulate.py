@@ -27,7 +27,7 @@ def simulate(
 ) -> None:
     """Serve a simulated model on loopback.
 
-    It speaks the Anthropic, OpenAI and Gemini APIs, takes any key, and runs until Ctrl-C. With no
+    It speaks every wire format that stackllm does, takes any key, and runs until Ctrl-C. With no
     steps it makes up a reply to each call. With steps it plays one per call, then starts again:
 
     \b
