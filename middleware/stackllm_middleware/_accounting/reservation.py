@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from stackllm import Handler, Request, Response, Tokens
 
+from .._shared.partial_result import carry_tokens
 from ..stores import Entry, Shortfall, Ticket
 from .admission import Admission, peers_name
 from .ledger import Ledger
@@ -70,7 +71,7 @@ class Reservation(ABC):
                 await self._settle(usage, error)
             raise
         pin(outer)
-        await self._settle(usage, None)
+        await self._settle(usage, response)
         return response
 
     async def admit(self, outer: Sequence["Reservation"]) -> None:
@@ -128,9 +129,15 @@ class Reservation(ABC):
         queues = self.queues.by_name
         return bool(queues) and (self.scope in queues or peers_name(self, outer) in queues)
 
-    async def _settle(self, usage: Usage, error: BaseException | None) -> None:
-        if self._id or usage.delivery.sent:  # another layer may have released it for good
+    async def _settle(self, usage: Usage, outcome: Response | BaseException) -> None:
+        if not (self._id or usage.delivery.sent):  # another layer has released it for good
+            return
+        error = outcome if isinstance(outcome, BaseException) else None
+        try:
             await self._close(self.closing(self._id or self.ledger.new_id(), usage, error))
+        except BaseException as interruption:
+            carry_tokens(outcome, interruption)
+            raise
 
     async def _close(self, entries: Sequence[Entry]) -> None:
         # A later attempt gets a new id, so that a delayed write can't remove its entries.

@@ -1,10 +1,12 @@
 import asyncio
 import math
+from collections.abc import Awaitable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
-from stackllm import Clock, Handler, Request, Response, keep_progress, replay
+from stackllm import Clock, Handler, Request, Response, replay
 
+from .._shared.partial_result import carry_tokens
 from .._shared.per_process import PerProcess
 from .._shared.settings import require_positive
 from .._shared.tenant import Key, check_key, tenant_of
@@ -69,17 +71,13 @@ class Cache:
             response, hit = await self._share(
                 name, flight, request, lambda request: call_next(request.replace(on_event=sink))
             )
-        except Exception:
-            await sink.drain()  # the events that came before the error
+        except Exception as error:
+            await _after(error, sink.drain())  # the events that came before the error
             raise
-        except asyncio.CancelledError:
-            await sink.abort()
+        except asyncio.CancelledError as cancellation:
+            await _after(cancellation, sink.abort())
             raise
-        try:
-            await sink.drain()
-        except BaseException as error:
-            keep_progress(error, tokens=response.total_tokens)
-            raise
+        await _after(response, sink.drain())
         return response, hit
 
     async def _share(
@@ -122,13 +120,23 @@ class Cache:
             flight.entry = dump_entry(response, self.clock.time())
             if flight.entry:
                 flight.end()  # the followers needn't wait for the store
-                await self._store.put(name, flight.entry, self.ttl or math.inf, request)
+                ttl = self.ttl or math.inf
+                await _after(response, self._store.put(name, flight.entry, ttl, request))
         return response, False
 
     def _usable(self, entry: bytes | None, request: Request) -> Response | None:
         # This caller's ttl and checks may be stricter than those of the one who stored it.
         hit = load_entry(entry, self.clock.time() - (self.ttl or math.inf)) if entry else None
         return hit if hit and _is_whole(hit) and request.accepts(hit) else None
+
+
+async def _after(outcome: Response | BaseException, step: Awaitable[None]) -> None:
+    """Await a step that follows a paid attempt, whose tokens are kept if the step raises."""
+    try:
+        await step
+    except BaseException as interruption:
+        carry_tokens(outcome, interruption)
+        raise
 
 
 def _is_whole(response: Response) -> bool:
