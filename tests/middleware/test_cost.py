@@ -1,3 +1,4 @@
+import asyncio
 from datetime import UTC, datetime
 from decimal import Decimal
 
@@ -7,10 +8,24 @@ import pytest
 from genai_prices.data_snapshot import get_snapshot
 
 from stackllm import Client, OpenAI, Request, Tokens, UnavailableError
-from stackllm.middleware import Budget, Cache, Cost, Fallback, Price, Retry, ToolLoop
-from stackllm.testing import FakeClock, Simulator, call, check_layer, forever, say
+from stackllm.middleware import (
+    Budget,
+    Cache,
+    Cost,
+    Fallback,
+    MemoryStore,
+    Price,
+    RateLimit,
+    Retry,
+    ToolLoop,
+)
+from stackllm.testing import FakeClock, Simulator, call, check_layer, fail, forever, say
 from stackllm_middleware._accounting.prices import PriceList
+from tests.calls import forever_pending
 from tests.middleware.stores.support import claude, client_with, flat_estimate
+from tests.middleware.telemetry import Telemetry
+
+pytest_plugins = ["tests.middleware.stores.fixtures"]
 
 PRICES = {"claude-opus-4-6": Price(2, 10), "backup": Price(1, 1)}
 REPLY = say("a b c").with_usage(1000, 100)
@@ -52,6 +67,103 @@ async def test_responses_and_errors_add_up_to_what_the_budget_was_charged():
     with pytest.raises(UnavailableError) as caught:
         await client.complete("Hi", on_event=lambda event: None)
     assert await budget.spent() == {"usd": float(response.total_cost + caught.value.total_cost)}
+
+
+async def test_the_outcomes_the_counter_and_the_budget_agree(any_store):
+    steps = [fail(503), call("weather", city="Oslo"), REPLY, REPLY.cut(after=2), call("unknown")]
+    simulator, telemetry = Simulator(*steps, fail(400), REPLY), Telemetry()
+    budget = Budget(usd=1, prices=PRICES, store=any_store)
+    layers = telemetry.layers(budget, Cost(PRICES), Cache(), ToolLoop([weather]))
+    client = Client(claude(simulator), layers=layers.replace(Retry(clock=FakeClock())))
+
+    def broken(event):
+        raise ConnectionResetError
+
+    costs = []
+    for prompt, sink in (("a", None), ("a", None), ("b", [].append), ("c", None), ("d", broken)):
+        [outcome] = await asyncio.gather(
+            client.complete(prompt, on_event=sink), return_exceptions=True
+        )
+        costs.append(outcome.total_tokens.cost)
+    assert [bool(cost) for cost in costs] == [True, False, True, True, True]  # one is a hit
+    assert await budget.spent() == {"usd": float(sum(costs))}
+    assert telemetry.counts("cost.usd") == {(): pytest.approx(float(sum(costs)), abs=1e-12)}
+
+
+class SlowToWrite(MemoryStore):
+    async def write(self, *arguments):
+        await forever_pending()
+
+    put = write
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda store: Budget(tokens=10_000, store=store),
+        lambda store: RateLimit(max_concurrency=1, store=store),
+        lambda store: Cache(store=store),
+    ],
+    ids=["budget", "limit", "cache"],
+)
+async def test_a_call_that_is_cancelled_while_a_store_writes_still_reports_its_cost(layer):
+    scope = asyncio.timeout(None)
+
+    async def expire_after_reply(request, call_next):
+        response = await call_next(request)
+        scope.reschedule(0)
+        return response
+
+    layers = [layer(SlowToWrite()), Cost(PRICES), expire_after_reply]
+    with pytest.raises(TimeoutError) as caught:
+        async with scope:
+            await Client(claude(Simulator(REPLY)), layers=layers).complete("Hi")
+    assert caught.value.__context__.total_tokens.cost == Decimal("0.003")
+
+
+async def test_each_turn_is_priced_in_its_own_tier():
+    def listed(input):
+        usage = genai_prices.Usage(input_tokens=input, output_tokens=10)
+        at = datetime.fromtimestamp(clock.time(), UTC)
+        return genai_prices.calc_price(usage, model, genai_request_timestamp=at).total_price
+
+    model, clock, inputs = "claude-sonnet-4-5", FakeClock(), (150_000, 200_000, 200_001)
+    turns = [call("weather", city="Oslo"), call("weather", city="Rome"), say("Mild.")]
+    simulator = Simulator(*(turn.with_usage(n, 10) for turn, n in zip(turns, inputs, strict=True)))
+    budget = Budget(usd=10, clock=clock)
+    client = client_with(simulator, budget, Cost(clock=clock), ToolLoop([weather]), model=model)
+    response = await client.complete("Hi")
+    assert listed(200_001) > listed(200_000) * Decimal("1.5")
+    assert response.total_cost == sum(map(listed, inputs))
+    assert await budget.spent() == {"usd": float(response.total_cost)}
+
+
+@pytest.mark.parametrize(
+    ("model", "url", "change"),
+    [
+        ("o3", "https://api.openai.com/v1", "2025-06-10T00:00Z"),
+        ("deepseek-chat", "https://api.deepseek.com", "2025-06-10T16:30Z"),
+    ],
+    ids=["dated", "off-peak"],
+)
+async def test_a_running_client_takes_a_new_price_from_its_first_second(model, url, change):
+    clock = FakeClock(epoch=datetime.fromisoformat(change).timestamp() - 1)
+    budget, usage = (
+        Budget(usd=1, clock=clock),
+        genai_prices.Usage(input_tokens=1000, output_tokens=100),
+    )
+    provider = OpenAI(model, api_key="k", base_url=url, transport=Simulator(forever(REPLY)))
+    client, costs = Client(provider, layers=[budget, Cost(clock=clock)]), []
+    for _ in range(2):
+        at = datetime.fromtimestamp(clock.time(), UTC)
+        listed = genai_prices.calc_price(
+            usage, model, provider_api_url=url, genai_request_timestamp=at
+        )
+        costs.append((await client.complete("Hi")).cost)
+        assert costs[-1] == listed.total_price
+        clock.advance(1)
+    assert costs[1] < costs[0]
+    assert await budget.spent() == {"usd": float(sum(costs))}
 
 
 async def test_a_deployment_is_priced_as_the_model_that_the_reply_names():
