@@ -75,7 +75,7 @@ class Balance:
 
 
 def _is_same(one: Provider, other: Provider) -> bool:
-    """By value too, since one model string given twice makes two objects."""
+    """Compares by value too, since one model string given twice makes two objects."""
     return one is other or (
         one.key == other.key and one.name == other.name and one.config == other.config
     )
@@ -108,7 +108,7 @@ class _LeastBusy(Failover):
         self._credential = None if used == request.provider.key else used
         now, until = layer.clock.monotonic(), pool.benched_until
         active = [m for m in layer.members if until.get((m, self._credential), now) <= now]
-        # With all of them benched, trying gives the caller the real error, or finds it mended.
+        # If every member is benched, try them all: one may work again, or give the real error.
         super().__init__(request, active or layer.members, max_wait=0)
 
     def choose(self) -> Provider:
@@ -147,7 +147,7 @@ class _LeastBusy(Failover):
 
     def error(self) -> StackLLMError:
         if self.final is None and not any(error.transient for error in self.errors.values()):
-            self.final = next(reversed(self.errors))  # bad keys everywhere aren't an outage
+            self.final = next(reversed(self.errors))  # not an outage: raise the last error
         return super().error()
 
 

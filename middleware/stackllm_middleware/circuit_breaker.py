@@ -126,7 +126,7 @@ class CircuitBreaker:
                 return  # a call from before the circuit opened, or a probe that was replaced
             circuit.probe = None
             if healthy is None:
-                if circuit.open_until is not None:  # the probe showed nothing, so another may go
+                if circuit.open_until is not None:  # the probe was inconclusive, so allow another
                     circuit.open_until = self.clock.monotonic()
                 return
             circuit.failures += 1

@@ -82,7 +82,7 @@ class _InOrder(Failover):
         return self._layer.when(error)
 
     def stop_at(self, provider: Provider) -> None:
-        # Had the earlier providers been waited for, the call might never have come this far.
+        # Still return to earlier providers whose wait was skipped: they might have answered.
         earlier = [p for p in self.skipped if self._order.index(p) < self._order.index(provider)]
         super().stop_at(provider)
         self.skipped = earlier

@@ -78,7 +78,7 @@ class _Retries:
         self._wait: float | None = None
         """Seconds until the next attempt, or None if there won't be one."""
         self._spent = Tokens()
-        """What the attempts that were followed by a wait used."""
+        """The tokens of the failed attempts before the latest."""
         self._resumed = request.resumes
         if error is request.resumes:
             self._resume(error)
@@ -123,9 +123,9 @@ class _Retries:
     async def _sleep(self, seconds: float) -> None:
         error = self._outcome
         assert isinstance(error, StackLLMError)
-        if error is not self._resumed:  # which the layer that sent the call again has counted
+        if error is not self._resumed:  # the layer that resumed the call has counted that one
             self._spent += error.total_tokens
-        if error.retryable:  # and not a hold or a queue, which does its own waiting
+        if error.retryable:  # a resumed hold or queue isn't a retry, and waits in RateLimit
             self._request.observer.note(
                 "retry", attempt=self._attempt, wait=seconds, category=error.category
             )

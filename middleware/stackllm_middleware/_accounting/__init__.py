@@ -1,1 +1,1 @@
-"""Token estimates, reservations and prices, shared by `RateLimit` and `Budget`."""
+"""Token estimates, reservations and prices, shared by `RateLimit`, `Budget` and `Cost`."""

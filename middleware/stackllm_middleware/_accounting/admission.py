@@ -20,8 +20,9 @@ if TYPE_CHECKING:
 
 HOLD = "hold"
 TICKET_SECONDS = 3.0
+"""How long a store keeps a waiting call's place in the queue after the call last asked."""
 
-# In real seconds. Nothing tells us when another process frees room, so the first call polls.
+# In real seconds. A store doesn't announce freed capacity, so the call at a queue's head polls.
 _FIRST_POLL, _SLOWEST_POLL = 0.005, 0.2
 
 
@@ -82,17 +83,17 @@ class Admission:
                 if obstacle.limit == HOLD:
                     break
                 place.block(obstacle, now)
-                if wait:  # for no longer than the ticket lasts, since asking again renews it
+                if wait:  # wake before the ticket expires, to renew it by asking again
                     await place.wait(TICKET_SECONDS / 3, clock.sleep(wait))
                 else:
                     await place.wait(poll, clock.sleep(patience) if patience < math.inf else None)
                     poll = min(2 * poll, _SLOWEST_POLL)
-        # A hold is on one credential, so it mustn't block the queue, which others may share.
+        # Wait out a hold outside the queue, where it would block calls with other credentials.
         await reservation.release()
         await clock.sleep(wait)
 
     async def _reach_front(self, place: Waiter, clock: Clock, peers: Waiter | None = None) -> None:
-        """Wait until the calls ahead have gone. They block this one only if they are blocked."""
+        """Wait to be first in the queue. `max_wait` runs only while a limit blocks the queue."""
         deadline = math.inf if self._request.deadline is None else self._request.deadline
         while not place.is_first:
             now, patience = clock.monotonic(), self._patience()

@@ -24,7 +24,7 @@ _T = TypeVar("_T")
 _MAX_BACKLOG = 10_000
 _BATCH = 100
 _CANCEL_GRACE = 1.0
-"""Seconds for which a cancelled call waits for the store. After that, the write goes on alone."""
+"""Seconds for which a cancelled call waits for its write, which then goes on in the background."""
 
 _local_ids = itertools.count()
 
@@ -37,7 +37,7 @@ class _Unfinished:
 
 
 class Ledger:
-    """Keeps a layer's entries right through cancellations and outages.
+    """Writes a layer's entries to its store, so that no cancellation or outage loses them.
 
     With `steady`, times in a memory store follow the monotonic clock, so that setting the system's
     clock moves no window. Processes that share a store have only the wall clock in common.
@@ -146,7 +146,7 @@ class Ledger:
             await self.store.write(entries, self.now())
 
     async def expire_by(self, meter: str, latest: float) -> bool:
-        """Bring forward the settled entries that outlast `latest`. False if the store can't."""
+        """Make the meter's settled entries expire by `latest`. Returns False if the store can't."""
         if not isinstance(self.store, MemoryStore | SQLiteStore | RedisStore):
             return False
         with suppress(StoreUnavailableError):  # the next refusal tries again
@@ -182,14 +182,14 @@ class Ledger:
         renewal: asyncio.Task[Any] | None,
         grace: float | None,
     ) -> None:
-        if renewal:  # it is either ahead of this write in the store's queue, or hasn't begun
+        if renewal:  # the store has either queued it ahead of this write, or will never get it
             renewal.cancel()
         try:
             async with asyncio.timeout(grace):
                 await self._record(observer, entries, None)
         except (TimeoutError, asyncio.CancelledError) as error:
-            # The write goes on, but nobody will hear if it fails. It is safe to repeat only for
-            # as long as the store remembers having counted it.
+            # The write continues, but its result is lost, so queue a repeat. A repeat is safe
+            # only while the store remembers the entry's id.
             until = time.monotonic() + REPEAT_SECONDS / 2
             self._unfinished.get().backlog.append((entries, until))
             if isinstance(error, asyncio.CancelledError):
@@ -198,7 +198,7 @@ class Ledger:
     async def _record(
         self, observer: Observer, entries: Sequence[Entry], after: asyncio.Task[Any] | None
     ) -> None:
-        if after:  # or a slow reservation could land after its own release
+        if after:  # otherwise a slow reservation could be written after its own release
             await asyncio.wait([after])
             if not after.cancelled():
                 after.exception()  # retrieved, so that asyncio doesn't log it
@@ -209,7 +209,7 @@ class Ledger:
             self._outages.report(error, observer)
 
     async def _catch_up(self) -> None:
-        """Write the backlog."""
+        """Retry the writes that an outage or a cancellation left in the backlog."""
         backlog = self._unfinished.get().backlog
         while backlog:
             batch: list[tuple[Sequence[Entry], float]] = []

@@ -60,10 +60,11 @@ def estimated(request: Request, estimate: Estimate | None) -> tuple[int, int | N
 
 
 class Usage:
-    """What became of one call. Until it is made, it has used nothing.
+    """Records whether one call was sent and billed, and the tokens that it reported.
 
-    An error that leaves its `with` block gets the `delivery`. A budget further out then knows
-    that a call cancelled in the queue cost nothing, and what one cancelled while settling cost.
+    An exception that leaves the `with` block gets this record as its `delivery`. From it, an outer
+    budget charges nothing for a call cancelled in a queue, and the real usage for one cancelled
+    after its reply.
     """
 
     delivery = Delivery()
@@ -119,7 +120,7 @@ def _unsent(error: BaseException) -> bool:
         return False
     if isinstance(error, UnavailableError | InvalidResponseError):
         return type(error.__cause__).__name__ in _NEVER_CONNECTED  # by name, not to import httpx
-    return True  # refused by our own checks
+    return True  # the client's own checks refused the request
 
 
 def _rejected(error: BaseException) -> bool:

@@ -68,7 +68,7 @@ class PriceList:
         for part_model, part in tokens.parts:
             try:
                 total += (self._rates(request, part_model) if part_model else rates).cost(part)
-            except UnknownPriceError:  # the reply has been paid for, so a guess beats no charge
+            except UnknownPriceError:  # the vendor bills these tokens, so use the request's rates
                 total += rates.cost(part)
         return total + rates.cost(tokens)
 

@@ -27,12 +27,12 @@ class Reservation(ABC):
     """What a budget charges for any count that the reply doesn't report."""
     held = False
     pinned = False
-    """A request has been sent under it, by a layer that may send more. It is kept to the end."""
+    """A request has been sent under this reservation, so `release()` no longer gives it back."""
     waited = 0.0
     admitted_at = 0.0
 
     _id = ""
-    """The id of its entries. Empty while it has none in the store, waiting or written."""
+    """The id of this reservation's entries. Empty while the store has none, waiting or written."""
     _writing: asyncio.Task[object] | None = None
     _renewal: asyncio.TimerHandle | None = None
 
@@ -47,12 +47,12 @@ class Reservation(ABC):
         self._task = asyncio.current_task()
 
     async def release(self) -> None:
-        """Give the room back, because the call is about to wait."""
+        """Give the reserved capacity back, because the call is about to wait."""
         if not self.pinned:
             await self._close(self.closing(self._id, Usage(), None) if self._id else ())
 
     async def acquire(self) -> None:
-        """Take the room again, waiting for it if need be."""
+        """Reserve the capacity again after `release()`, waiting for it if need be."""
         if not self.held:
             await Admission(self, ()).run()
             self.admitted_at = self.ledger.now()
@@ -93,7 +93,7 @@ class Reservation(ABC):
         return obstacle
 
     def patience(self, obstacle: Obstacle, stalled: float) -> float:
-        """How much longer the layer's own settings let the call wait. Raises if they don't.
+        """The seconds that the layer's settings still let the call wait. Raises if none are left.
 
         `stalled` is the seconds for which `obstacle` has kept the queue from moving.
         """
@@ -105,11 +105,11 @@ class Reservation(ABC):
 
     @abstractmethod
     async def ask(self, id: str, now: float, ticket: Ticket) -> Obstacle | None:
-        """Try to `reserve()` the call's entries. Raises if waiting could never help."""
+        """Reserve the call's entries, or return what blocks them. Raises if no wait could help."""
 
     @abstractmethod
     def leased(self, id: str, now: float) -> Sequence[Entry]:
-        """The entries to write again and again while the call runs, to show that it is alive."""
+        """The entries to rewrite periodically while the call runs, to renew their lease."""
 
     @abstractmethod
     def closing(self, id: str, usage: Usage, error: BaseException | None) -> Sequence[Entry]:
@@ -157,7 +157,7 @@ class Reservation(ABC):
                 self._writing = self.ledger.start(self.ledger.renew(entries))
             self._renew_later()
 
-        # On the loop's timer: a fake clock would race through an endless run of sleeps.
+        # Uses the loop's timer, because a fake clock would skip through the sleeps without end.
         self._renewal = asyncio.get_running_loop().call_later(self.ledger.lease / 3, renew)
 
 
@@ -174,5 +174,6 @@ def movable(request: Request, task: object) -> Sequence[Reservation]:
 
 
 def pin(outer: Sequence[Reservation]) -> None:
+    """Keep held reservations until they settle, since a request may have been sent under them."""
     for each in outer:
         each.pinned = each.held

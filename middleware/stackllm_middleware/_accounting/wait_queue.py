@@ -40,7 +40,7 @@ class WaitQueue:
         self.stall: tuple[str, float] | None = None
         """The limit that has blocked the queue since that admission, and when it began to."""
         self.unaware: list[Waiter] = []
-        """The calls that joined while nothing blocked the queue, and must hear if it is blocked."""
+        """The calls that joined while the queue was unblocked, to be woken if it is blocked."""
         self.soonest_give_up = math.inf
         """A lower bound on the waiters' `give_up_at`, which saves most scans of a long queue."""
 
@@ -96,21 +96,22 @@ class Waiter:
         return self.queue.waiters[0] is self
 
     def watch(self, give_up_at: float) -> Obstacle | None:
-        """Return what blocks the queue, and ask to be woken when that matters to this call.
+        """Return what blocks the queue, if anything does.
 
-        That is when an unblocked queue is first blocked, or is blocked until `give_up_at`.
+        The call will be woken when an unblocked queue becomes blocked, and when the queue is
+        blocked until `give_up_at` or later.
         """
         with self._queues.lock:
             queue, self.give_up_at = self.queue, give_up_at
             queue.soonest_give_up = min(queue.soonest_give_up, give_up_at)
             if queue.obstacle is None:
                 queue.unaware.append(self)
-                if len(queue.unaware) > 2 * len(queue.waiters):  # most of them have left
+                if len(queue.unaware) > 2 * len(queue.waiters):  # drop the calls that have left
                     queue.unaware = queue.waiters.copy()
             return queue.obstacle
 
     def block(self, obstacle: Obstacle, now: float) -> None:
-        """Record what blocks the first call, and wake the calls that asked to hear of it."""
+        """Record what blocks the first call, and wake the calls that `watch()` for it."""
         with self._queues.lock:
             queue = self.queue
             affected, queue.unaware, queue.obstacle = queue.unaware, [], obstacle

@@ -67,7 +67,7 @@ class Failover(ABC):
     def moves_on(self, error: StackLLMError) -> bool: ...
 
     def stop_at(self, provider: Provider) -> None:
-        """`provider` failed in a way that is no reason to try another."""
+        """End the search, because `provider`'s error isn't one to move on after."""
         self.final, self.untried, self.skipped = provider, [], []
 
     def wait_at(self, provider: Provider) -> float:
@@ -133,7 +133,7 @@ class Failover(ABC):
         return False
 
     def _restore(self, outage: AllProvidersFailedError) -> None:
-        """An outer layer has come back for the waits that its own `max_wait` made us skip."""
+        """Resume with the providers whose waits were skipped under an outer layer's `max_wait`."""
         for error in outage.errors:
             if isinstance(error, StackLLMError) and (skipped := error.skipped_wait):
                 self.errors |= {p: error for p in self.untried if p.key == skipped.provider_key}
@@ -152,7 +152,7 @@ class Failover(ABC):
         """What to raise when no provider has answered."""
         if self.final is None:
             return self._outage()
-        # It keeps its class, which an outer layer may be waiting for.
+        # Raise the error itself, not a wrapper, since an outer layer may catch it by class.
         error = self.errors.pop(self.final)
         if self.errors:
             error.args = (f"{error}\nThat was {self.final!r}, after:{self._listed()}",)

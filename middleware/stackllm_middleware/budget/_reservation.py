@@ -31,13 +31,13 @@ class BudgetReservation(Reservation):
         super().__init__(account.ledger, request, account.tenant)
         self._account, self._prices, self._max_wait = account, prices, max_wait
         self._input, output = wanted
-        # With no max_tokens the reply's size is our guess, which alone mustn't get a call refused.
+        # With no max_tokens the reply's size is a guess, so try a smaller one before refusing.
         self._guesses = (USUAL_OUTPUT, USUAL_OUTPUT // 32) if output is None else (output,)
         self._caps, self._ends = account.current()
         self._amounts: dict[str, int] = {}
 
     async def ask(self, id: str, now: float, ticket: Ticket) -> Obstacle | None:
-        if now >= self._ends:  # it has waited into the next period
+        if now >= self._ends:  # the call has waited into the next period
             self._caps, self._ends = self._account.current()
         for guess in self._guesses:
             self.estimate = Tokens(self._input, guess)
@@ -80,7 +80,7 @@ class BudgetReservation(Reservation):
         return self.ledger.lease
 
     def _measure(self, tokens: Tokens) -> dict[str, int]:
-        """What `tokens` come to on each meter."""
+        """The amount that `tokens` add to each meter: tokens, or nanodollars."""
         amounts = {}
         for meter in self._caps:
             amount = self._prices.cost(tokens, self.request) if is_money(meter) else tokens.total
@@ -92,7 +92,7 @@ class BudgetReservation(Reservation):
         room = {meter: cap - self._amounts[meter] for meter, cap in self._caps.items()}
         lasting = [s for s in shortfalls if s.until > now or room[s.meter] < 0]
         if not lasting and self.ledger.shared:  # the open reservations may be those of dead calls
-            with suppress(StoreUnavailableError):  # the next ask meets the outage
+            with suppress(StoreUnavailableError):  # the next `ask()` reports the outage
                 spent = await self._account.spent([s.meter for s in shortfalls])
                 return [s for s, n in zip(shortfalls, spent, strict=True) if n > room[s.meter]]
         return lasting

@@ -8,7 +8,7 @@ from stackllm import RateLimitError, Request
 from ..stores import Entry, Shortfall
 
 _LONGEST = 3600.0
-"""However long a wait the server names, it is asked again after this: it may have been wrong."""
+"""The longest hold, in seconds, in case the server names a wait that is far too long."""
 _PER_SECOND = 1_000_000
 """A hold's amount is its length in microseconds, from which a clock step can be recognised."""
 
@@ -30,7 +30,7 @@ def hold_after(error: BaseException | None, credential: str, now: float) -> list
 
 
 def longest_hold(shortfall: Shortfall) -> float:
-    """The most that the holds on a meter can have left to run."""
+    """An upper bound, in seconds, on the time left of the holds on a meter."""
     # The first release wrote an amount of 1, which says nothing about the length.
     known = shortfall.used % _PER_SECOND == 0
     return min(shortfall.used / _PER_SECOND, _LONGEST) if known else _LONGEST

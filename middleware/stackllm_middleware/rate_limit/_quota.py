@@ -33,7 +33,7 @@ def check_limits(limits: Mapping[str, object], where: str) -> dict[str, int]:
 
 
 def fit(limits: Mapping[str, int], input: int, output: int | None, observer: Observer) -> Tokens:
-    """What to reserve for a call. Our guess at an unbounded reply never gets one refused."""
+    """The tokens to reserve. With no `max_tokens`, the guess at the reply shrinks to fit."""
     guess = USUAL_OUTPUT
     for name, limit in limits.items():
         parts = PARTS[name]

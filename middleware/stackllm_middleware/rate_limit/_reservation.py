@@ -83,7 +83,7 @@ class RateReservation(Reservation):
             output=(min(used.output or 0, MAX_AMOUNT), now + MINUTE, "settled"),
             slot=(0, now, "settled"),
         )
-        # In the same write, so that whoever takes the freed room sees the hold.
+        # The hold goes in the same write, so that the call that takes the freed slot sees it.
         return entries + hold_after(error, self.credential, now)
 
     def _opening(self, id: str, now: float) -> list[Entry]:
@@ -108,7 +108,7 @@ class RateReservation(Reservation):
         now = self.ledger.now()
         wait = max(0.0, shortfall.until - now)
         longest = longest_hold(shortfall) if shortfall.meter.startswith(HOLD) else MINUTE
-        # No entry is written to last so long, so the clock has been set back since.
+        # No entry lasts longer than `longest`, so a longer wait means that the clock was set back.
         if wait > longest + _SKEW and await self.ledger.expire_by(shortfall.meter, now + longest):
             return longest
         return wait

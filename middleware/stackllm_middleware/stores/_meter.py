@@ -13,7 +13,7 @@ class Meter:
         self.sums = {"open": 0, "settled": 0}
         self._by_expiry: list[tuple[float, str]] = []
         self._expired = 0
-        """How many at the front of `_by_expiry` are gone. Deleting each would move all the rest."""
+        """The count of expired items at the front of `_by_expiry`, which are deleted in bulk."""
 
     def shortfall(
         self, name: str, entries: Sequence[Entry], limit: int, now: float, ticket: Ticket | None

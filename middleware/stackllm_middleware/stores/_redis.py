@@ -94,7 +94,7 @@ class _Connection:
         try:
             try:
                 replies = self._exchange(commands or [("PING",)])
-            except redis.ConnectionError:  # perhaps just a connection from before a restart
+            except redis.ConnectionError:  # the connection may date from before a restart
                 replies = self._exchange(commands or [("PING",)])
             if unrun := [i for i, reply in enumerate(replies) if _lacks_script(reply)]:
                 again = [("SCRIPT", "LOAD", _script()), *(commands[i] for i in unrun)]
@@ -124,7 +124,7 @@ class _Connection:
             self.close()  # or the unread replies would be taken for those of later commands
             raise
         if any(isinstance(reply, redis.ReadOnlyError) for reply in replies):
-            self.close()  # after a failover, the address leads to the new primary
+            self.close()  # after a failover, reconnecting reaches the new primary
         return replies
 
     def _failure(self, error: Exception) -> StoreUnavailableError:

@@ -110,7 +110,7 @@ class _File:
     def execute(self, commands: Sequence[Callable[[Connection], Any]]) -> Sequence[Any]:
         import sqlite3
 
-        # Not SQLite's own busy wait, which would keep `_in_use` and skips the switch to WAL.
+        # SQLite's own busy timeout would hold `_in_use`, and doesn't cover the switch to WAL.
         deadline = time.monotonic() + self._timeout
         while True:
             try:
@@ -154,7 +154,7 @@ class _File:
             )
             self.close()
         *journals, database = self._inodes()
-        if database is None and any(journals):  # another process keeps them open for the old file
+        if database is None and any(journals):  # these journals belong to the deleted file
             for suffix in _JOURNALS:
                 with suppress(OSError):
                     os.remove(self._path + suffix)
@@ -168,7 +168,7 @@ class _File:
         return db
 
     def _inodes(self) -> list[int | None]:
-        """Those of the journals and then of the database, which SQLite creates before them."""
+        """The journals' inodes, then the database's: the reverse of their order of creation."""
         return [_inode(self._path + suffix) for suffix in (*_JOURNALS, "")]
 
 

@@ -25,7 +25,7 @@ _IDLE_SECONDS = 1.0
 _SLOW_FAILURE = 0.9
 """A failure that takes this share of the timeout, or of a second, marks the store as down."""
 _PROBE_WAIT, _LEAST_WAIT = 0.1, 0.01
-"""While it is down, a command waits until the probe is 0.1 s old, and at least 0.01 s."""
+"""While the store is down, a command waits until the probe is 0.1 s old, and at least 0.01 s."""
 
 _PROBE, _CLOSE = object(), object()
 
@@ -77,7 +77,7 @@ class Worker:
                 raise
             if self._outage and not job.future.done():
                 job.future.cancel()
-                with self._changed, suppress(ValueError):  # it has begun, and may yet take effect
+                with self._changed, suppress(ValueError):  # the job has begun, and may take effect
                     self._jobs.remove(job)
                 raise unavailable(outage)
         return await job.future
@@ -142,7 +142,7 @@ class Worker:
                     jobs += filter(_is_plain, self._jobs)
                     self._jobs = deque(job for job in self._jobs if not _is_plain(job))
             results = [_copy(error) for _ in jobs]
-        except Exception as error:  # a command that the driver can't take, which its caller is told
+        except Exception as error:  # the driver refused a command, which isn't an outage
             results = [error] * len(jobs)
         with self._changed:
             if first is not _CLOSE:
