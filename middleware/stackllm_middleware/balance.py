@@ -85,7 +85,8 @@ def _is_same(one: Provider, other: Provider) -> bool:
 class _Pool:
     """What the calls of one process know about the members."""
 
-    lock: threading.Lock = field(default_factory=threading.Lock)
+    lock: threading.RLock = field(default_factory=threading.RLock)
+    """Reentrant, since the garbage collector may end a call of a closed loop at any point."""
     in_flight: Counter[Provider] = field(default_factory=Counter)
     picks: int = 0
     last_picked: Counter[Provider] = field(default_factory=Counter)

@@ -35,7 +35,8 @@ class _Circuit:
 
 @dataclass
 class _Circuits:
-    lock: threading.Lock = field(default_factory=threading.Lock)
+    lock: threading.RLock = field(default_factory=threading.RLock)
+    """Reentrant, since the garbage collector may end a call of a closed loop at any point."""
     failing: dict[str, _Circuit] = field(default_factory=dict)
 
 
