@@ -2,12 +2,13 @@
 
 from hypothesis import strategies as st
 
-from stackllm import Defer, Tokens
 from stackllm.middleware import (
     Balance,
     Budget,
     Cache,
     CircuitBreaker,
+    Compact,
+    Cost,
     Fallback,
     Logging,
     RateLimit,
@@ -15,25 +16,21 @@ from stackllm.middleware import (
     Retry,
     Timeout,
     ToolLoop,
-    default_layers,
 )
-
-ESTIMATE = Tokens(40, 20)
+from tests.random_stacks.world import ESTIMATE, PRICES, RemoteStore
 
 
 def tenant(request):
     return request.context["tenant"]
 
 
-def approve(call, request):
-    if call.arguments["job"].startswith("unapprovable"):
-        raise ConnectionError("the approval service is down")
-    return Defer() if call.arguments["job"].startswith("deferred") else True
+def stored(world, remote):
+    return {"store": RemoteStore(world) if remote else None, "clock": world.clock}
 
 
-def accounted(world, by_tenant):
+def accounted(world, by_tenant, remote):
     key = tenant if by_tenant else None
-    return {"key": key, "estimate": lambda request: ESTIMATE, "clock": world.clock}
+    return {"key": key, "estimate": lambda request: ESTIMATE, **stored(world, remote)}
 
 
 def one_of(*values):
@@ -41,34 +38,56 @@ def one_of(*values):
 
 
 LIMIT = (
-    lambda w, by_tenant, limits: RateLimit(**limits, **accounted(w, by_tenant)),
+    lambda w, limits, *shared: RateLimit(**limits, **accounted(w, *shared)),
+    one_of(
+        {"requests_per_minute": 1},
+        {"requests_per_minute": 3},
+        {"tokens_per_minute": 150},
+        {"max_concurrency": 1},
+        {"max_concurrency": 2, "requests_per_minute": 5},
+    ),
     st.booleans(),
-    one_of({"requests_per_minute": 1}, {"requests_per_minute": 3}, {"max_concurrency": 1}),
+    st.booleans(),
 )
 BUDGET = (
-    lambda w, by_tenant, cap: Budget(tokens=cap, **accounted(w, by_tenant)),
+    lambda w, cap, period, *shared: Budget(
+        tokens=cap, usd=1, period=period, prices=PRICES, **accounted(w, *shared)
+    ),
+    one_of(100_000, 100_000, 100_000, 500, 130),
+    one_of(None, None, 60),
     st.booleans(),
-    one_of(200, 100_000),
+    st.booleans(),
 )
 
 # By name: a function of the world and the settings, and then a strategy for each setting.
 OPTIONAL = {
     "logging": (lambda w: Logging(),),
-    "timeout": (lambda w, seconds: Timeout(seconds, w.clock), one_of(100, 1000)),
-    "tools": (lambda w: ToolLoop([w.work], approve=approve),),
-    "fallback": (lambda w, wait: Fallback(w.providers[2], max_wait=wait), one_of(5, 0, None)),
+    "timeout": (lambda w, seconds: Timeout(seconds, w.clock), one_of(1000, 100, 100, 10, 0.55)),
+    "tools": (lambda w: ToolLoop([w.work], approve=w.approve),),
+    "compact": (
+        lambda w, summarize: Compact(1500, w.providers[2] if summarize else None, clock=w.clock),
+        st.booleans(),
+    ),
+    "fallback": (
+        lambda w, wait, timeout: Fallback(w.providers[2], max_wait=wait, timeout=timeout),
+        one_of(5, 0, None),
+        one_of(None, None, 20, 0.55),
+    ),
     "balance": (
         lambda w, key: Balance(*w.providers[:2], key=key, clock=w.clock),
         one_of(None, tenant),
     ),
     "reask": (lambda w: Reask(),),
-    "cache": (lambda w: Cache(key=tenant, clock=w.clock),),
+    "cache": (lambda w, remote: Cache(key=tenant, **stored(w, remote)), st.booleans()),
     "breaker": (lambda w, failures: CircuitBreaker(failures, 20, w.clock), one_of(1, 3)),
+    "outer limit": LIMIT,
     "budget": BUDGET,
     "second budget": BUDGET,
     "limit": LIMIT,
-    "second limit": LIMIT,
+    "cost": (lambda w: Cost(PRICES, clock=w.clock),),
 }
+SLOTS = {"outer limit": "attempt"}
+"""The layers that don't take their usual place. This one goes outside the budgets."""
 
 recipes = st.fixed_dictionaries(
     {name: st.none() | st.tuples(*settings) for name, (_, *settings) in OPTIONAL.items()}
@@ -77,8 +96,8 @@ recipes = st.fixed_dictionaries(
 
 def build(recipe, world):
     retry = Retry(backoff=lambda attempt: 2**attempt, clock=world.clock)
-    stack = default_layers().replace(retry).replace(RateLimit(clock=world.clock))
+    stack = world.telemetry.layers().replace(retry).replace(RateLimit(clock=world.clock))
     for name, settings in recipe.items():
         if settings is not None:
-            stack = stack.add(OPTIONAL[name][0](world, *settings))
+            stack = stack.add(OPTIONAL[name][0](world, *settings), at=SLOTS.get(name))
     return stack
