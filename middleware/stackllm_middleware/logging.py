@@ -57,10 +57,10 @@ class Logging:
         }
         if self.content:
             facts["messages"] = [message.to_dict() for message in request.messages]
-            if isinstance(outcome, Response):
-                facts["new_messages"] = [message.to_dict() for message in outcome.new_messages]
-            else:
+            if not isinstance(outcome, Response):
                 facts["error"] = str(outcome)
+            elif request.provider.operation != "embeddings":  # vectors are large and unreadable
+                facts["new_messages"] = [message.to_dict() for message in outcome.new_messages]
         # The model's name comes from the server, so it is quoted.
         summary = (facts["provider"], facts["model"], facts["outcome"], seconds)
         logger.log(level, "%s %r: %s in %.3f s", *summary, extra={"llm": facts})

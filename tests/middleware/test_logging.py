@@ -4,7 +4,7 @@ import logging
 
 import pytest
 
-from stackllm import AuthenticationError, OpenAI, StructuredOutputError
+from stackllm import AuthenticationError, Embedder, OpenAI, OpenAIEmbeddings, StructuredOutputError
 from stackllm.middleware import Fallback, Logging, ToolLoop
 from stackllm.testing import Simulator, call, fail, forever, say, stall
 from tests.calls import ask, client_for, each_mode, schema_of
@@ -60,3 +60,12 @@ async def test_a_backups_failure_is_logged_as_the_backups(records):
     with pytest.raises(AuthenticationError):
         await client_for(Simulator(forever(fail(529))), Logging(), backup).complete("Hi")
     assert records()[0].getMessage().startswith("openai 'gpt': provider_authentication")
+
+
+async def test_content_includes_embedded_texts_but_not_their_vectors(caplog):
+    caplog.set_level(logging.INFO, "stackllm")
+    provider = OpenAIEmbeddings("m", transport=Simulator())
+    await Embedder(provider, [Logging(content=True)]).embed("A cat.")
+    [record] = caplog.records
+    assert record.llm["messages"] == [{"role": "user", "content": "A cat."}]
+    assert "new_messages" not in record.llm
