@@ -40,6 +40,9 @@ def bulk(
     reasoning: Reasoning = None,
     concurrency: Annotated[int, option("--concurrency", "Default: 16.", "N", min=1)] = 16,
     batch: Annotated[bool, option("--batch", "Use the vendor's batch API, at half price.")] = False,
+    cancel: Annotated[
+        bool, option("--cancel", "Cancel the job's batches, and keep what they finished.")
+    ] = False,
     budget: Annotated[
         float | None, option("--budget", "The most to spend, over all runs.", "USD", min=1e-9)
     ] = None,
@@ -75,20 +78,29 @@ def bulk(
     if budget:
         store = SQLiteStore(checkpoint.with_name(f"{checkpoint.name}.budget"))
         layers = layers.add(Budget(usd=budget, store=store))
-    job = {"checkpoint": checkpoint, "concurrency": concurrency} | (
-        {"batch": True} if batch else {}
-    )
+    mode = "cancel" if cancel else batch
+    call |= {"checkpoint": checkpoint, "concurrency": concurrency, "batch": mode}
     results = Results(source, call["response_schema"])
     try:
-        asyncio.run(_run(Client(provider, layers=layers), prompts, call | job, results))
-    except BudgetExceededError as error:
-        raise CommandError(f"{error}. Raise --budget and run again to go on") from None
-    finally:
-        if results.answered or not output.exists():  # a failed start keeps an earlier output
-            write_table(output, results.table)
-            spent = "" if results.cost is None else f" for {dollars(results.cost)}"
-            tell(f"{results.answered} of {len(prompts)} rows answered{spent}; see {output}", "dim")
+        asyncio.run(_run(Client(provider, layers=layers), prompts, call, results))
+    except BaseException as error:
+        # A stopped job hasn't read all its finished rows back, so an earlier output may be fuller.
+        if not output.exists() or results.answered > results.answered_in(output):
+            _save(results, output)
+        if batch and isinstance(error, KeyboardInterrupt):
+            tell("submitted batches go on; run again to collect them, or add --cancel")
+        if isinstance(error, BudgetExceededError):
+            raise CommandError(f"{error}. Raise --budget and run again to go on") from None
+        raise
+    _save(results, output)
     return int(results.answered < sum(map(bool, prompts)))
+
+
+def _save(results: Results, output: Path) -> None:
+    write_table(output, results.table)
+    spent = "" if results.cost is None else f" for {dollars(results.cost)}"
+    rows = len(results.table.rows)
+    tell(f"{results.answered} of {rows} rows answered{spent}; see {output}", "dim")
 
 
 def _check_output(output: Path | None, rows: Path) -> None:

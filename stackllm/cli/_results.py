@@ -1,11 +1,12 @@
 """A bulk job's outcomes, as columns beside the input's."""
 
 from decimal import Decimal
+from pathlib import Path
 
 from .._records.response import Response
 from .._util.json import Json
-from ._tables import Table, folded, unique
-from ._terminal import UNFINISHED
+from ._tables import Table, folded, read_table, unique
+from ._terminal import UNFINISHED, CommandError
 
 
 class Results:
@@ -42,3 +43,11 @@ class Results:
         if (cost := getattr(outcome, "total_cost", None)) is not None:
             row[self._cost] = float(cost)
             self.cost = (self.cost or 0) + cost
+
+    def answered_in(self, earlier_output: Path) -> int:
+        """How many rows of an earlier run's output have no error. 0 if it isn't such a file."""
+        try:
+            rows = read_table(earlier_output, [self._error]).rows
+        except CommandError:
+            return 0
+        return sum(self._error in row and not row[self._error] for row in rows)

@@ -142,6 +142,28 @@ def test_a_bad_key_stops_the_job_and_leaves_an_earlier_output(job):
     assert job.rows == earlier
 
 
+@pytest.mark.parametrize("out", ["out.csv", "out.jsonl"])
+def test_a_job_that_stops_early_never_replaces_a_fuller_output(job, out):
+    later = "".join(f"row {n}\n" for n in range(20))
+    job("text\nfirst\n" + later, out=out)
+    earlier = job.rows
+    result = job("text\nfirst\nnew\n" + later, "--concurrency", 1, step=fail(401), out=out)
+    assert "401" in result.error_line
+    assert job.rows == earlier
+
+
+def test_a_batch_costs_half_and_a_live_rerun_sends_nothing(job):
+    assert "2 of 2 rows answered for $0.0015;" in job(CLEAN, "--batch").err
+    assert [(row["answer"], row["cost"]) for row in job.rows] == [
+        (f"Re: {text}", "0.00075") for text in TEXTS
+    ]
+    assert (job().status, job.sent) == (0, [])
+
+
+def test_cancel_submits_nothing(job):
+    assert (job(CLEAN, "--batch", "--cancel").status, job.sent) == (1, [])
+
+
 def test_a_dry_run_shows_the_first_request_and_an_estimate(job, tmp_path):
     result = job(CLEAN, "--dry-run", "--max-tokens", 1000)
     assert '"content":"Good, très bon"' in result.out
