@@ -100,6 +100,8 @@ class Failure:
             raw=self.body,
             response=self._refused_turn() if kind is MalformedToolCallError else None,
         )
+        if rule.transient:
+            error.transient = True
         advice = self.headers.get("x-should-retry")
         if rule.retryable is False:
             error.retryable = False

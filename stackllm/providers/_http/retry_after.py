@@ -31,7 +31,9 @@ def wait_in_duration(duration: object) -> float | None:
 
 def wait_in_message(message: str) -> float | None:
     """From words such as "Please try again in 9m38.5s" or "retry after 20 seconds"."""
-    found = re.search(rf"(?:try again|retry) (?:in|after) ((?:{_AMOUNT} ?)+)", message.lower())
+    found = re.search(
+        rf"(?:try again|retry|resets?) (?:in|after) ((?:{_AMOUNT} ?)+)", message.lower()
+    )
     if found is None:
         return None
     return sum(float(amount) * _UNITS[unit] for amount, unit in re.findall(_AMOUNT, found[1]))
