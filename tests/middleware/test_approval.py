@@ -1,5 +1,10 @@
 """`ToolLoop`'s `approve`, and resuming a deferred turn with `approvals=`."""
 
+import enum
+import re
+from types import SimpleNamespace
+
+import httpx
 import pytest
 
 from stackllm import (
@@ -96,13 +101,29 @@ async def test_without_approve_the_entry_decides(shop):
     assert shop.ran == []
 
 
-@pytest.mark.parametrize("verdict", ["No, too risky", "", HI, (False, "why"), Deny, {"ok": False}])
+@pytest.mark.parametrize(
+    "verdict",
+    [
+        *("No, too risky", "", HI, (False, "why"), ["too risky"], Deny, {"ok": False}),
+        enum.Enum("Decision", "ALLOW DENY").DENY,
+        enum.IntEnum("Decision", "ALLOW DENY").DENY,
+        SimpleNamespace(approved=False),
+        httpx.Response(403),
+    ],
+)
 async def test_an_ambiguous_verdict_is_a_type_error_and_nothing_runs(shop, verdict):
     model = Simulator(call("look_up", order=7) + call("refund", order=7))
     client = shop.client(model, lambda made, request: made.name == "look_up" or verdict)
     with pytest.raises(TypeError, match="must return True, False, Deny"):
         await client.complete([HI])
     assert shop.ran == []
+
+
+@pytest.mark.parametrize("verdict", [None, 0, 1, re.match("r", "refund"), {"refund"}, set()])
+async def test_the_value_of_a_condition_counts_by_its_truth(shop, verdict):
+    model = Simulator(call("refund", order=7), "Done.")
+    await shop.client(model, lambda made, request: verdict).complete([HI])
+    assert bool(shop.ran) == bool(verdict)
 
 
 async def test_approvals_that_dont_fit_the_last_turn_are_refused_before_anything_runs(shop):

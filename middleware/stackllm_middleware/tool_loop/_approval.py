@@ -1,21 +1,26 @@
 """Reading `approve`'s verdict, and matching `approvals=` to the calls that were deferred."""
 
-from collections.abc import Collection, Mapping, Sequence
+import re
+from collections.abc import Collection, Sequence, Set
+from enum import Enum
 
-from stackllm import Defer, Deny, InvalidRequestError, Message, Request, Response, ToolCall
+from stackllm import Defer, Deny, InvalidRequestError, Message, Request, ToolCall
 
 from .._shared.declared_tools import declares
 
 Verdict = bool | Deny | Defer
 
-# These are truthy even when they say no: "Too risky", (False, "why"), or Deny without its brackets.
-_AMBIGUOUS = (str, bytes, Message, Response, tuple, Mapping, BaseException, type)
-
 
 def as_verdict(answer: object) -> Verdict:
+    """What `approve` returned, as a verdict. Raises TypeError unless its truth is its meaning.
+
+    Most objects are truthy even when they say no: "Too risky", `(False, "why")`, `Decision.DENY`,
+    `Review(approved=False)`, or `Deny` without its brackets.
+    """
     if isinstance(answer, Deny | Defer):
         return answer
-    if isinstance(answer, _AMBIGUOUS):
+    is_condition = hasattr(answer, "__bool__") or isinstance(answer, re.Match | Set)
+    if not is_condition or isinstance(answer, Enum | type):
         raise TypeError(
             "ToolLoop's approve must return True, False, Deny('why') or Defer(), "
             f"not {type(answer).__name__}; nothing was run"
@@ -56,7 +61,7 @@ def calls_to_resume(request: Request, own_tools: Collection[str]) -> list[ToolCa
 
 
 def _last_turn(messages: Sequence[Message]) -> tuple[Sequence[ToolCall], set[str]]:
-    """The last turn's calls and the ids that have a result. No calls once the user has replied."""
+    """The last turn's calls, and the ids that have a result. A user's reply ends that turn."""
     answered: set[str] = set()
     for message in reversed(messages):
         if message.role == "assistant":

@@ -10,7 +10,7 @@ _T = TypeVar("_T")
 
 
 async def invoke(function: Callable[[], Any]) -> Any:
-    """Await an async function, or run a plain one in a thread. A generator gives a list."""
+    """Await an async function, or run a plain one in a thread. A generator becomes a list."""
     if inspect.iscoroutinefunction(function):
         return await function()
     # Not a daemon, so that the end of the process doesn't stop a tool half way.
@@ -35,5 +35,6 @@ async def isolated(callback: Awaitable[_T]) -> _T:
 
 
 def _exhaust(function: Callable[[], Any]) -> Any:
+    """Call `function`. A generator is read in this thread too, since its body may block."""
     result = function()
-    return list(result) if isinstance(result, Iterator) else result  # a generator's body may block
+    return list(result) if isinstance(result, Iterator) else result

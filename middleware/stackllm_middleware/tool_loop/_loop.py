@@ -31,6 +31,7 @@ class Loop:
         self.done: list[Message] = []
         """The finished turns and their results."""
         self.spent = Tokens()
+        """The tokens of every turn so far."""
         self._original, self._call_next, self._runner = request, call_next, runner
         self._request = request.replace(tools=[*request.tools, *runner.tools.values()])
         if sink := request.on_event:
@@ -66,7 +67,7 @@ class Loop:
                 )
             self._advance(keep_choice=False)
         error = ToolLoopError(_why_stuck(response, max_turns), response=response)
-        error.total_tokens = Tokens()  # `spent` has this turn's already
+        error.total_tokens = Tokens()  # `self.spent` already counts this turn
         raise error
 
     async def _ask(self) -> Response:
@@ -82,7 +83,8 @@ class Loop:
             self.spent += error.total_tokens
         else:
             self.spent += response.total_tokens
-        if request.approvals:  # an inner ToolLoop needed them too, but they fit no later turn
+        # Approvals reach the first turn, for an inner ToolLoop, and must not apply to later ones.
+        if request.approvals:
             self._request = request.replace(approvals=None)
         if problem := problem_of(response, request):
             response = response.replace(problem=problem)
@@ -95,6 +97,7 @@ class Loop:
         return response
 
     def _calls_to_answer(self, response: Response) -> list[ToolCall]:
+        """The calls that this loop runs or refuses. The rest go back to the caller."""
         finish = response.finish_reason
         if finish != "tool_calls" and (finish != "stop" or response.paused):
             return []
@@ -112,7 +115,7 @@ class Loop:
     def _advance(self, *, keep_choice: bool) -> None:
         """Make the next turn's request."""
         request = self._request
-        # A forced choice binds until a call is made, or the model could never answer.
+        # A forced tool_choice ends once a call is made. Otherwise the model could never answer.
         keep_choice = keep_choice or request.tool_choice in ("auto", "none")
         messages = (*self._original.messages, *self.done, *self._corrections)
         choice = request.tool_choice if keep_choice else None

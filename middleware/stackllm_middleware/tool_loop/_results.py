@@ -43,7 +43,7 @@ def _json(value: Any) -> str:
 
 
 def _unknown(value: Any) -> Any:
-    """An object that pydantic can't serialise: its `str`, unless that would hide its data."""
+    """A substitute for an object that pydantic can't serialise: its `str`, or else its data."""
     text = str(value)
     if "..." in text:  # arrays and data frames abbreviate themselves
         for method in ("tolist", "to_dict"):

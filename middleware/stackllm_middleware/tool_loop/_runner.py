@@ -33,7 +33,7 @@ _log = logging.getLogger("stackllm")
 
 @dataclass(frozen=True)
 class Runner:
-    """A loop's tools and settings, for the length of one model call."""
+    """A loop's tools and settings, for one call of the client."""
 
     tools: Mapping[str, FunctionTool]
     approve: Approval | None
@@ -58,7 +58,8 @@ class Runner:
             due = [(c, p) for c, p in zip(calls, plans, strict=True) if not isinstance(p, Defer)]
             await self._run_all(due, request, results)
         except BaseException:
-            if results or not resuming:  # otherwise the same approvals can be given again
+            # A resume that failed before any result leaves its calls deferred, for another try.
+            if results or not resuming:
                 for call in calls:
                     results.setdefault(call.id, error_result(call, "The call was interrupted."))
             raise
@@ -152,7 +153,7 @@ class Runner:
         except (Exception, asyncio.CancelledError) as error:
             task = asyncio.current_task()
             if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
-                raise  # otherwise only something inside the tool was cancelled
+                raise  # the call was cancelled; any other CancelledError is the tool's own crash
             default = f"{type(error).__name__}: {error}"
             return error_result(call, await self._explain(call, error, default))
 
