@@ -1,9 +1,10 @@
 """A helper for layers that rewrite the model's text, in its events and its response alike."""
 
 import asyncio
+import contextlib
 import inspect
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,8 +20,11 @@ from stackllm import (
     StackLLMError,
     StructuredOutputError,
     TextDelta,
+    Tokens,
+    keep_progress,
 )
 
+from ._shared.partial_result import progress_of
 from .structured_output import parse_output
 
 Rewrite = Callable[[str], str | Awaitable[str]]
@@ -42,11 +46,16 @@ async def map_text(
     try:
         response = await call_next(request.replace(on_event=held))
     except (Exception, asyncio.CancelledError) as error:  # any of them may hold finished turns
-        await _rewrite_error(error, by_segment)
+        with _keeping_tool_turns(*progress_of(error)):
+            await _rewrite_error(error, by_segment)
         raise
-    if held:
-        await held.flush()
-    mapped = await _rewritten(response, by_segment)
+    # Unless a loop has handled the last turn's calls, that turn isn't finished.
+    is_handled = response.tool_results or response.deferred
+    finished = response.new_messages if is_handled else response.earlier_messages
+    with _keeping_tool_turns(finished, response.total_tokens):
+        if held:
+            await held.flush()
+        mapped = await _rewritten(response, by_segment)
     if (
         mapped.parsed is not response.parsed
         and request.response_schema
@@ -57,7 +66,27 @@ async def map_text(
     return mapped
 
 
+@contextlib.contextmanager
+def _keeping_tool_turns(turns: Sequence[Message], tokens: Tokens) -> Iterator[None]:
+    """If rewriting fails, put the tool calls and results on its exception, without any text.
+
+    The caller must learn which tools have run, but must not get text that wasn't rewritten.
+    """
+    try:
+        yield
+    except BaseException as error:
+        kept: list[Message] = []
+        for turn in turns:
+            if turn.role == "tool":
+                kept.append(turn)
+            elif turn.role == "assistant" and turn.tool_calls:
+                kept.append(turn.replace(content=[b for b in turn.blocks if b.type != "text"]))
+        keep_progress(error, kept, tokens)
+        raise
+
+
 def _by_segment(rewrite: Rewrite, boundaries: str) -> _TextRewriter:
+    """A function that applies `rewrite` to each run of text between boundaries."""
     segment = re.compile(f"([^{re.escape(boundaries)}]+)" if boundaries else r"(?s)(.+)")
     # The same text passes as events and again in the response. A remote service would be paid
     # twice for it, and might answer differently.
@@ -72,7 +101,7 @@ def _by_segment(rewrite: Rewrite, boundaries: str) -> _TextRewriter:
         return result
 
     async def rewrite_text(text: str) -> str:
-        pieces = segment.split(text)  # boundaries and segments, in turn
+        pieces = segment.split(text)  # the segments are at the odd positions
         pieces[1::2] = [await rewrite_segment(piece) or "" for piece in pieces[1::2]]
         return "".join(pieces)
 

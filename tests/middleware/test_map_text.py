@@ -15,8 +15,8 @@ from stackllm import (
     TextDelta,
 )
 from stackllm.middleware import Reask, ToolLoop, map_text
-from stackllm.testing import Simulator, answer, call, say, think
-from tests.calls import client_for, schema_of, text_of
+from stackllm.testing import Simulator, answer, call, fail, say, think
+from tests.calls import client_for, schema_of, stack_with, text_of
 
 
 async def redact(request, call_next):
@@ -105,3 +105,23 @@ async def test_finished_turns_on_the_users_own_exception_are_rewritten():
     with pytest.raises(ConnectionError) as caught:
         await redacting("call", model, ToolLoop([look], approve=approve)).complete("Hi")
     assert caught.value.new_messages[0].text == "Is it #?"
+
+
+@pytest.mark.parametrize("ending", ["Done.", fail(401)])
+@pytest.mark.parametrize(("slot", "kept"), [("call", ["", "ok"]), ("turn", [])])
+async def test_a_rewrite_that_fails_keeps_the_tools_that_ran_and_no_text(slot, kept, ending):
+    def look() -> str:
+        return "ok"
+
+    async def unreachable(text):
+        raise ConnectionError
+
+    async def layer(request, call_next):
+        return await map_text(request, call_next, unreachable)
+
+    model = Simulator(say("Is it 555 0100?") + call("look"), ending)
+    layers = stack_with(ToolLoop([look])).add(layer, at=slot)
+    with pytest.raises(ConnectionError) as caught:
+        await Client(Anthropic("m", transport=model), layers=layers).complete("Hi", max_tokens=9)
+    assert [message.text for message in caught.value.new_messages] == kept
+    assert caught.value.total_tokens.total > 0
