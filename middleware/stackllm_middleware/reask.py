@@ -18,6 +18,7 @@ from stackllm import (
 )
 
 from ._shared.correction import (
+    INVALID_ANSWER,
     ModelMistake,
     after_corrections,
     correction,
@@ -30,7 +31,7 @@ _NO_TOOLS = "It calls a tool, but there are none. Answer directly."
 
 
 def ask_for_valid_json(error: StructuredOutputError) -> str:
-    return f"That answer is invalid: {error.error_message}\nReply with the corrected JSON only."
+    return f"{INVALID_ANSWER}{error.error_message}\nReply with the corrected JSON only."
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,10 @@ class Reask:
     def _correct(
         self, error: ModelMistake, turn: Response, request: Request
     ) -> tuple[str, list[Message]] | None:
-        """What was wrong, and the messages that say so. None if the turn's calls need results."""
+        """The reason for discarding `turn`, and the messages that correct the model.
+
+        Returns None for a turn with invalid calls, which `ToolLoop` or the caller must answer.
+        """
         problem = problem_of(turn, request)
         if problem and request.response_schema is not None and not request.tools:
             # With no tools on offer, what the service refused was the answer itself.
@@ -107,6 +111,7 @@ class Reask:
 
 
 def _unless_botched(response: Response, request: Request) -> Response:
+    """Return `response`, or raise if it holds a botched tool call."""
     if problem := problem_of(response, request):
         raise InvalidToolCallError(
             f"the model botched a tool call: {problem!r}",

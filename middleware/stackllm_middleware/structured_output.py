@@ -38,9 +38,8 @@ class StructuredOutput:
                 request.replace(output=output, on_event=sink, checks=(*request.checks, parse))
             )
         if not isinstance(request.response_schema, Mapping):
-            return parse(
-                response
-            )  # pydantic is quick, and the class's validators may need the loop
+            # Not in a thread: pydantic is fast, and a class's validators may need the event loop.
+            return parse(response)
         return await run_check(parse, response, size=len(response.text))
 
     def _choose(self, request: Request, schema: Schema) -> Output:
@@ -50,7 +49,7 @@ class StructuredOutput:
         ):
             if adapted := request.provider.adapt_schema(schema.as_object()):
                 return Output("native", adapted)
-            # Not "tool": the models that have native output are those that may refuse forced tools.
+            # The next choice isn't "tool", since models with native output may refuse forced tools.
             strategy = self.strategy or "prompt"
         return Output(strategy, schema.as_object())
 

@@ -4,36 +4,43 @@ import itertools
 import os
 import pickle
 import weakref
+from functools import partial
 
 import pytest
 
 from stackllm import (
     Anthropic,
     AssistantMessage,
+    Bedrock,
     BudgetExceededError,
     Client,
     ContextOverflowError,
+    Converse,
     Gemini,
     InvalidResponseError,
     OpenAI,
+    OpenAIResponses,
     StoreUnavailableError,
     SystemMessage,
     UserMessage,
     dump_messages,
     load_messages,
 )
-from stackllm.middleware import Budget, MemoryStore, ToolLoop
-from stackllm.testing import Simulator, call, fail, forever, say, think
+from stackllm.middleware import Budget, MemoryStore, Reask, ToolLoop
+from stackllm.testing import Simulator, answer, call, fail, forever, say, think
 from stackllm_middleware.compact import Compact, _window
 from tests.calls import ask, client_for, each_mode, stack_with
 
 TURNS = int(os.environ.get("STACKLLM_COMPACT_TURNS", 45))
 RULES, TASK = SystemMessage(content="Be brief."), UserMessage(content="Read every page.")
+CONVERSE = partial(Converse, host=Bedrock(region="us-east-1"), api_key="placeholder")
 THINKERS = [
     (Anthropic, "claude-opus-5-6"),
     (Anthropic, "claude-haiku-4-5"),
     (OpenAI, "gpt-5"),
+    (OpenAIResponses, "gpt-5.2"),
     (Gemini, "gemini-3-pro"),
+    (CONVERSE, "us.anthropic.claude-opus-5-6"),
 ]
 
 
@@ -83,6 +90,30 @@ async def test_a_long_tool_loop_stays_under_the_limit_and_seldom_breaks_the_cach
     assert 0 < cuts <= 0.15 * TURNS
     assert summaries.call_count == cuts * summarizing
     assert all(RULES.text == c.system and c.text.endswith(TASK.text) for c in model.calls)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"), [(Anthropic, "claude-haiku-4-5"), (CONVERSE, "anthropic.claude-haiku-4-5")]
+)
+async def test_thinking_is_off_for_the_rest_of_a_loop_whose_only_thinking_was_cut(kind, name):
+    model = Simulator(*reading(1), *[call("read", page=1)] * 8, "Done.", "Ok.")
+    client = thinker(model, ToolLoop([read]), Compact(1000), kind=kind, name=name)
+    response = await client.complete([TASK])
+    await client.complete([TASK, *response.new_messages, TASK])
+    first, *looping, last = (
+        (b"budget_tokens" in request.content, b"Next." in request.content)
+        for request in model.requests
+    )
+    assert (first, last) == ((True, False), (True, False))
+    assert set(looping) == {(True, True), (False, False)}
+
+
+async def test_reasks_correction_doesnt_take_the_place_of_the_users_question():
+    model = Simulator("Not JSON.", *reading(10), answer([1]))
+    client = thinker(model, ToolLoop([read], 12), Compact(1000), Reask())
+    await client.complete([TASK], response_schema=list[int])
+    assert len(model.calls[-1].messages) < 20
+    assert model.calls[-1].messages[0].text == TASK.text
 
 
 async def test_a_history_that_fits_is_sent_as_it_is():
@@ -221,13 +252,12 @@ async def test_after_an_overflow_it_cuts_further_and_stays_there(streamed):
 
 
 async def test_thinking_bound_to_a_cut_after_an_overflow_survives_a_new_process():
-    history, model = (
-        chat(30),
-        Simulator(fail(ContextOverflowError), think("Hm.") + say("Hi."), "Ok."),
-    )
-    first = await thinker(model, Compact(100_000)).complete(history)
-    second = await thinker(model, Compact(100_000)).complete([*history, *first.new_messages, TASK])
+    model = Simulator(fail(ContextOverflowError), think("Hm.") + say("Hi."), *reading(3), "Ok.")
+    old, new = (thinker(model, ToolLoop([read]), Compact(100_000)) for _ in range(2))
+    first = await old.complete(history := chat(30))
+    second = await new.complete([*history, *first.new_messages, TASK])
     assert second.text == "Ok."
+    assert len(model.requests) - model.call_count == 1  # one refusal, and not one for each turn
 
 
 @pytest.mark.parametrize(("history", "requests"), [([RULES, TASK], 1), (chat(300), 4)])

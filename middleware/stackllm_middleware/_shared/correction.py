@@ -18,6 +18,8 @@ from .call_markup import is_call_markup
 ModelMistake = InvalidToolCallError | MalformedToolCallError | StructuredOutputError
 
 _OPENING = "Your last reply couldn't be used: "
+INVALID_ANSWER = "That answer is invalid: "
+"""How `Reask`'s default correction begins."""
 _WRITTEN_AS_TEXT = (
     "It has a tool call written as text, so nothing was run. Make the call through the tool "
     "interface, or answer without any tool markup."
@@ -38,7 +40,7 @@ def problem_of(response: Response, request: Request) -> str | None:
 
 
 def refused_turn(error: ModelMistake) -> Response:
-    """The turn that `error` refused."""
+    """The model's turn that caused `error`. It is empty if the service didn't return one."""
     if not isinstance(error, MalformedToolCallError):
         return error.response
     turn = error.response or Response(message=AssistantMessage())
@@ -56,15 +58,16 @@ def correction(response: Response, problem: str) -> list[Message]:
 
 
 def is_correction(message: Message) -> bool:
-    """Whether `correction` wrote this user message, and not the user."""
-    return isinstance(message.content, str) and message.content.startswith(_OPENING)
+    """Whether `ToolLoop` or `Reask` wrote this user message, and not the user."""
+    openings = (_OPENING, INVALID_ANSWER)
+    return isinstance(message.content, str) and message.content.startswith(openings)
 
 
 def after_corrections(response: Response, corrections: Sequence[Message]) -> Response:
-    """`response`, with the failed turns before it in `new_messages` only if it needs them there.
+    """`response`, with `corrections` added to its `new_messages` if the response has thinking.
 
-    It does if it has thinking: a vendor may bind that to every earlier message, and refuse the next
-    call if one is missing. Otherwise they would only teach the model to repeat its mistake.
+    A vendor may bind thinking to every earlier message, and refuse the next call if one is missing.
+    Without thinking they are left out, since they would teach the model to repeat its mistake.
     """
     kinds = ("thinking", "redacted_thinking")
     if corrections and any(block.type in kinds for block in response.message.blocks):

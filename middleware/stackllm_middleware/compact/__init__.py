@@ -1,8 +1,7 @@
 from contextlib import AsyncExitStack
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import dataclass
 
 from stackllm import (
-    Clock,
     ContextOverflowError,
     Handler,
     InvalidRequestError,
@@ -23,7 +22,7 @@ from ._summarizer import Spend, Summarizer
 from ._window import Window
 
 _MAX_ATTEMPTS = 4
-_LONGEST_SUMMARY = 2000
+_MAX_SUMMARY_TOKENS = 2000
 
 
 @dataclass(eq=False)
@@ -38,8 +37,6 @@ class Compact:
     max_input_tokens: int
     summarizer: Provider | str | None = None
     store: Store | str | None = None
-    _: KW_ONLY
-    clock: Clock = field(default_factory=Clock, repr=False)
 
     place = "Compact"
 
@@ -56,10 +53,8 @@ class Compact:
         self._windows = PerProcess(RecentWindows)
         self._summary_room, self._summaries = 0, None
         if self.summarizer:
-            self._summary_room = min(max(int(self.max_input_tokens) // 6, 64), _LONGEST_SUMMARY)
-            self._summaries = Summarizer(
-                self.summarizer, self._summary_room, self.store, self.clock
-            )
+            self._summary_room = min(max(int(self.max_input_tokens) // 6, 64), _MAX_SUMMARY_TOKENS)
+            self._summaries = Summarizer(self.summarizer, self._summary_room, self.store)
 
     @property
     def max_calls(self) -> int:
@@ -67,9 +62,10 @@ class Compact:
 
     async def __call__(self, request: Request, call_next: Handler) -> Response:
         if not request.messages:
-            return await call_next(request)  # Validate says what is wrong
+            return await call_next(request)  # Validate reports the empty history
         windows, fixed = self._windows.get(), fixed_tokens(request)
-        settings = (fixed, request.provider.model)  # an overflow lowers the limit for one model
+        # The model is part of the key, because an overflow lowers the limit for that model only.
+        settings = (fixed, request.provider.model)
         window = windows.take(request.messages, settings)
         window = window or Window(self.max_input_tokens, fixed, self._summary_room)
         cuts_before = len(window.cuts)
@@ -97,6 +93,7 @@ class Compact:
     async def _send(
         self, window: Window, request: Request, call_next: Handler, spend: Spend
     ) -> Response:
+        """Send the compacted request, and send it again if a further cut or `edited` may help."""
         sink, attempt = Tap(request.on_event), 1
         while True:
             compacted = await self._compacted(window, request, call_next, spend)
@@ -108,7 +105,7 @@ class Compact:
                 if isinstance(error, ContextOverflowError) and window.tighten():
                     request.observer.note("compact", reason="overflow", tokens=window.tokens)
                 elif _may_follow_an_earlier_cut(error, compacted):
-                    request = request.replace(edited=True)
+                    window.was_cut_elsewhere = True
                 else:
                     raise
                 spend(error.total_tokens)
@@ -117,6 +114,7 @@ class Compact:
     async def _compacted(
         self, window: Window, request: Request, call_next: Handler, spend: Spend
     ) -> Request:
+        """`request` with only the window's messages, and the summary of the rest."""
         room = self.max_input_tokens - window.tokens
         if room < 0:
             position, tokens = window.largest()
@@ -128,7 +126,7 @@ class Compact:
                 f"{tokens}; shorten it, or raise the limit"
             )
         if not window.cuts:
-            return request
+            return request.replace(edited=True) if window.was_cut_elsewhere else request
         summary = None
         if self._summaries:
             summary = await self._summaries.message(window, room, request, call_next, spend)

@@ -21,7 +21,7 @@ class _Kept(NamedTuple):
 class RecentWindows:
     """Finds a window by the identity of the last message that it has seen.
 
-    An entry goes when that message is collected, so no history is kept alive from here.
+    An entry is removed when that message is garbage collected, so it keeps no history alive.
     """
 
     def __init__(self) -> None:

@@ -9,7 +9,7 @@ from stackllm import Message, Request, Schema
 
 BYTES_PER_TOKEN = 4
 _FRAMING = 20  # tokens for the role, ids and punctuation around a message or a block
-_ATTACHMENT = 1600  # about the most that one image costs
+_ATTACHMENT = 1600  # tokens for an image or a PDF: about the most that one image costs
 
 
 def message_tokens(message: Message) -> int:
@@ -27,7 +27,7 @@ def message_tokens(message: Message) -> int:
 
 
 def fixed_tokens(request: Request) -> int:
-    """What is sent besides the messages: the tools and the answer's schema."""
+    """The tokens of what is sent besides the messages: the tools and the answer's schema."""
     tokens = _FRAMING + sum(_tokens_in(tool) + _FRAMING for tool in request.tools)
     if request.response_schema is not None:
         schema = Schema(request.response_schema, "response_schema", request.provider.limits)
@@ -38,5 +38,5 @@ def fixed_tokens(request: Request) -> int:
 def _tokens_in(value: object) -> int:
     try:
         return len(to_json(value, fallback=str)) // BYTES_PER_TOKEN + 1
-    except ValueError:  # it can't be sent either, and the provider will say why
+    except ValueError:  # the provider can't encode this value either, and will report it
         return len(ascii(value)) // BYTES_PER_TOKEN

@@ -3,11 +3,11 @@
 import asyncio
 import hashlib
 import json
+import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 
 from stackllm import (
-    Clock,
     ContextOverflowError,
     Handler,
     InvalidResponseError,
@@ -42,17 +42,19 @@ _KEEP_SECONDS = 30 * 86_400
 _LOOK_BACK = 8
 """How many earlier cuts to search for a summary to build on."""
 _LONGEST_PIECE, _SHORTEST_PIECE = 400_000, 1000
-"""Characters of transcript in one request. It is halved while the summarizer overflows."""
+"""Bounds on the characters of transcript in one request. Each overflow halves the piece."""
 
 Spend = Callable[[Tokens], None]
+"""Adds the tokens of an extra request to the call's total."""
 
 
 class Summarizer:
     """Each summary is made from the one before and the newly cut messages, and is stored."""
 
-    def __init__(self, provider: Provider, room: int, store: Store | None, clock: Clock) -> None:
-        self._provider, self._room, self._store, self._clock = provider, room, store, clock
-        self._local = MemoryStore()  # saves a round trip each turn, and outlasts an outage
+    def __init__(self, provider: Provider, room: int, store: Store | None) -> None:
+        self._provider, self._room, self._store = provider, room, store
+        # A local copy saves a round trip on each turn, and still works when the store is down.
+        self._local = MemoryStore()
         self._outages = Outages("summaries are kept in this process only, until it is back")
         self._locks: PerProcess[weakref.WeakValueDictionary[object, asyncio.Lock]] = PerProcess(
             weakref.WeakValueDictionary
@@ -108,7 +110,7 @@ class Summarizer:
     async def _ask(
         self, earlier: str, piece: str, request: Request, call_next: Handler
     ) -> Response:
-        """Go through the inner layers, so that retries, limits, budgets and tracing apply."""
+        """Ask for a summary through the inner layers, so that retries and budgets apply to it."""
         provider = self._provider
         given = f"<summary>\n{earlier}\n</summary>\n\n" if earlier else ""
         asked = Request(
@@ -128,7 +130,7 @@ class Summarizer:
                 asked.replace(deadline=request.deadline, observer=request.observer)
             )
         except (InvalidToolCallError, MalformedToolCallError) as error:
-            # Left as it is, ToolLoop would take the summarizer's call for the agent's own.
+            # ToolLoop would handle the original error as if the agent had made the call.
             failure = InvalidResponseError(
                 "Compact's summarizer called a tool, and wrote no summary"
             )
@@ -136,8 +138,8 @@ class Summarizer:
             raise failure from error
 
     async def _newest(self, window: Window, request: Request) -> tuple[int, str]:
-        """The latest cut that has a summary, and that summary."""
-        now, shared = self._clock.time(), self._store
+        """The position of the latest cut that has a summary, and that summary. Else `(0, "")`."""
+        now, shared = time.time(), self._store
         for number in range(len(window.cuts))[: -_LOOK_BACK - 1 : -1]:
             key = f"summary:{window.digests[number]}"
             found = await self._local.get(key, now)
@@ -152,7 +154,7 @@ class Summarizer:
         return 0, ""
 
     async def _save(self, digest: str, summary: str, request: Request) -> None:
-        now = self._clock.time()
+        now = time.time()
         try:
             for store in filter(None, (self._local, self._store)):
                 await store.put(f"summary:{digest}", summary.encode(), now + _KEEP_SECONDS, now)
@@ -172,9 +174,9 @@ def _text_of(response: Response) -> str:
 
 
 def _transcript(messages: Sequence[Message]) -> Iterator[str]:
-    """Plain text, which any provider takes without the tools or the thinking that went with it."""
+    """The messages as lines of text, so that the summarizer needs no tools and no signatures."""
     for message in messages:
-        if message.role == "system":  # these are still sent
+        if message.role == "system":  # system messages are never cut
             continue
         speaker: str = message.role
         if message.role == "tool":

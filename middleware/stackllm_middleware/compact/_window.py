@@ -26,7 +26,8 @@ class Window:
 
     It takes messages one at a time and cuts whenever they pass the limit. So the cuts depend on the
     history alone, and a process that sees it whole makes the same ones as the process that saw it
-    grow. Pinned are the system messages, and the user message that the first recent turn answers.
+    grow. The system messages are pinned, and so is the user message that the oldest kept turn
+    answers.
     """
 
     def __init__(self, limit: int, fixed: int, summary_room: int) -> None:
@@ -36,7 +37,9 @@ class Window:
         self.cuts: list[int] = []
         """For each cut so far, the position of the first message after it."""
         self.digests: list[str] = []
-        """For `Summarizer`: a hash of what lies before each cut."""
+        """For each cut, a hash of the messages before it. `Summarizer` fills this in."""
+        self.was_cut_elsewhere = False
+        """The service has refused this history's thinking, so every request is marked `edited`."""
         self._fixed, self._summary_room = fixed, summary_room
         self._recent: deque[_Entry] = deque()
         self._recent_tokens = 0
@@ -59,7 +62,7 @@ class Window:
         self.length = len(messages)
 
     def tighten(self) -> bool:
-        """Lower the limit to below the present size, and cut. False if nothing more can go."""
+        """Lower the limit to below the present size, and cut. Returns whether anything was cut."""
         before, limit = self.tokens, self.limit
         self.limit = min(limit, before * 3 // 4)
         self._cut()
@@ -69,6 +72,7 @@ class Window:
         return False
 
     def select(self, messages: Sequence[Message], summary: Message | None) -> list[Message]:
+        """The messages to send, in order."""
         question = self._pinned_question()
         return [
             *(messages[entry.position] for entry in self._system),
@@ -83,7 +87,7 @@ class Window:
         return max(entries, key=lambda entry: entry.tokens)[:2]
 
     def _add(self, position: int, message: Message) -> None:
-        # ToolLoop's correction must not take the place of the user's own latest message.
+        # A layer's correction must not take the place of the user's own latest message.
         role = "correction" if message.role == "user" and is_correction(message) else message.role
         # An assistant message straight after another continues a paused turn.
         starts_turn = role == "user" or (role == "assistant" and self._last_role != "assistant")
@@ -95,6 +99,7 @@ class Window:
             self._last_role = role
 
     def _cut(self) -> None:
+        """Drop whole turns until the rest fit in their share of the room, or one turn is left."""
         start = self._recent[0].position
         while self._recent[0].position < self._last_turn:
             self._drop_oldest()

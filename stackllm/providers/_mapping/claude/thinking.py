@@ -1,6 +1,7 @@
 """A request's `reasoning`, as the `thinking` and `output_config` fields that Claude takes."""
 
 from collections.abc import Mapping
+from itertools import takewhile
 from typing import Any, NoReturn
 
 from ...._records.errors import InvalidRequestError
@@ -29,6 +30,8 @@ _BUDGETS = {
 def thinking_fields(request: Request) -> Json:
     """The body's `thinking` and `output_config`, where the request needs them."""
     fields = _reasoning_fields(request)
+    if request.edited and thinking_mode(request) == "enabled" and _turn_lost_thinking(request):
+        fields.pop("thinking", None)
     if needs_drop_block(request) and "block_binding" not in _extra(request):
         # Models that bind their thinking are adaptive by default, so naming that changes nothing.
         thinking = fields.setdefault("thinking", {"type": thinking_mode(request) or "adaptive"})
@@ -80,6 +83,19 @@ def _has_stale_thinking(request: Request) -> bool:
     # A deployment's name or an ARN may hide a current model. Compatible servers bind nothing.
     blocks = (block for message in request.messages for block in message.blocks)
     return is_hosted(request) and any(b.type in _THINKING_BLOCKS for b in blocks)
+
+
+def _turn_lost_thinking(request: Request) -> bool:
+    """Whether the tool loop in progress has no thinking left, on a model that doesn't bind it.
+
+    With a token budget, Claude thinks only at the start of a loop, and the service refuses a loop
+    without that block unless thinking is off. Turning it off until the next user message loses
+    nothing, since the model wouldn't think again before then.
+    """
+    since_user = takewhile(lambda message: message.role != "user", reversed(request.messages))
+    kinds = {block.type for message in since_user for block in message.blocks}
+    is_bare_loop = "tool_use" in kinds and kinds.isdisjoint(_THINKING_BLOCKS)
+    return is_bare_loop and not _has_stale_thinking(request)
 
 
 def _extra(request: Request) -> Mapping[str, Any]:
