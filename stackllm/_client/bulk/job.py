@@ -35,7 +35,7 @@ _FAIL_EVERY_ROW = (
     *(AuthenticationError, InvalidModelError),
     *(BudgetExceededError, UnknownPriceError, CheckpointError),
 )
-_MAX_BATCHED_ROWS = 100_000
+_MAX_BATCHED_ROWS = 50_000
 """Each waits in memory, inside its layers, until its batch ends."""
 _GRACE_SECONDS = 2
 """How long the calls in flight get once the provider has refused the key, account or model.

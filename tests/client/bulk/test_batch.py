@@ -522,6 +522,13 @@ async def test_cancelling_keeps_what_was_finished_and_sends_nothing(kind, vendor
     assert texts(await run(client, ROWS, path)) == ROWS
 
 
+async def test_a_spent_budget_doesnt_stop_a_cancellation(path):
+    network = Network(batch_polls=math.inf)
+    await leave_waiting(network, client_for(network, Budget(tokens=150)), ROWS, path)
+    done = await run(client_for(network, Budget(tokens=1)), ROWS, path, batch="cancel")
+    assert texts(done) == dict.fromkeys(ROWS, ProviderError)
+
+
 async def test_cancelling_needs_no_rows(path):
     network = Network(batch_polls=math.inf)
     await leave_waiting(network, client := client_for(network), ROWS, path)

@@ -2,14 +2,13 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine, Hashable, Iterable
+from collections.abc import Callable, Coroutine, Hashable, Iterable, Mapping
 from typing import Any
 
 from ...._records.errors import InvalidRequestError
 from ...._records.progress import Delivery
 from ...._records.request import Request
 from ....providers._batches import open_batch_api
-from ....providers._http.secrets import secret_headers
 from .journal import Journal
 from .lane import Lane
 
@@ -108,8 +107,8 @@ class Dispatcher:
         self.halt()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    def _lane(self, request: Request, path: str, wire_headers: Any) -> Lane:
-        headers = {**request.headers, **wire_headers, **secret_headers(request.headers)}
+    def _lane(self, request: Request, path: str, wire_headers: Mapping[str, str]) -> Lane:
+        headers = {**request.headers, **wire_headers}
         key = (request.provider.key, path, *sorted(headers.items()))
         if key not in self._lanes:
             api = open_batch_api(request.provider, headers)

@@ -17,16 +17,18 @@ class Entry(BatchEntry):
         self.is_stored = is_stored
         self.is_used = False
         """A call has reached the dispatcher with it."""
+        self.is_withdrawn = False
+        """It will never be submitted. It counts as ended, so that no budget holds it back."""
         self.callbacks: list[Callable[[], Awaitable[object]]] = []
         self._dispatcher, self._record = dispatcher, record
 
     @property
     def submitted(self) -> bool:
-        return self.is_stored and self._dispatcher.journal.state(self.id)[0] is not None
+        return self.is_withdrawn or self._state()[0] is not None
 
     @property
     def ended(self) -> bool:
-        return self.is_stored and self._dispatcher.journal.state(self.id)[1]
+        return self.is_withdrawn or self._state()[1]
 
     def store(self) -> None:
         self._dispatcher.journal.add(self._record._replace(reserved_at=self.reserved_at))
@@ -41,6 +43,9 @@ class Entry(BatchEntry):
 
     def seconds_idle(self) -> float:
         return self._dispatcher.seconds_idle()
+
+    def _state(self) -> tuple[str | None, bool]:
+        return self._dispatcher.journal.state(self.id) if self.is_stored else (None, False)
 
 
 class RowEntries:

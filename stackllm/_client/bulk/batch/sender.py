@@ -58,6 +58,7 @@ class BatchSender:
             # A stored entry passes through even if it wasn't submitted, to free its reservation.
             if self._mode is True or entry.is_stored:
                 batch_api_for(request.provider)
+                entry.is_withdrawn = self._mode is not True and not entry.submitted
                 with suppress(_NotSubmittedError):
                     return await call_next(request.replace(batch=entry))
             if self._mode == "cancel":
@@ -79,7 +80,7 @@ class BatchSender:
         if not entry.is_stored:
             entry.store()
         while (result := dispatcher.journal.result(entry.id)) is None:
-            if self._mode is not True and not entry.submitted:
+            if entry.is_withdrawn or not (self._mode is True or entry.submitted):
                 raise _unsent(_NotSubmittedError)
             await dispatcher.wait(entry.id, request)
         return await result.response(request)

@@ -22,7 +22,7 @@ class Batches:
     def receive(self, request: httpx.Request) -> Submission | list[ReplyAction] | None:
         """None if the request isn't for a batch API."""
         path = request.url.path
-        if "atch" not in path and "/files" not in path:
+        if "batch" not in path and "/files" not in path:
             return None
         for service in self._services:
             try:

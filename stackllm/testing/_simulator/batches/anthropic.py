@@ -64,7 +64,7 @@ class AnthropicBatches(BatchService):
 
     def delete(self, request: httpx.Request, id: str) -> list[ReplyAction]:
         del self.batches[self._ended(id).id]
-        return answered({"id": id, "type": "message_batch_deleted"})
+        return answered({"id": id, "message_batch_id": id, "type": "message_batch_deleted"})
 
     def results(self, request: httpx.Request, id: str) -> list[ReplyAction]:
         unordered = reversed(self._ended(id).outcomes)

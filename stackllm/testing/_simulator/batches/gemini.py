@@ -21,6 +21,7 @@ from .service import (
     to_lines,
 )
 
+_VERSION = "/v1(?:beta)?"
 _TYPE = "type.googleapis.com/google.ai.generativelanguage.v1main.GenerateContentBatch"
 _GRPC_CODES = {400: 3, 401: 16, 402: 8, 403: 7, 404: 5, 429: 8, 503: 14, 504: 4}
 _GRPC_CANCELLED, _GRPC_INTERNAL = 1, 13
@@ -29,15 +30,22 @@ _GRPC_CANCELLED, _GRPC_INTERNAL = 1, 13
 class GeminiBatches(BatchService):
     vendor = GeminiService()
     routes = (
-        ("POST", "/v1beta/models/(.+):batchGenerateContent", "create"),
-        ("GET", "/v1beta/batches", "list_batches"),
-        ("GET", "/v1beta/(batches/[^/]+)", "retrieve"),
-        ("DELETE", "/v1beta/(batches/[^/]+)", "delete"),
-        ("POST", "/v1beta/(batches/[^/]+):cancel", "cancel"),
-        ("POST", "/upload/v1beta/files", "upload"),
-        ("GET", "/v1beta/(files/[^/]+):download", "content"),
+        ("POST", f"{_VERSION}/models/(.+):batchGenerateContent", "create"),
+        ("GET", f"{_VERSION}/batches", "list_batches"),
+        ("GET", f"{_VERSION}/(batches/[^/]+)", "retrieve"),
+        ("DELETE", f"{_VERSION}/(batches/[^/]+)", "delete"),
+        ("POST", f"{_VERSION}/(batches/[^/]+):cancel", "cancel"),
+        ("POST", f"/upload{_VERSION}/files", "upload"),
+        ("GET", f"{_VERSION}/(files/[^/]+):download", "content"),
     )
     max_bytes = 20_000_000
+
+    def receive(self, request: httpx.Request) -> Submission | list[ReplyAction] | None:
+        # Under /v1 these paths are OpenAI's too, so only the header tells them apart.
+        path = request.url.path
+        if "/v1beta/" in path or "/upload/" in path or "x-goog-api-key" in request.headers:
+            return super().receive(request)
+        return None
 
     def create(self, request: httpx.Request, model: str) -> Submission:
         require_size(request.content, self.max_bytes)

@@ -79,13 +79,12 @@ class BatchService:
     def receive(self, request: httpx.Request) -> Submission | list[ReplyAction] | None:
         for method, pattern, name in self.routes:
             if request.method == method and (found := re.search(rf"{pattern}\Z", request.url.path)):
+                serve: Callable[..., Submission | list[ReplyAction]] = getattr(self, name)
                 try:
-                    reply: Submission | list[ReplyAction]
-                    reply = getattr(self, name)(request, *found.groups())
+                    return serve(request, *found.groups())
                 except (LookupError, TypeError, ValueError, AttributeError) as error:
                     why = f"{error}: Field required" if isinstance(error, KeyError) else error
                     reject(f"The request body is not valid: {why}")
-                return reply
         return None
 
     def new_id(self, prefix: str) -> str:
