@@ -143,3 +143,7 @@ class Codec(ABC):
 
     def decode_count(self, body: Json) -> int:
         return token_count(body, "input_tokens")
+
+    def _encode_reusing(self, request: Request) -> Json:
+        """`encode`, for a body that only `dumps_body` will read. It may hold serialised turns."""
+        return self.encode(request)

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING
 
 from .._records.errors import InvalidRequestError
 from .._records.request import Request
-from .._records.wire import Wire, dumps
+from .._records.wire import Wire, dumps, serialised_wire, unstreamed_body
 from .._util.json import Json
 from ._http.secrets import public_headers, secret_headers
+from ._mapping.serialised_turns import dumps_body
 from .hosts._endpoint import Endpoint
-from .hosts._host import Purpose
+from .hosts._host import Host, Purpose
 
 if TYPE_CHECKING:
     from ._provider import Provider
@@ -22,7 +23,9 @@ def encode_call(endpoint: Endpoint, request: Request) -> Wire:
     request.validate()
     _check_output(request)
     provider, streaming = request.provider, request.on_event is not None
-    path, body = provider.codec.path(provider.model, streaming), provider.codec.encode(request)
+    codec, host_reads_body = provider.codec, type(endpoint.host).body is not Host.body
+    path = codec.path(provider.model, streaming)
+    body = codec.encode(request) if host_reads_body else codec._encode_reusing(request)
     return _wire(endpoint, request, path, body, "stream" if streaming else "call")
 
 
@@ -47,16 +50,18 @@ def call_path(endpoint: Endpoint, provider: Provider, *, streaming: bool) -> str
 
 
 def fingerprint(endpoint: Endpoint, request: Request, wire: Wire) -> str:
-    provider, body = request.provider, wire.json()
-    for key in ("stream", "stream_options"):
-        body.pop(key, None)
+    """The digest of a JSON array: key, name, path, headers, body and, if it differs, origin."""
+    provider = request.provider
     streamed = call_path(endpoint, provider, streaming=True)
     path = wire.path.replace(streamed, call_path(endpoint, provider, streaming=False))
     headers = sorted({**wire.headers, **secret_headers(request.headers)}.items())
-    parts = [provider.key, provider.name, path, headers, body]
+    digest = hashlib.sha256(dumps([provider.key, provider.name, path, headers], "headers")[:-1])
+    digest.update(b",")
+    digest.update(unstreamed_body(wire))
     if provider.origin != provider.name:  # a cached reply carries the origin that it was given
-        parts.append(provider.origin)
-    return hashlib.sha256(dumps(parts, "body")).hexdigest()
+        digest.update(b"," + dumps(provider.origin, "origin"))
+    digest.update(b"]")
+    return digest.hexdigest()
 
 
 def _wire(endpoint: Endpoint, request: Request, path: str, body: Json, purpose: Purpose) -> Wire:
@@ -66,7 +71,8 @@ def _wire(endpoint: Endpoint, request: Request, path: str, body: Json, purpose: 
         if more:
             _add_headers(headers, public_headers(more), codec.list_headers)
     body = host.body(provider, body, headers, purpose)
-    return Wire(host.path(provider, path, purpose), headers, _serialise(body, request))
+    path = host.path(provider, path, purpose)
+    return serialised_wire(path, headers, body, _serialise(body, request))
 
 
 def _add_headers(headers: dict[str, str], more: Mapping[str, str], lists: tuple[str, ...]) -> None:
@@ -95,7 +101,7 @@ def _check_output(request: Request) -> None:
 
 def _serialise(body: Json, request: Request) -> bytes:
     try:
-        return dumps(body, "body")
+        return dumps_body(body)
     except InvalidRequestError as error:
         in_body = error
     # A position in the body isn't the caller's, so look for the culprit in what they passed.

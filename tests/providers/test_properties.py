@@ -89,3 +89,27 @@ async def test_no_signature_or_thought_reaches_another_vendor(source, data):
         assert "PRIVATE" not in str(
             await w.sent(target, [ASK, turn, *results, ASK], options=options)
         )
+
+
+@w.each_format
+@given(
+    arguments=objects,
+    nested=st.sampled_from([{}, {"stream": True}, {"a": 1.5, "stream": True}]),
+    streamed=st.booleans(),
+)
+def test_a_fingerprint_is_the_same_from_our_own_bytes_as_from_a_parsed_body(
+    vendor, arguments, nested, streamed
+):
+    provider = vendor("a-model", api_key=w.KEY, base_url=w.URL)
+    call = s.ToolCall(id="c", name="clean", arguments=arguments | nested)
+    history = [
+        ASK,
+        s.AssistantMessage(tool_calls=[call]),
+        s.ToolMessage(tool_call_id="c", content="x"),
+    ]
+    buffered = s.Request(provider, history, config={"max_tokens": 9, "extras": {"z": nested}})
+    request = buffered.replace(on_event=print) if streamed else buffered
+    wire = provider.encode(request)
+    spaced = request.replace(wire=wire.replace(body=json.dumps(wire.json()).encode()))
+    assert provider.fingerprint(request) == provider.fingerprint(spaced)
+    assert provider.fingerprint(request) == provider.fingerprint(buffered)

@@ -1,6 +1,7 @@
 """Making the tool names in a history acceptable to a service that checks them."""
 
 import re
+from collections.abc import Iterable
 
 from ..._records.messages import AssistantBlock, Message
 
@@ -8,19 +9,14 @@ _UNSAFE = re.compile(r"[^A-Za-z0-9_-]")
 _MAX_LENGTH = 64
 
 
-def with_valid_call_names(messages: list[Message], valid_name: re.Pattern[str]) -> list[Message]:
-    """`messages`, with each call name that doesn't match `valid_name` respelled.
+def with_valid_call_names(
+    messages: list[Message], names: Iterable[str], valid_name: re.Pattern[str]
+) -> list[Message]:
+    """`messages`, with each of its calls' `names` that doesn't match `valid_name` respelled.
 
     Models invent names such as `warehouse.stock`, and another vendor may have allowed one.
     A service that checks its history would then refuse every later turn of the conversation.
     """
-    names = {
-        block.name
-        for message in messages
-        if message.role == "assistant" and not isinstance(message.content, str)
-        for block in message.content
-        if block.type == "tool_use"
-    }
     respelled = {name: _portable(name) for name in names if not valid_name.fullmatch(name)}
     if not respelled:
         return messages

@@ -10,7 +10,8 @@ from ..._records.messages import AssistantBlock, AssistantMessage, Message, Syst
 from ..._records.request import Request
 from ..._records.wire import dumps
 from .call_names import with_valid_call_names
-from .origins import is_same_format
+from .origins import Mark, is_same_format
+from .outline import outline_of
 
 _DIRECTIVE = (
     "Answer with one JSON object that matches the JSON Schema below, and with nothing else: "
@@ -26,26 +27,18 @@ def history(request: Request, valid_id: re.Pattern[str] | None = None) -> list[M
     repeats, is replaced in the call and its result alike, always by the same value, so that the
     prompt cache holds. Under the prompt strategy, the schema joins the system prompt.
     """
+    messages, outline = list(request.messages), outline_of(request.messages, valid_id)
+    if outline.has_system_to_rearrange:
+        messages = _with_system_rearranged(messages)
     own = (None, request.provider.origin_for(request))
-    messages: list[Message] = []
-    ids: list[str] = []  # each call has one result, so these are the calls' ids too
-    for message in request.messages:
-        if message.role == "tool":
-            ids.append(message.tool_call_id)
-            if messages[-1].role == "system":  # nothing may come between a call and its result
-                messages.insert(_end_of_turns(messages), message)
-                continue
-        elif message.role == "system" and message.sections:
-            messages += message.split()  # so that a cache hint between its blocks is kept
-            continue
-        elif message.role == "assistant" and message.origin not in own:
-            message = message if _is_portable(message) else _portable(message)
-        elif message.role == "assistant" and not is_same_format(message, request):
-            message = message if _is_portable(message) else _portable(message, signed=True)
-        messages.append(message)
-    if len(set(ids)) < len(ids) or (valid_id and not all(map(valid_id.fullmatch, ids))):
+    marks = (Mark(*mark) for mark in outline.marks)
+    if any(mark.origin not in own or not is_same_format(mark, request) for mark in marks):
+        messages = [
+            _for_provider(m, own, request) if m.role == "assistant" else m for m in messages
+        ]
+    if outline.has_invalid_id or len(set(outline.ids)) < len(outline.ids):
         messages = list(_with_new_ids(messages, request, valid_id))
-    messages = with_valid_call_names(messages, request.provider.codec.tool_name)
+    messages = with_valid_call_names(messages, outline.names, request.provider.codec.tool_name)
     if request.output and request.output.strategy == "prompt":
         _add_to_system(messages, _DIRECTIVE + dumps(request.output.schema, "schema").decode())
     return messages
@@ -54,6 +47,28 @@ def history(request: Request, valid_id: re.Pattern[str] | None = None) -> list[M
 def is_hosted(request: Request) -> bool:
     """Whether the request goes to the vendor's own service, and not to a compatible server."""
     return request.provider.is_official
+
+
+def _with_system_rearranged(given: list[Message]) -> list[Message]:
+    messages: list[Message] = []
+    for message in given:
+        if message.role == "system":
+            messages += message.split()  # so that a cache hint between its blocks is kept
+        elif message.role == "tool" and messages[-1].role == "system":
+            # Nothing may come between a call and its result.
+            messages.insert(_end_of_turns(messages), message)
+        else:
+            messages.append(message)
+    return messages
+
+
+def _for_provider(
+    turn: AssistantMessage, own: tuple[None, str], request: Request
+) -> AssistantMessage:
+    is_own = turn.origin in own
+    if (is_own and is_same_format(turn, request)) or _is_portable(turn):
+        return turn
+    return _portable(turn, signed=is_own)
 
 
 def _is_portable(turn: AssistantMessage) -> bool:

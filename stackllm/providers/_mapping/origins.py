@@ -1,5 +1,7 @@
 """Where a turn came from, and so how much of it another provider may be sent."""
 
+from typing import NamedTuple
+
 from ..._records.messages import AssistantMessage
 from ..._records.request import Request
 
@@ -7,6 +9,13 @@ from ..._records.request import Request
 _FORMAT_ORIGINS = ("anthropic", "openai", "gemini")
 # Turns in any other format may have been stored before `wire_format` existed.
 _ALWAYS_MARKED = ("converse", "responses")
+
+
+class Mark(NamedTuple):
+    """What a turn says about where it came from."""
+
+    origin: str | None
+    wire_format: str | None
 
 
 def marked(turn: AssistantMessage, request: Request) -> AssistantMessage:
@@ -21,7 +30,7 @@ def marked(turn: AssistantMessage, request: Request) -> AssistantMessage:
     return turn.model_copy(update={"origin": origin, "wire_format": wire_format})
 
 
-def is_same_format(turn: AssistantMessage, request: Request) -> bool:
+def is_same_format(turn: AssistantMessage | Mark, request: Request) -> bool:
     """Whether a turn of the provider's own origin also arrived in the provider's wire format."""
     provider = request.provider
     if turn.wire_format is not None:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Sequence
+from functools import partial
 from typing import NoReturn
 
 from ..._records.errors import InvalidRequestError, UnsupportedContentBlockError
@@ -10,14 +11,18 @@ from ..._records.request import Request
 from ..._records.schema import Schema, check_tool_schemas
 from ..._records.tools import NamedTool, ServerTool, Tool
 from ..._records.wire import dumps
+from .runs import Run, runs_of
 
 
 def check_request(request: Request, tool_name: re.Pattern[str]) -> None:
     _check_ends(request)
-    _check_turns(request)
+    provider = request.provider
+    takes = provider.wire_format, provider.capabilities.images, provider.capabilities.documents
+    for run in runs_of(request.messages):
+        run.once((_check_turns, takes), partial(_check_turns, request, run))
     _check_tools(request, tool_name)
     if request.response_schema is not None:
-        Schema(request.response_schema, "response_schema", request.provider.limits)
+        Schema(request.response_schema, "response_schema", provider.limits)
 
 
 def refuse(position: int, problem: str) -> NoReturn:
@@ -46,9 +51,9 @@ def _check_ends(request: Request) -> None:
         )
 
 
-def _check_turns(request: Request) -> None:
+def _check_turns(request: Request, run: Run) -> None:
     unanswered: dict[str, int] = {}
-    for position, message in enumerate(request.messages):
+    for position, message in enumerate(run.messages, run.start):
         if message.role == "assistant":
             if unanswered:
                 break

@@ -8,9 +8,8 @@ import copy
 import itertools
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..._records.wire import dumps
 from ..._util.json import Json
@@ -26,8 +25,7 @@ _SCHEMA_HOLDERS = (
 _EXCLUSIVE_BOUNDS = {"exclusiveMinimum": "minimum", "exclusiveMaximum": "maximum"}
 
 
-@dataclass(frozen=True)
-class ToolSchemaRules:
+class ToolSchemaRules(NamedTuple):
     """What a service demands beyond what they all do: draft 2020-12, and a plain object as root."""
 
     refused_at_root: tuple[str, ...] = ()

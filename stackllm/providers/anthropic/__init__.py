@@ -75,6 +75,9 @@ class AnthropicCodec(Codec):
         body = self.encode(request.replace(config=request.config.replace(max_tokens=None)))
         return "/v1/messages/count_tokens", {k: v for k, v in body.items() if k in _COUNTED}
 
+    def _encode_reusing(self, request: Request) -> Json:
+        return _request.encode(request, reusing=True)
+
 
 class Anthropic(Provider):
     """Claude, or any server that speaks the Messages API. Every call needs `max_tokens`.

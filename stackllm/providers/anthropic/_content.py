@@ -1,6 +1,7 @@
 """Our messages as the Messages API's turns and blocks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 from ..._records.blocks import ThinkingBlock
@@ -9,6 +10,8 @@ from ..._records.messages import AssistantBlock, Message, ToolMessage, UserBlock
 from ..._records.record import CacheHint
 from ..._util.json import Json
 from .._mapping.extras import merge_extras
+from .._mapping.runs import runs_of
+from .._mapping.serialised_turns import MixedTurns, serialised_turns
 
 _UNCACHEABLE = ("thinking", "redacted_thinking")
 
@@ -21,6 +24,26 @@ def encode_system(messages: Sequence[Message]) -> str | list[Json]:
 
 
 def encode_turns(messages: Sequence[Message], *, hosted: bool) -> list[Json]:
+    turns = _turns(messages, hosted)
+    if turns and turns[-1]["role"] == "assistant":
+        _trim_end(turns[-1])
+    return turns
+
+
+def encode_turns_reusing(messages: Sequence[Message], *, hosted: bool) -> Sequence[Json | bytes]:
+    """`encode_turns`, with a long history's earlier turns as they were serialised before."""
+    *earlier, last = runs_of(messages)
+    if not earlier or not (ending := encode_turns(last.messages, hosted=hosted)):
+        return encode_turns(messages, hosted=hosted)
+    turns = MixedTurns()
+    for run in earlier:
+        data = serialised_turns(run, (_turns, hosted), partial(_unhinted, run.messages, hosted))
+        turns += [data] if data else _turns(run.messages, hosted)
+    turns += ending
+    return turns
+
+
+def _turns(messages: Sequence[Message], hosted: bool) -> list[Json]:
     turns: list[Json] = []
     results: list[Json] | None = None
     for message in messages:
@@ -32,9 +55,24 @@ def encode_turns(messages: Sequence[Message], *, hosted: bool) -> list[Json]:
             results = None
             if content := _content(message, hosted):  # the service refuses its own empty turns
                 turns.append({"role": role, "content": content})
-    if turns and turns[-1]["role"] == "assistant":
-        _trim_end(turns[-1])
     return turns
+
+
+def _unhinted(messages: Sequence[Message], hosted: bool) -> list[Json] | None:
+    """The turns, unless they have a cache hint, which must stay in view to be counted."""
+    turns = _turns(messages, hosted)
+    return None if cache_hints(turn["content"] for turn in turns) else turns
+
+
+def cache_hints(contents: Iterable[object]) -> list[Any]:
+    """The `cache_control` of each block in `contents`, of which only the lists have blocks."""
+    return [
+        block["cache_control"]
+        for blocks in contents
+        if type(blocks) is list
+        for block in blocks
+        if "cache_control" in block
+    ]
 
 
 def cache_control(hint: CacheHint) -> Json:

@@ -16,7 +16,14 @@ from .._mapping.media import with_media_after_results
 from .._mapping.rules import refuse
 from .._mapping.tool_schema import ToolSchemaRules
 from ._container import container_field
-from ._content import cache_control, encode_system, encode_turns, with_cache
+from ._content import (
+    cache_control,
+    cache_hints,
+    encode_system,
+    encode_turns,
+    encode_turns_reusing,
+    with_cache,
+)
 
 IDENTIFIER = re.compile(r"[A-Za-z0-9_-]+")
 
@@ -46,7 +53,7 @@ def check(request: Request) -> None:
             refuse(position, "is only white space, which Anthropic refuses; give it text")
 
 
-def encode(request: Request) -> Json:
+def encode(request: Request, *, reusing: bool = False) -> Json:
     config, messages = request.config, history(request, IDENTIFIER)
     aliases = ParameterAliases(request)
     messages = aliases.applied_to(messages)
@@ -57,7 +64,8 @@ def encode(request: Request) -> Json:
     body: Json = {"model": request.provider.model}
     if system := encode_system(messages):
         body["system"] = system
-    body["messages"] = encode_turns(messages, hosted=is_hosted(request))
+    turns_of = encode_turns_reusing if reusing else encode_turns
+    body["messages"] = turns_of(messages, hosted=is_hosted(request))
     if request.tools:
         body["tools"] = [
             tool.definition if isinstance(tool, ServerTool) else _tool(tool, aliases.schema(tool))
@@ -107,19 +115,8 @@ def _ask_for_output(request: Request, body: Json) -> None:
 
 def _check_cache_hints(body: Json) -> None:
     # In the order in which the service reads a prompt. The body's own hint applies to its end.
-    lists = [
-        body.get("tools"),
-        body.get("system"),
-        *[t["content"] for t in body["messages"]],
-        [body],
-    ]
-    hints = [
-        part["cache_control"]
-        for parts in lists
-        if type(parts) is list
-        for part in parts
-        if "cache_control" in part
-    ]
+    contents = [turn["content"] for turn in body["messages"] if type(turn) is dict]
+    hints = cache_hints([body.get("tools"), body.get("system"), *contents, [body]])
     if len(hints) > _MAX_CACHE_HINTS:
         raise InvalidRequestError(
             f"there are {len(hints)} cache hints, and Anthropic takes {_MAX_CACHE_HINTS}; "

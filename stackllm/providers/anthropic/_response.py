@@ -55,9 +55,8 @@ def decode(request: Request, body: Json) -> Response:
         thinking = [b for b in blocks if b.type not in ("text", "tool_use")]
         blocks = [*thinking, TextBlock(text=answer)]
         finish = "stop" if finish == "tool_calls" else finish
-    has_calls = any(block.type == "tool_use" for block in blocks)
-    if has_calls:
-        blocks = ParameterAliases(request).removed_from(blocks)
+    if called := {block.name for block in blocks if block.type == "tool_use"}:
+        blocks = ParameterAliases(request, only=called).removed_from(blocks)
     usage, tokens = read_usage(body.get("usage"))
     return Response(
         message=AssistantMessage(
@@ -67,7 +66,7 @@ def decode(request: Request, body: Json) -> Response:
         usage=usage,
         tokens=tokens,
         paused=stop in _PAUSES,
-        problem=MALFORMED_CALL if has_calls and stop == "schema_enforcement_failed" else None,
+        problem=MALFORMED_CALL if called and stop == "schema_enforcement_failed" else None,
         model=label(body.get("model")),
         id=label(body.get("id")),
     )

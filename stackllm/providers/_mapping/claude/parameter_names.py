@@ -6,7 +6,7 @@ tool's own names.
 
 import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from functools import lru_cache
 from typing import TypeVar
 
@@ -27,12 +27,13 @@ _BEFORE_RENAMING = ToolSchemaRules(named_references=True)  # a reference may spe
 class ParameterAliases:
     """The aliases of one request's tools. Most requests have none, and nothing then changes."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, only: Container[str] | None = None) -> None:
+        """`only` names the tools that will be asked about, if they aren't all needed."""
         self._schemas: dict[str, Json] = {}
         self._aliases: dict[str, Mapping[str, str]] = {}
         checks_names = request.tools and is_claude(request)
         for tool in request.tools:
-            if isinstance(tool, Tool):
+            if (only is None or tool.name in only) and isinstance(tool, Tool):
                 schema = _PLAIN.repair(tool.parameters)
                 if checks_names and (aliases := _aliases(tuple(schema.get("properties", ())))):
                     self._aliases[tool.name] = aliases

@@ -1,0 +1,72 @@
+"""Reusing the JSON of a long history's earlier turns, for as long as nothing in them changes."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
+
+from ..._records.errors import InvalidRequestError
+from ..._records.messages import Message
+from ..._records.wire import dumps
+from ..._util.json import Json
+from .runs import MEMO_BYTES, MEMOS, Run
+
+_LARGEST = MEMO_BYTES // 16
+
+
+class _Kept(NamedTuple):
+    data: bytes
+    mutable: list[Json]
+    """The messages' `arguments`, `extras` and opaque `data`: all that can change in them."""
+    snapshot: bytes
+    """`mutable` as it was when `data` was made."""
+
+
+_SEEN_ONCE = _Kept(b"", [], snapshot=b"")  # no snapshot equals this one
+
+
+class MixedTurns(list[Json | bytes]):
+    """A body's `messages`, of which some are the result of `serialised_turns`."""
+
+
+def serialised_turns(
+    run: Run, key: Hashable, encode: Callable[[], list[Json] | None]
+) -> bytes | None:
+    """The turns that `encode()` makes of the run, as JSON values with commas between them.
+
+    `key` holds all else that they depend on. None means that the caller has to encode the run:
+    it is new, too large or not valid JSON, or `encode` has declined by returning None.
+    """
+    if key not in run.memo:  # a history that is loaded anew for each call is never seen again
+        run.memo[key] = _SEEN_ONCE
+        return None
+    kept: _Kept | None = run.memo[key]
+    try:
+        if kept and dumps(kept.mutable, "messages") != kept.snapshot:
+            kept = run.memo[key] = _keep(run.messages, encode)
+    except InvalidRequestError:  # the caller meets it again, and can say where it is
+        return None
+    return kept.data if kept else None
+
+
+def dumps_body(body: Json) -> bytes:
+    """`dumps(body)`, for a body whose `messages` may be `MixedTurns`."""
+    if not isinstance(body.get("messages"), MixedTurns):
+        return dumps(body, "body")
+    turns = [turn if type(turn) is bytes else dumps(turn, "body") for turn in body["messages"]]
+    members = [
+        b'"messages":[%b]' % b",".join(turns)
+        if name == "messages"
+        else dumps({name: value}, "body")[1:-1]
+        for name, value in body.items()
+    ]
+    return b"{%b}" % b",".join(members)
+
+
+def _keep(messages: Sequence[Message], encode: Callable[[], list[Json] | None]) -> _Kept | None:
+    blocks = [block for m in messages if not isinstance(m.content, str) for block in m.content]
+    fields = (value for record in (*messages, *blocks) for value in vars(record).values())
+    mutable = [value for value in fields if isinstance(value, dict)]
+    snapshot, turns = dumps(mutable, "messages"), encode()
+    if not turns or len(data := dumps(turns, "messages")[1:-1]) + len(snapshot) > _LARGEST:
+        return None
+    MEMOS.charge(len(data) + len(snapshot))
+    return _Kept(data, mutable, snapshot)
