@@ -1,15 +1,11 @@
-"""Finding the structured answer in a reply's text, and taking it out of its wrapper."""
+"""Finding the structured answer in a reply's text."""
 
 import re
 from itertools import islice
 
-from .._util.json import Json, loads
-from .events import Event, Sink, TextDelta
+from .._util.json import loads
 from .messages import AssistantMessage
 from .response import Response
-
-WRAPPER_TITLE = "wrapped-answer"
-WRAPPER_KEY = "value"
 
 _NAMES = "think|thinking|thought|reasoning|seed:think"
 OPENING = re.compile(
@@ -25,24 +21,10 @@ _LANGUAGE = re.compile(r"json\b|json(?=[{\[])|", re.IGNORECASE)
 _MAX_CLOSINGS_TRIED = 8
 
 
-def wrap(schema: Json) -> Json:
-    """A schema for an object that holds `schema`'s value, since vendors need an object root."""
-    inner = dict(schema)
-    shared = {"$defs": inner.pop("$defs")} if "$defs" in inner else {}
-    return {
-        "title": WRAPPER_TITLE,
-        "type": "object",
-        "properties": {WRAPPER_KEY: inner},
-        "required": [WRAPPER_KEY],
-        "additionalProperties": False,
-        **shared,
-    }
-
-
 def answer_in(response: Response) -> str:
-    """The JSON in a reply: past any server tool's work and any reasoning, out of its code fence.
+    """The JSON text in a reply, after any server tool's work or reasoning, with no code fence.
 
-    Raises a ValueError where the reply may hold nothing but a draft.
+    Raises ValueError if the reply ends inside its reasoning, where any JSON is only a draft.
     """
     text, whole = _final_text(response.message), response.finish_reason != "length"
     if not (OPENING.search(text) or CLOSING.search(text)):
@@ -66,6 +48,7 @@ def is_json(text: str) -> bool:
 
 
 def _final_text(message: AssistantMessage) -> str:
+    """The text after the last server tool's block, without commentary."""
     text = ""
     for block in message.blocks:
         if block.type == "opaque":
@@ -80,106 +63,8 @@ def _unfenced(text: str, whole: bool) -> str:
         return text
     before, _, rest = text.partition("```")
     inside, _, after = rest.rpartition("```")
-    # Cut off amid prose, a reply may be reasoning that never reached its closing mark.
+    # A reply that was cut off in prose may be reasoning that never reached its closing mark.
     unfinished = not whole and before.strip() and after.strip()
     if unfinished or OPENING.search(before + after) or CLOSING.search(before + after):
         return text
     return _LANGUAGE.sub("", inside, count=1)
-
-
-_LANDMARK = re.compile(
-    rf"(?P<opening>{OPENING.pattern})|(?P<closing>{CLOSING.pattern})|(?P<fence>```)"
-    rf'|(?P<wrapper>\{{\s*"{WRAPPER_KEY}"\s*:)|(?P<other>[{{\[])'
-)
-_UNFINISHED_LANDMARK = re.compile(
-    r'(?:\{\s{0,64}(?:"\w{0,5}(?:"\s{0,64})?)?|<[^\s>]{0,20}|[\[◁]/?[A-Za-z]{0,5}|(?<!`)``?)\Z'
-)
-_STRUCTURE = re.compile(r'[\\"{}]')
-
-
-class Unwrapper:
-    """Removes `{"value":` and its closing brace from text that arrives in pieces.
-
-    As a sink, it does that to the text deltas that it passes on to `sink`.
-    """
-
-    def __init__(self, sink: Sink | None = None) -> None:
-        self._sink = sink
-        self._state = "seeking"  # or "reasoning", "opened", "inside" or "past"
-        self._held = ""
-        self._index = self._depth = 0
-        self._in_string = self._escaped = False
-
-    async def __call__(self, event: Event) -> None:
-        assert self._sink is not None
-        if event.type != "text_delta":
-            await self._sink(event)
-            return
-        if event.index != self._index:
-            await self.flush()
-            self._index = event.index
-        if text := self._feed(event.text):
-            await self._sink(TextDelta(text, event.index))
-
-    async def flush(self) -> None:
-        """Send the text that was held back in case it began a wrapper."""
-        if (text := self._end_block()) and self._sink:
-            await self._sink(TextDelta(text, self._index))
-
-    def unwrap(self, message: AssistantMessage) -> AssistantMessage:
-        blocks = [
-            b.replace(text=self._feed(b.text) + self._end_block()) if b.type == "text" else b
-            for b in message.blocks
-        ]
-        return message.replace(content=blocks)
-
-    def _end_block(self) -> str:
-        held, self._held = self._held, ""
-        if self._state == "past":
-            self._state = "seeking"
-        return held
-
-    def _feed(self, text: str) -> str:
-        text, self._held, shown = self._held + text, "", []
-        while text:
-            if self._state == "opened":
-                if text := text.lstrip():
-                    self._state = "inside"
-                continue
-            done, text = self._inside(text) if self._state == "inside" else self._outside(text)
-            shown.append(done)
-        return "".join(shown)
-
-    def _outside(self, text: str) -> tuple[str, str]:
-        """Read up to a wrapper. Returns the text to show, and the text still to be read."""
-        unfinished = _UNFINISHED_LANDMARK.search(text)
-        end = unfinished.start() if unfinished else len(text)
-        for found in _LANDMARK.finditer(text, 0, end):
-            kind = found.lastgroup
-            if self._state == "reasoning" and kind != "closing":
-                continue
-            if kind == "wrapper" and self._state == "seeking":
-                self._state, self._depth = "opened", 0
-                return text[: found.start()], text[found.end() :]
-            next_state = {"opening": "reasoning", "closing": "seeking", "fence": "seeking"}
-            self._state = next_state.get(kind or "", "past")
-        self._held = text[end:]
-        return text[:end], ""
-
-    def _inside(self, text: str) -> tuple[str, str]:
-        """Read up to the wrapper's closing brace. Returns what `_outside` does."""
-        skipped = 0 if self._escaped else -1
-        for found in _STRUCTURE.finditer(text):
-            if found.start() == skipped:
-                continue
-            if found[0] == "\\":
-                skipped = found.end()
-            elif found[0] == '"':
-                self._in_string = not self._in_string
-            elif not self._in_string:
-                self._depth += 1 if found[0] == "{" else -1
-                if self._depth < 0:
-                    self._state, self._escaped = "past", False
-                    return text[: found.start()], text[found.end() :]
-        self._escaped = skipped == len(text)
-        return text, ""

@@ -1,4 +1,4 @@
-"""What a streamed call tells its sink. Events are provisional; the `Response` is the truth."""
+"""The events of a streamed call. They are provisional, and the `Response` is authoritative."""
 
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field, fields
@@ -70,7 +70,7 @@ class ToolCallStart(_Event):
 class ToolCallDelta(_Event):
     id: str
     partial_json: str
-    """A fragment, for display. It doesn't parse."""
+    """A fragment of the arguments, for display. It isn't valid JSON by itself."""
     type: Literal["tool_call_delta"] = field(default="tool_call_delta", init=False, repr=False)
 
 
@@ -101,7 +101,7 @@ class ToolResult(_Event):
 
 @dataclass(frozen=True)
 class TurnDiscarded(_Event):
-    """From `Reask`: forget the turn that was just streamed; another follows."""
+    """From `Reask` or `ToolLoop`: forget the turn that was just streamed; another follows."""
 
     response: Response
     reason: str
@@ -135,6 +135,7 @@ class Tap:
         self.emitted = False
         """Output has reached the sink, and no `turn_discarded` has withdrawn it."""
         self.failed = False
+        """The sink has raised an exception."""
 
     def on(self, request: "Request") -> "Request":
         """`request` with this tap as its sink. A call that isn't streamed stays as it is."""

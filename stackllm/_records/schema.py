@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 from pydantic import PydanticUndefinedAnnotation, PydanticUserError, TypeAdapter, ValidationError
 
 from .._util.json import Json, loads
-from .answer import WRAPPER_KEY, Unwrapper, answer_in, is_json, wrap
+from .answer import answer_in, is_json
+from .answer_wrapper import WRAPPER_KEY, UnwrappingSink, unwrap, wrap
 from .errors import InvalidRequestError, StructuredOutputError
 from .limits import Limits
 from .validation.cache import CACHE
@@ -117,7 +118,7 @@ class Schema:
         if sink is None or self._is_object:
             yield sink
         else:
-            yield (unwrapper := Unwrapper(sink))
+            yield (unwrapper := UnwrappingSink(sink))
             await unwrapper.flush()
 
     def _read(self, response: Response, text: str) -> Response:
@@ -135,7 +136,7 @@ class Schema:
             with suppress(ValueError):  # the answer's own only field may have the wrapper's name
                 return response.replace(parsed=self.parse(text))
             raise
-        return response.replace(parsed=parsed, message=Unwrapper().unwrap(response.message))
+        return response.replace(parsed=parsed, message=unwrap(response.message))
 
     def _load(self, text: str | bytes) -> Any:
         try:

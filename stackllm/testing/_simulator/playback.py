@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from http import HTTPStatus
 from typing import Literal
 
-from ..._records.answer import WRAPPER_KEY, WRAPPER_TITLE
+from ..._records.answer_wrapper import WRAPPER_KEY, WRAPPER_TITLE
 from ..._records.tokens import Tokens
 from ..._records.tools import NamedTool
 from ..._util.json import Json
