@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
-import time
 from collections import deque
 from collections.abc import AsyncIterator
 from typing import Any, Generic, Self
@@ -12,6 +10,7 @@ from typing import Any, Generic, Self
 from .._records.events import Event
 from .._records.messages import Message
 from .._records.response import Parsed, Response
+from .._util.cancellation import wait_through_cancellation
 from .background_loop import UNWIND_SECONDS
 from .partial_answer import PartialAnswer
 from .streamed_call import Call, StreamedCall
@@ -28,7 +27,7 @@ class Stream(Generic[Parsed]):
         self._call = StreamedCall(call)
         self._task: asyncio.Task[Response[Parsed]] | None = None
         # Unbounded: with a bound, a consumer that makes a call of its own can deadlock with a
-        # limiter slot that this call holds. The reply size limit bounds it all the same.
+        # limiter slot that this call holds. The limit on a reply's size still caps the memory.
         self._events: deque[Event] = deque()
         self._changed = asyncio.Event()
 
@@ -94,11 +93,14 @@ class Stream(Generic[Parsed]):
         return task.result()
 
     async def aclose(self) -> None:
+        """Cancel the call if it is still running, and wait for it to end."""
         if self._task is not None:
             self._task.add_done_callback(_mark_as_seen)
             if not self._task.cancelling():  # a second cancellation would interrupt its cleanup
                 self._task.cancel()
-            await _wait_through_cancellation(self._task)
+            # When a browser disconnects, Starlette cancels this await too. The call must still
+            # have unwound by the time that the handler's `finally` reads `new_messages`.
+            await wait_through_cancellation([self._task], UNWIND_SECONDS)
 
     def _put(self, event: Event) -> None:
         if not self._events:
@@ -109,23 +111,6 @@ class Stream(Generic[Parsed]):
         if self._task is None:
             raise RuntimeError("enter the stream first: `async with client.stream(...) as stream`")
         return self._task
-
-
-async def _wait_through_cancellation(task: asyncio.Task[Any]) -> None:
-    """Wait for `task`. If the waiter is cancelled, wait a moment longer before re-raising.
-
-    When a browser disconnects, Starlette cancels every `await` of the handler, this one included.
-    The call must have unwound by the time that the handler's `finally` reads `new_messages`.
-    """
-    try:
-        if not task.done():
-            await asyncio.wait([task])
-    except asyncio.CancelledError:
-        deadline = time.monotonic() + UNWIND_SECONDS
-        while not task.done() and (remaining := deadline - time.monotonic()) > 0:
-            with contextlib.suppress(asyncio.CancelledError):
-                await asyncio.wait([task], timeout=remaining)
-        raise
 
 
 def _mark_as_seen(task: asyncio.Task[Any]) -> None:

@@ -16,7 +16,8 @@ from mcp import Client
 Transport = AbstractAsyncContextManager[Any]
 """One of the SDK's transports, which gives a read stream and a write stream."""
 
-_EXIT_SECONDS = 8  # the SDK gives a child 2 s to leave, 2 s after SIGTERM and 2 s after SIGKILL
+EXIT_SECONDS = 8
+"""The longest wait for a child to end. The SDK waits 2 s each after EOF, SIGTERM and SIGKILL."""
 
 
 class Connection:
@@ -64,7 +65,7 @@ class Connection:
             loop.call_soon_threadsafe(self.close)
             closed = asyncio.run_coroutine_threadsafe(asyncio.wait([self.task]), loop)
             with contextlib.suppress(TimeoutError):
-                closed.result(_EXIT_SECONDS)
+                closed.result(EXIT_SECONDS)
 
     async def _hold(self, transport: Callable[[], Transport], connect_timeout: float) -> None:
         try:
@@ -101,13 +102,13 @@ class Connection:
 
 
 def describe(error: BaseException) -> str:
-    """The cause, as text only: an HTTP error holds the request, with its headers and its URL."""
+    """The error's cause as text. An HTTP error isn't passed on, since it holds secret headers."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     if isinstance(error.__cause__, httpx2.HTTPError):
         error = error.__cause__
     if isinstance(error, httpx2.HTTPStatusError):
         return f"it answered HTTP {error.response.status_code}"
-    if isinstance(error, httpx2.LocalProtocolError):  # which quotes the header that it refused
+    if isinstance(error, httpx2.LocalProtocolError):  # its message quotes the header's value
         return "a header has a character that HTTP doesn't allow"
     return f"{type(error).__name__}: {str(error)!r}"

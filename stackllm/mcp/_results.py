@@ -16,7 +16,7 @@ _IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 
 
 def content_of(result: types.CallToolResult, takes: Capabilities) -> str | list[Block]:
-    """Raises `ToolError` for `isError`, whose text the server wrote for the model."""
+    """The result as text or blocks. For `isError` it raises `ToolError`, with the server's text."""
     parts = [_part(item, takes) for item in result.content]
     if (value := result.structured_content) is not None:
         # The SDK wraps any value that isn't an object, and repeats it as text for older clients.
@@ -45,7 +45,7 @@ def _part(item: types.ContentBlock, takes: Capabilities) -> str | Block:
 
 
 def _media(data: str, media_type: str | None, takes: Capabilities) -> str | Block:
-    """A note stands in for what the model can't take, which would fail the next request."""
+    """A block, or a note in place of media that the model can't take and the service refuses."""
     if data and media_type in _IMAGE_TYPES and takes.images:
         return ImageBlock(source=InlineSource(base64_data=data), media_type=media_type)
     if data and media_type == PDF and takes.documents:

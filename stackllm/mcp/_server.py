@@ -41,6 +41,7 @@ class MCPServer:
         only: Iterable[str] | None,
         timeout: float,
         connect_timeout: float,
+        /,
     ) -> None:
         for name, seconds in (("timeout", timeout), ("connect_timeout", connect_timeout)):
             if not (isinstance(seconds, int | float) and seconds > 0):
@@ -134,6 +135,7 @@ class MCPServer:
         )
 
     async def _call(self, name: str, arguments: dict[str, Any]) -> types.CallToolResult:
+        """Call a tool. The message of any failure says whether the tool may have run."""
         failure: Exception
         try:
             return await (await self._sessions.get()).call(name, arguments)

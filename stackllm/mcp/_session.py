@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 from mcp import Client, types
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 
-from ._connection import Connection, Transport, describe
+from .._util.cancellation import wait_through_cancellation
+from ._connection import EXIT_SECONDS, Connection, Transport, describe
 
 _T = TypeVar("_T")
 _MAX_PAGES = 1000
@@ -19,6 +20,8 @@ _log = logging.getLogger("stackllm")
 
 
 class Session:
+    """Lists and calls a server's tools. It connects whenever it has no open connection."""
+
     def __init__(
         self, label: str, transport: Callable[[], Transport], timeout: float, connect_timeout: float
     ) -> None:
@@ -43,7 +46,7 @@ class Session:
         return self._tools
 
     async def call(self, name: str, arguments: dict[str, Any]) -> types.CallToolResult:
-        """Never sent twice, unless the server said that it didn't run it."""
+        """Call a tool. The call is sent again only if the server refused its expired session."""
         return await self._request(
             lambda client: client.call_tool(name, arguments, self._timeout), SessionNotFoundError
         )
@@ -53,8 +56,8 @@ class Session:
             self._listing.cancel()
         if self._connection:
             self._connection.close()
-        if self._tasks:
-            await asyncio.wait(self._tasks)
+        # If a cancellation ended this wait, the loop could close before the child is killed.
+        await wait_through_cancellation(self._tasks, EXIT_SECONDS)
 
     async def _refresh(self) -> str | None:
         """Fetch the list of tools. Returns why that failed, if it did."""
@@ -87,6 +90,7 @@ class Session:
         send: Callable[[Client], Awaitable[_T]],
         repeat_after: type[MCPError] | tuple[type[MCPError], ...],
     ) -> _T:
+        """Await `send(client)`. After a `repeat_after` error, repeat it on a new connection."""
         connection = self._connect()
         try:
             return await send(await connection.client())

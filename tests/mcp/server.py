@@ -47,7 +47,7 @@ def shop():
 
     @server.tool()
     def process() -> dict:
-        return {"pid": os.getpid(), "variables": list(os.environ)}
+        return {"pid": os.getpid(), "parent": os.getppid(), "variables": list(os.environ)}
 
     @server.tool()
     def die():

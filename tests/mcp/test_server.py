@@ -180,6 +180,19 @@ def test_a_child_process_gets_no_key_and_ends_with_a_sync_client(monkeypatch):
     assert {"SHOP", "ANTHROPIC_API_KEY"} & set(child["variables"]) == {"SHOP"}
 
 
+def test_a_close_that_is_cancelled_still_ends_a_child_that_ignores_the_end_of_its_input():
+    async def use_and_close():
+        lingering = f'"{sys.executable}" "{servers.__file__}"; sleep 20'
+        model = Simulator(call("process"), "Done.")
+        client = client_for(model, ToolLoop([MCPServer.stdio("sh", "-c", lingering)]))
+        child = json.loads((await client.complete("Hi")).new_messages[1].text)
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(client.aclose(), 0.05)
+        return child["parent"]
+
+    assert not is_running(asyncio.run(use_and_close()))
+
+
 def test_a_client_that_is_never_closed_exits_quietly_and_leaves_no_child():
     program = f"""
 import sys
