@@ -17,6 +17,7 @@ from .answer_wrapper import WRAPPER_KEY, UnwrappingSink, unwrap, wrap
 from .errors import InvalidRequestError, StructuredOutputError
 from .limits import Limits
 from .validation.cache import CACHE
+from .validation.corrections import corrected
 from .validation.json_checker import JsonChecker
 from .validation.problems import printable, raise_problems
 from .validation.python_types import (
@@ -174,7 +175,7 @@ def with_parsed(request: Request, response: Response) -> Response:
 
 def tool_schema(parameters: Json, where: str, limits: Limits | None) -> Schema:
     """A tool's arguments are always an object, so its schema need not say so. Many don't."""
-    return Schema({"type": "object"} | parameters, where, limits)
+    return Schema({"type": "object"} | corrected(parameters, where), where, limits)
 
 
 def check_tool_schemas(tools: bytes, max_depth: int) -> None:

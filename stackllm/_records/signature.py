@@ -7,72 +7,69 @@ import inspect
 import types
 import typing
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
-from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
-from pydantic.fields import FieldInfo
+from pydantic import BaseModel, PydanticUserError, ValidationError
 
 from .._util.json import PARSER_DEPTH, Json
+from .arguments_model import argument, further_keywords, model_of, why_unusable
 from .blocks import ToolCall
+from .callables import docstring_of, hint_of, open_parameters, parameter_names, unwrapped
 from .docstring import split_docstring
 from .errors import InvalidRequestError
 from .limits import Limits
 from .schema import tool_schema
 from .validation.problems import raise_problems
-from .validation.python_types import (
-    DescribedSchema,
-    add_descriptions,
-    support_typed_dicts,
-)
 from .wire import dumps
 
 # The provider has applied its own limit by the time that a tool is run.
 _ANY_DEPTH = Limits.model_construct(max_schema_depth=PARSER_DEPTH)
-
-
-class _WithoutFieldTitles(DescribedSchema):
-    """Titles repeat the names, and every token of a tool is paid for on every call."""
-
-    def field_title_should_be_set(self, schema: Any) -> bool:
-        return False
+_FORWARDING = [inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD]
 
 
 class Signature:
-    """A function whose annotations describe its arguments, and convert them."""
+    """A function whose annotations describe its arguments, and convert them.
+
+    `*args` is an array of that name, and `**kwargs` takes any further properties.
+    """
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
-        named = function if hasattr(function, "__name__") else _documented(function)
+        named = function if hasattr(function, "__name__") else unwrapped(function)
         self.name: str = getattr(named, "__name__", type(named).__name__)
-        self._parameters = _open_parameters(function)
-        every_name = inspect.signature(_documented(function)).parameters
-        self.description, described = split_docstring(_docstring(named), every_name)
+        self._parameters = open_parameters(function)
+        self._reserved = parameter_names(function)
+        if [p.kind for p in self._parameters] == _FORWARDING:
+            self._refuse(
+                "it takes only *args and **kwargs; if it is a decorator's wrapper, use "
+                "functools.wraps, or else give the schema with Tool.from_schema"
+            )
+        every_name = inspect.signature(unwrapped(function)).parameters
+        self.description, described = split_docstring(docstring_of(named), every_name)
         try:
-            hints = {p.name: _hint(p, function) for p in self._parameters}
-            self._injected = _injected(hints)
-            fields: dict[str, Any] = {
-                _field_name(p): self._field(p, hints[p.name], described.get(p.name))
-                for p in self._parameters
-                if p.name not in self._injected
-            }
-            self._model = create_model(self.name, __config__=ConfigDict(extra="forbid"), **fields)
-            self.schema = self._model.model_json_schema(schema_generator=_WithoutFieldTitles)
+            hints = {p.name: hint_of(p, function) for p in self._parameters}
+        except NameError as error:
+            self._refuse(str(error))
+        self._injected = _injected(hints)
+        filled = [(p, hints[p.name]) for p in self._parameters if p.name not in self._injected]
+        try:
+            self._model, self.schema = model_of(self.name, filled, described)
         except (NameError, PydanticUserError) as error:
-            reason = str(error).splitlines()[0]
-            raise InvalidRequestError(f"can't make a tool of {self.name}: {reason}") from None
-        del self.schema["title"]
-        for p in self._parameters:
-            if p.name not in self._injected:
-                texts = [*_field_texts(p, hints[p.name]), described.get(p.name, "")]
-                add_descriptions(self.schema["properties"][p.name], texts)
+            self._refuse(why_unusable(filled, error))
 
     def bind(self, arguments: Json, supplied: Json) -> Callable[[], Any]:
         values = self._convert(arguments)
+        has_varargs = any(p.kind is p.VAR_POSITIONAL for p in self._parameters)
         positional, named = [], {}
         for p in self._parameters:
+            if p.kind is p.VAR_KEYWORD:
+                named |= further_keywords(values)
+                continue
             kind = self._injected.get(p.name)
-            value = supplied[kind] if kind else _argument(p, values)
-            if p.kind is p.POSITIONAL_ONLY:
+            value = supplied[kind] if kind else argument(p, values)
+            if p.kind is p.VAR_POSITIONAL:
+                positional += value
+            elif p.kind is p.POSITIONAL_ONLY or (has_varargs and p.kind is not p.KEYWORD_ONLY):
                 positional.append(value)
             else:
                 named[p.name] = value
@@ -99,18 +96,13 @@ class Signature:
 
     def _validate(self, arguments: Json) -> BaseModel:
         values: BaseModel = self._model.model_validate_json(dumps(arguments, "arguments"))
+        # Through **kwargs, a model could otherwise replace a value that the program has bound.
+        if taken := sorted(self._reserved & further_keywords(values).keys()):
+            raise ValueError(f"$.{taken[0]}: this argument can't be given")
         return values
 
-    def _field(self, parameter: inspect.Parameter, hint: Any, text: str | None) -> tuple[Any, Any]:
-        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-            raise InvalidRequestError(
-                f"can't make a tool of {self.name}: a model can't fill {parameter}; name each "
-                "parameter, or give the schema yourself with Tool.from_schema"
-            )
-        support_typed_dicts(hint)
-        described: Json = {"description": text} if text else {}
-        default = ... if parameter.default is parameter.empty else parameter.default
-        return Annotated[hint, Field(alias=parameter.name, **described)], default
+    def _refuse(self, reason: str) -> NoReturn:
+        raise InvalidRequestError(f"can't make a tool of {self.name}: {reason}") from None
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Signature) and other.function == self.function
@@ -131,7 +123,7 @@ class SchemaSignature:
         hints = {}
         for name, parameter in self._parameters.items():
             with contextlib.suppress(NameError):  # a type imported only for type checkers
-                hints[name] = _hint(parameter, function)
+                hints[name] = hint_of(parameter, function)
         self._injected = _injected(hints)
 
     def converts(self, arguments: Json) -> bool:
@@ -154,38 +146,6 @@ class SchemaSignature:
         return SchemaSignature, (self.function, self.schema)
 
 
-def _open_parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
-    """The parameters less those that a partial has bound, which aren't the model's to choose."""
-    bound: Json = {}
-    if isinstance(function, functools.partial):
-        bound = function.keywords
-        # Made anew, since update_wrapper would point inspect past the bound arguments.
-        function = functools.partial(function.func, *function.args, **bound)
-    return [p for p in inspect.signature(function).parameters.values() if p.name not in bound]
-
-
-def _hint(parameter: inspect.Parameter, function: Callable[..., Any]) -> Any:
-    """One evaluated annotation. The others, and the return type, needn't exist at run time."""
-    if parameter.annotation is parameter.empty:
-        return Any
-    holder = types.SimpleNamespace(__annotations__={"hint": parameter.annotation})
-    scope = getattr(_annotated(function), "__globals__", {})
-    return typing.get_type_hints(holder, scope, include_extras=True)["hint"]
-
-
-def _docstring(function: Any) -> str:
-    """A callable object is described by its class and by its `__call__` together."""
-    method = type(function).__call__
-    docs = [inspect.getdoc(function), inspect.isfunction(method) and method.__doc__]
-    return "\n\n".join(dict.fromkeys(inspect.cleandoc(doc) for doc in docs if doc))
-
-
-def _field_texts(parameter: inspect.Parameter, hint: Any) -> list[str]:
-    """The descriptions in a parameter's `Field`s. pydantic keeps only the last that it meets."""
-    notes = (*getattr(hint, "__metadata__", ()), parameter.default)
-    return [note.description for note in notes if isinstance(note, FieldInfo) and note.description]
-
-
 def _injected(hints: Json) -> dict[str, str]:
     """The parameters that the library fills, each with what it gets: "request" or "call"."""
     from .request import Request  # which imports tools, which import this module
@@ -199,38 +159,7 @@ def _injected(hints: Json) -> dict[str, str]:
     }
 
 
-def _annotated(function: Callable[..., Any]) -> Any:
-    """The routine that holds a callable's annotations."""
-    target = _documented(function)
-    return target if inspect.isroutine(target) else type(target).__call__
-
-
-def _field_name(parameter: inspect.Parameter) -> str:
-    """pydantic reserves some names (`schema`, `_private`), so the real one is the field's alias."""
-    return f"p_{parameter.name}"
-
-
-def _argument(parameter: inspect.Parameter, values: BaseModel) -> Any:
-    """The function's own default where the model gave nothing: pydantic's would be a copy."""
-    name = _field_name(parameter)
-    plain = parameter.default is not parameter.empty and not isinstance(
-        parameter.default, FieldInfo
-    )
-    return (
-        parameter.default
-        if plain and name not in values.model_fields_set
-        else getattr(values, name)
-    )
-
-
 def _holds(hint: Any, cls: type) -> bool:
     """Whether a hint is `cls`, optional or annotated or not."""
     wraps = typing.get_origin(hint) in (Annotated, typing.Union, types.UnionType)
     return hint is cls or (wraps and any(_holds(inner, cls) for inner in typing.get_args(hint)))
-
-
-def _documented(function: Callable[..., Any]) -> Any:
-    """The function inside any partials and decorators."""
-    while isinstance(function := inspect.unwrap(function), functools.partial):
-        function = function.func
-    return function

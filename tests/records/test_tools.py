@@ -2,7 +2,7 @@ import datetime
 import enum
 import functools
 import pickle
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NotRequired, TypedDict, Unpack
 
 import pytest
 from pydantic import BaseModel, Field
@@ -120,7 +120,7 @@ def test_methods_partials_and_callable_objects_are_functions_too():
 
 
 def test_a_function_that_a_model_cant_call_is_refused_by_name():
-    def loose(*cities: str): ...
+    def loose(*args, **kwargs): ...
     def odd(lock: type(REQUEST.provider)): ...
     def unknown(x: "Missing"): ...  # noqa: F821
 
@@ -273,3 +273,75 @@ def test_a_tool_takes_what_its_function_takes_unless_given_a_schema_of_its_own()
     narrowed = tool.replace(parameters={"properties": {"number": {"maximum": 2}}})
     with pytest.raises(ValueError, match="maximum"):
         narrowed.check({"number": 3})
+
+
+def run(function, **arguments):
+    tool = Tool.from_function(function)
+    tool.check(arguments)
+    return tool.bind(arguments, REQUEST)()
+
+
+def test_a_parameter_that_json_cant_describe_is_named():
+    def query(sql: str, provider: Anthropic): ...
+
+    with pytest.raises(InvalidRequestError, match=r"parameter provider: .*functools\.partial"):
+        Tool.from_function(query)
+
+
+def test_variable_positional_arguments_are_an_array():
+    def total(start: int, *dates: datetime.date, unit: str = "d"):
+        return start, dates, unit
+
+    assert Tool.from_function(total).parameters["properties"]["dates"]["type"] == "array"
+    assert run(total, start=1, dates=["2026-01-02"]) == (1, (datetime.date(2026, 1, 2),), "d")
+    assert run(total, start=1) == (1, (), "d")
+
+
+def test_variable_keywords_are_further_properties_of_their_type():
+    def find(table: str, **filters: int):
+        """Find rows.
+
+        Args:
+            **filters: Column values.
+        """
+        return table, filters
+
+    schema = Tool.from_function(find).parameters
+    assert schema["additionalProperties"] == {"type": "integer"}
+    assert schema["description"] == "Column values."
+    assert run(find, table="t", year="2026") == ("t", {"year": 2026})
+    with pytest.raises(ValueError, match="year"):
+        run(find, table="t", year="soon")
+
+
+def test_unpacked_keywords_are_properties_and_absent_ones_stay_absent():
+    class Options(TypedDict):
+        depth: int
+        since: NotRequired[datetime.date]
+
+    def crawl(**options: Unpack[Options]):
+        return options
+
+    schema = Tool.from_function(crawl).parameters
+    assert (list(schema["properties"]), schema["required"]) == (["depth", "since"], ["depth"])
+    assert run(crawl, depth=1) == {"depth": 1}
+    assert run(crawl, depth=1, since="2026-01-02")["since"] == datetime.date(2026, 1, 2)
+
+
+@pytest.mark.parametrize("name", ["user", "token", "request"])
+def test_variable_keywords_cant_replace_what_the_program_supplies(name):
+    def act(user: str, request: Request, **more):
+        return user, more
+
+    bound = functools.partial(act, user="ann", token="t")
+    assert run(bound, note=1) == ("ann", {"token": "t", "note": 1})
+    with pytest.raises(ValueError, match=f"{name}: this argument can't be given"):
+        run(bound, **{name: "x"})
+
+
+def test_an_infinite_default_stays_out_of_the_schema():
+    def search(max_price: float = float("inf")):
+        return max_price
+
+    assert Tool.from_function(search).parameters["properties"] == {"max_price": {"type": "number"}}
+    assert run(search) == float("inf")

@@ -1,6 +1,7 @@
 """What pydantic needs in order to read any annotation, and to keep its author's descriptions."""
 
 import dataclasses
+import math
 import sys
 import types
 import typing
@@ -40,6 +41,13 @@ def add_descriptions(schema: Json, texts: list[str]) -> None:
 
 class DescribedSchema(GenerateJsonSchema):
     """Adds the descriptions that a class's fields have in `Annotated`."""
+
+    def default_schema(self, schema: Any) -> Json:
+        described = super().default_schema(schema)
+        default = described.get("default")
+        if isinstance(default, float) and not math.isfinite(default):  # JSON can't write it
+            del described["default"]
+        return described
 
     def model_schema(self, schema: Any) -> Json:
         return _described(super().model_schema(schema), schema["cls"])

@@ -6,8 +6,9 @@ from typing import Any
 from ..._util.json import Json
 from .patterns import check_pattern
 
-_TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
-_MAPS = {"properties", "patternProperties", "$defs", "definitions", "dependentSchemas"}
+TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
+DEFINITIONS = ("$defs", "definitions")
+SCHEMA_MAPS = {"properties", "patternProperties", "dependentSchemas", *DEFINITIONS}
 _LISTS = {"anyOf", "oneOf", "allOf", "prefixItems"}
 _SINGLES = {"items", "additionalProperties", "propertyNames", "not", "contains"}
 _SINGLES |= {"if", "then", "else", "additionalItems", "unevaluatedItems", "unevaluatedProperties"}
@@ -25,7 +26,7 @@ def _is_names(value: Any) -> bool:
 
 
 def _is_types(value: Any) -> bool:
-    return value in _TYPES or (_is_names(value) and bool(value) and set(value) <= set(_TYPES))
+    return value in TYPES or (_is_names(value) and bool(value) and set(value) <= set(TYPES))
 
 
 def _is_schema(value: Any) -> bool:
@@ -47,12 +48,15 @@ _PLAIN: dict[str, Callable[[Any], object]] = {
     **dict.fromkeys(_COUNTS, lambda value: type(value) is int and value >= 0),
     **dict.fromkeys(_SINGLES, _is_schema),
     **dict.fromkeys(_LISTS, lambda v: type(v) is list and v and all(map(_is_schema, v))),
-    **dict.fromkeys(_MAPS, lambda v: type(v) is dict and all(map(_is_schema, v.values()))),
+    **dict.fromkeys(SCHEMA_MAPS, lambda v: type(v) is dict and all(map(_is_schema, v.values()))),
 }
 
 
 def nodes(schema: Any) -> Iterator[Json]:
-    """The schema and every schema within it. Values of the wrong shape are passed over."""
+    """The schema and every schema within it. Values of the wrong shape are passed over.
+
+    A node may be changed before its children are read.
+    """
     pending = [schema]
     while pending:
         node = pending.pop()
@@ -60,7 +64,7 @@ def nodes(schema: Any) -> Iterator[Json]:
             continue
         yield node
         for keyword, value in node.items():
-            if keyword in _MAPS:
+            if keyword in SCHEMA_MAPS:
                 pending += value.values() if type(value) is dict else ()
             elif keyword in _LISTS or keyword in _SINGLES:
                 pending += value if type(value) is list else [value]
@@ -71,11 +75,18 @@ def modernise(schema: Json) -> None:
     if "/draft-04/" in str(schema.get("$schema")):  # which refuses the rewritten bounds
         schema["$schema"] = _COMMON_DRAFTS[1]
     for node in nodes(schema):
-        for flag, bound in _BOUNDS.items():
-            if type(node.get(flag)) is bool and node.pop(flag) and bound in node:
-                node[flag] = node.pop(bound)
+        upgrade_bounds(node)
         if node.get("nullable") is True:
             _allow_null(node)
+
+
+def upgrade_bounds(node: Json) -> bool:
+    """Rewrite, in place, draft 4's boolean exclusive bounds as numbers. True if it had any."""
+    flags = [flag for flag in _BOUNDS if type(node.get(flag)) is bool]
+    for flag in flags:
+        if node.pop(flag) and _BOUNDS[flag] in node:
+            node[flag] = node.pop(_BOUNDS[flag])
+    return bool(flags)
 
 
 def _allow_null(node: Json) -> None:
@@ -148,7 +159,7 @@ def check_type_names(schema: Json) -> None:
     """Name the cause where a schema was written for Gemini, whose own types are in capitals."""
     for node in nodes(schema):
         kind = node.get("type")
-        if isinstance(kind, str) and kind not in _TYPES and kind.lower() in _TYPES:
+        if isinstance(kind, str) and kind not in TYPES and kind.lower() in TYPES:
             raise ValueError(
                 f'it has "type": "{kind}", but JSON Schema\'s type names are in lower case; '
                 f'write "{kind.lower()}", and likewise for the other types'

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..._records.errors import InvalidRequestError
+from ..._records.validation.well_formed import DEFINITIONS
 from ..._records.wire import dumps
 from ..._util.json import Json
 
-_DEFINITIONS = ("$defs", "definitions")
-_MAPS = ("properties", *_DEFINITIONS)
+_MAPS = ("properties", *DEFINITIONS)
 _LISTS = ("anyOf", "oneOf", "allOf", "prefixItems")
 _SINGLES = ("items", "additionalProperties")
 _TYPED_BY = ("type", "$ref", "anyOf", "allOf", "enum", "const")
@@ -177,7 +177,7 @@ def _total(schema: Json, count: Callable[[Json], int]) -> int:
     def total_of(target: str) -> int:
         if target not in totals:
             totals[target] = 0  # ends a cycle
-            used = {k: v for k, v in targets.get(target, {}).items() if k not in _DEFINITIONS}
+            used = {k: v for k, v in targets.get(target, {}).items() if k not in DEFINITIONS}
             totals[target] = sum(
                 count(node) + (total_of(node["$ref"]) if "$ref" in node else 0)
                 for node, _ in subschemas(used)

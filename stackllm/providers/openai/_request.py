@@ -5,6 +5,7 @@ import re
 from ..._records.errors import InvalidRequestError
 from ..._records.request import Request
 from ..._records.tools import NamedTool, ServerTool, Tool
+from ..._records.validation.corrections import corrected
 from ..._util.json import Json
 from .._mapping.extras import merge_config_extras, merge_extras
 from .._mapping.history import history
@@ -79,9 +80,10 @@ def _tool(tool: Tool | ServerTool, quirks: Quirks) -> Json:
     function: Json = {"name": tool.name}
     if tool.description:
         function["description"] = tool.description
-    schema = tool.parameters
-    if not quirks.any_tool_schema or schema.get("type") != "object":
-        schema = OPENAI_TOOL_SCHEMAS.repair(schema)
+    if quirks.any_tool_schema and tool.parameters.get("type") == "object":
+        schema = corrected(tool.parameters)
+    else:
+        schema = OPENAI_TOOL_SCHEMAS.repair(tool.parameters)
         if tool.extras.get("strict"):
             schema = DIALECT.for_strict_tool(tool.name, schema)
     function["parameters"] = schema

@@ -12,6 +12,7 @@ from stackllm import (
     Gemini,
     InvalidRequestError,
     OpenAI,
+    Request,
     Tool,
     ToolMessage,
     UserMessage,
@@ -82,6 +83,21 @@ SCHEMAS = {
         },
         {"n": 0.5},
     ),
+    "nulls": (
+        {"type": "object", "properties": {"a": TEXT | {"enum": None}}, "required": None},
+        {"a": "x"},
+    ),
+    "empty map as a list": ({"type": ["object", "null"], "properties": []}, {}),
+    "draft 3": (
+        {"properties": {"a": {"type": "any", "required": True}, "b": TEXT | {"required": False}}},
+        {"a": 1},
+    ),
+    "capitals": ({"type": "OBJECT", "properties": {"a": {"type": "STRING"}}}, {"a": "x"}),
+    "repeats": ({"properties": {"a": TEXT | {"examples": "x"}}, "required": ["a", "a"]}, {"a": ""}),
+    "pasted model": (
+        {"properties": {"a": {"$defs": {"B": TEXT}, "properties": {"b": {"$ref": "#/$defs/B"}}}}},
+        {"a": {"b": "x"}},
+    ),
     "not": ({"type": "object", "not": {"required": ["a", "b"]}}, {"a": 1}),
 }
 
@@ -104,6 +120,30 @@ async def test_the_service_takes_it_and_it_accepts_what_the_original_does(vendor
     assert not sent.keys() & {"anyOf", "oneOf", "allOf", "$ref"}
     jsonschema.Draft202012Validator.check_schema(sent)
     jsonschema.Draft202012Validator(sent).validate(arguments)
+    Tool(name="act", parameters=given).check(arguments)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "problem"),
+    [("draft 3", {"b": "x"}, "'a' is a required"), ("pasted model", {"a": {"b": 1}}, "'string'")],
+)
+def test_a_corrected_schema_keeps_its_rules(name, arguments, problem):
+    with pytest.raises(ValueError, match=problem):
+        Tool(name="act", parameters=SCHEMAS[name][0]).check(arguments)
+
+
+def test_a_definition_that_two_pasted_models_give_differently_is_not_guessed():
+    models = [{"$defs": {"B": each}, "$ref": "#/$defs/B"} for each in (TEXT, {"type": "integer"})]
+    with pytest.raises(InvalidRequestError, match="isn't in the schema itself"):
+        Tool(name="act", parameters={"properties": {"a": {"anyOf": models}}}).check({})
+
+
+def test_a_service_that_takes_any_valid_schema_gets_the_corrections_alone():
+    provider = OpenAI("m", base_url="https://api.groq.com/openai/v1", api_key=w.KEY)
+    schema = {"type": "object", "required": None, "anyOf": [{"required": ["a"]}]}
+    body = provider.encode(Request(provider, "Hi", [Tool(name="act", parameters=schema)])).json()
+    sent = body["tools"][0]["function"]["parameters"]
+    assert sent == {"type": "object", "anyOf": [{"required": ["a"]}]}
 
 
 async def test_a_union_keeps_its_properties_its_descriptions_and_its_rule():
