@@ -57,7 +57,7 @@ class ImageBlock(Record):
     type: Literal["image"] = "image"
     source: Annotated[UrlSource | InlineSource, Field(discriminator="type")]
     media_type: str | None = None
-    detail: Literal["auto", "low", "high"] | None = None
+    detail: Literal["auto", "low", "high", "original"] | None = None
     """The resolution at which the model should read the image. Only OpenAI takes it."""
     cache: CacheHint = False
     extras: dict[str, Any] = Field(default_factory=dict)

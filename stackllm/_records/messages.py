@@ -319,7 +319,8 @@ def read_messages(messages: Iterable[Any], reader: Reader | None = None) -> list
         # The Responses API splits one turn into several items.
         is_item = isinstance(message, Mapping) and openai.is_output_item(message)
         if (is_item or after_item) and result and result[-1].role == new[0].role == "assistant":
-            result[-1] = result[-1].replace(content=[*result[-1].blocks, *new[0].blocks])
+            blocks = [*result[-1].blocks, *new[0].blocks]
+            result[-1] = result[-1].replace(content=blocks, wire_format="responses")
         else:
             result += new
         after_item = is_item

@@ -192,3 +192,32 @@ def test_custom_mcp_and_built_in_tools_are_told_apart():
 )
 def test_a_vendors_tool_choice_is_read(given, ours):
     assert Request(OpenAI("m"), "Hi", tool_choice=given).tool_choice == ours
+
+
+@pytest.mark.parametrize(
+    ("more", "blocks"),
+    [({}, [THOUGHT, USE]), ({"provider_specific_fields": {"thought_signatures": ["sig"]}}, [USE])],
+)
+async def test_claudes_thinking_in_a_litellm_turn_goes_back_to_claude_alone(more, blocks):
+    turn = {"role": "assistant", "content": None, "tool_calls": [CALL], **more}
+    turn |= {"thinking_blocks": [THOUGHT], "reasoning_content": "Hm"}
+    history = [TURNS[0], turn, {"role": "tool", "tool_call_id": "c1", "content": "12"}]
+    assert (await w.sent(Anthropic, history))["messages"][1]["content"] == blocks
+    assert "sig" not in str(await w.sent(OpenAI, history))
+
+
+def test_a_cache_hint_on_a_whole_message_is_read():
+    [message] = parsed([{"role": "user", "content": "Hi", "cache_control": {"type": "ephemeral"}}])
+    assert message.cache is True
+
+
+@pytest.mark.parametrize(
+    ("part", "kind"),
+    [
+        ({"type": "image_url", "image_url": f"data:application/pdf;base64,{PDF}"}, "document"),
+        ({"type": "file", "file": {"file_data": f"data:image/png;base64,{PNG}"}}, "image"),
+        ({"type": "input_image", "image_url": "https://a.test/b", "detail": "original"}, "image"),
+    ],
+)
+def test_a_part_becomes_the_block_that_its_content_needs(part, kind):
+    assert parsed([{"role": "user", "content": [part]}])[0].blocks[0].type == kind

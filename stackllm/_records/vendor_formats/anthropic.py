@@ -32,7 +32,7 @@ def read(message: Mapping[str, Any], origin: str | None = "anthropic") -> Iterat
     """Each `tool_result` becomes a tool message, and the rest of its turn a user message."""
     role, content, blocks = message["role"], message["content"], parts_of(message)
     if role == "assistant":
-        content = [_assistant_block(block) for block in blocks] or content
+        content = [assistant_block(block) for block in blocks] or content
         yield {"role": role, "content": content, "origin": origin}
     elif role == "system":
         for block in blocks or [{"text": content}]:
@@ -51,7 +51,7 @@ def _is_result(block: Any) -> bool:
     return isinstance(block, Mapping) and block["type"] == "tool_result"
 
 
-def _assistant_block(block: Any) -> Any:
+def assistant_block(block: Any) -> Any:
     if not isinstance(block, Mapping):
         return block  # a string, or one of our own blocks
     match block["type"]:

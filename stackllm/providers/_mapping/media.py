@@ -4,18 +4,26 @@ import itertools
 from collections.abc import Callable
 
 from ..._records.blocks import TextBlock
-from ..._records.media import DocumentBlock
+from ..._records.media import PDF, ImageBlock
 from ..._records.messages import Message, ToolMessage, UserBlock, UserMessage
+from ..._util.json import Json
 
 
-def data_uri(media_type: str | None, base64_data: str) -> str:
+def image_url(image: ImageBlock) -> str:
+    """Its address, or its bytes as a `data:` URL."""
+    source = image.source
+    return source.url if source.type == "url" else _data_url(image.media_type, source.base64_data)
+
+
+def pdf_file(title: str | None, base64_data: str) -> Json:
+    """OpenAI's fields for a PDF's bytes. It needs a name, and reads the type from the suffix."""
+    name = title or "document"
+    filename = name if name.lower().endswith(".pdf") else f"{name}.pdf"
+    return {"filename": filename, "file_data": _data_url(PDF, base64_data)}
+
+
+def _data_url(media_type: str | None, base64_data: str) -> str:
     return f"data:{media_type};base64,{base64_data}"
-
-
-def pdf_filename(document: DocumentBlock) -> str:
-    """OpenAI needs a file name beside a PDF's bytes, and reads the type from its suffix."""
-    name = document.title or "document"
-    return name if name.lower().endswith(".pdf") else f"{name}.pdf"
 
 
 MustMove = Callable[[UserBlock], bool]

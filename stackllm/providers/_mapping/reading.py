@@ -35,6 +35,13 @@ def string(value: object) -> str:
     raise TypeError(f"{type(value).__name__} where text should be")
 
 
+def listed(source: Json, key: str) -> list[Any]:
+    """The list under `key`. Anything else raises TypeError."""
+    if not isinstance(value := source[key], list):
+        raise TypeError(f"its {key} isn't a list")
+    return value
+
+
 def label(value: object) -> str | None:
     """An optional name or id, or None. One of the wrong type is ignored, to keep the reply."""
     return value if isinstance(value, str) and value else None

@@ -8,6 +8,9 @@ from ..._records.request import Request
 from ..._records.tools import NamedTool, ServerTool, Tool
 from ..._records.wire import dumps
 from ..._util.json import Json
+from .._mapping.claude.output import DIALECT
+from .._mapping.claude.parameter_names import ParameterAliases
+from .._mapping.claude.rules import check_cache_order, check_settings
 from .._mapping.claude.thinking import betas, must_strip_thinking, thinking_fields, without_thinking
 from .._mapping.extras import merge_extras
 from .._mapping.history import history
@@ -46,6 +49,7 @@ def check(request: Request) -> None:
             "on Converse only Claude takes budget_tokens; give an effort, such as "
             "reasoning='high', or origin='anthropic' if the model is an ARN that stands for Claude"
         )
+    check_settings(request)
     if not family.citations:
         refuse_citations(request)
     for position, message in enumerate(request.messages):
@@ -71,6 +75,9 @@ def encode(request: Request) -> Json:
     # Converse has no tool choice "none". Claude has its own; other models are shown no tools.
     has_tools = bool(request.tools) and (request.tool_choice != "none" or family is CLAUDE)
     messages = _history(request, family, has_tools or "toolConfig" in config.extras)
+    aliases = ParameterAliases(request) if family is CLAUDE else None
+    if aliases:
+        messages = aliases.applied_to(messages)
     body: Json = {"messages": encode_turns(messages, encoder, family)}
     mark_end(body["messages"], encoder.cache_point(config.prompt_cache))
     settings = {
@@ -82,12 +89,12 @@ def encode(request: Request) -> Json:
     optional = {
         "system": encode_system(messages, encoder),
         "inferenceConfig": {name: value for name, value in settings.items() if value is not None},
-        "toolConfig": _tool_config(request, encoder) if has_tools else None,
+        "toolConfig": _tool_config(request, encoder, aliases) if has_tools else None,
         "outputConfig": _output_config(request),
         _MODEL_FIELDS: _model_fields(request, family),
     }
     body |= {name: value for name, value in optional.items() if value}
-    _check_cache_points(body)
+    _check_cache_points(request.provider.model, body)
     return _with_extras(body, config.extras)
 
 
@@ -97,13 +104,21 @@ def _history(request: Request, family: Family, has_tools: bool) -> list[Message]
         messages = without_thinking(messages)
     if not has_tools:
         return list(with_calls_as_text(messages))
+    if family is CLAUDE:  # it takes only text in a result that is marked as an error
+        return with_media_after_results(messages, is_media, only_failed=True)
     return with_media_after_results(
         messages, lambda b: is_media(b) and b.type != "opaque" and b.type not in family.in_results
     )
 
 
-def _tool_config(request: Request, encoder: BlockEncoder) -> Json:
-    config: Json = {"tools": [wire for tool in request.tools for wire in _tool(tool, encoder)]}
+def _tool_config(request: Request, encoder: BlockEncoder, aliases: ParameterAliases | None) -> Json:
+    config: Json = {"tools": []}
+    for tool in request.tools:
+        if isinstance(tool, ServerTool):
+            config["tools"].append(tool.definition)
+        else:
+            schema = aliases.schema(tool) if aliases else _TOOL_SCHEMAS.repair(tool.parameters)
+            config["tools"] += [_tool(tool, schema), *encoder.cache_point(tool.cache, "tools")]
     # "auto" is the default, and some models refuse any toolChoice.
     if isinstance(choice := request.tool_choice, NamedTool):
         config["toolChoice"] = {"tool": {"name": choice.name}}
@@ -112,15 +127,13 @@ def _tool_config(request: Request, encoder: BlockEncoder) -> Json:
     return config
 
 
-def _tool(tool: Tool | ServerTool, encoder: BlockEncoder) -> list[Json]:
-    if isinstance(tool, ServerTool):
-        return [tool.definition]
+def _tool(tool: Tool, schema: Json) -> Json:
     spec: Json = {"name": tool.name}
     if tool.description:
         spec["description"] = tool.description
-    spec["inputSchema"] = {"json": _TOOL_SCHEMAS.repair(tool.parameters)}
-    merge_extras(spec, tool.extras, f"tool {tool.name!r}: extras")
-    return [{"toolSpec": spec}, *encoder.cache_point(tool.cache, "tools")]
+    strict = tool.extras.get("strict")
+    spec["inputSchema"] = {"json": DIALECT.for_strict_tool(tool.name, schema) if strict else schema}
+    return {"toolSpec": merge_extras(spec, tool.extras, f"tool {tool.name!r}: extras")}
 
 
 def _output_config(request: Request) -> Json | None:
@@ -158,12 +171,13 @@ def _with_extras(body: Json, extras: Json) -> Json:
     return body
 
 
-def _check_cache_points(body: Json) -> None:
-    lists = [turn["content"] for turn in body["messages"]]
-    lists += [body.get("system", ()), body.get("toolConfig", {}).get("tools", ())]
-    points = sum("cachePoint" in block for blocks in lists for block in blocks)
-    if points > _MAX_CACHE_POINTS:
+def _check_cache_points(model: str, body: Json) -> None:
+    lists = [body.get("toolConfig", {}).get("tools", ()), body.get("system", ())]
+    lists += [turn["content"] for turn in body["messages"]]
+    points = [block["cachePoint"] for blocks in lists for block in blocks if "cachePoint" in block]
+    check_cache_order(model, [point.get("ttl") for point in points if isinstance(point, dict)])
+    if len(points) > _MAX_CACHE_POINTS:
         raise InvalidRequestError(
-            f"there are {points} cache hints, and Converse takes {_MAX_CACHE_POINTS}; "
+            f"there are {len(points)} cache hints, and Converse takes {_MAX_CACHE_POINTS}; "
             "for a growing conversation, use prompt_cache=True in place of a hint on each turn"
         )

@@ -14,8 +14,10 @@ from ..._records.request import Request
 from ..._records.response import FinishReason, Response, Usage
 from ..._records.tokens import Tokens
 from ..._util.json import Json
+from .._mapping.claude.parameter_names import ParameterAliases
 from .._mapping.finish import MALFORMED_CALL
-from .._mapping.reading import CallIds, counter, read_arguments, string, unknown_fields
+from .._mapping.reading import CallIds, counter, listed, read_arguments, string, unknown_fields
+from ._families import CLAUDE, family_of
 
 _FINISH_REASONS: dict[str | None, FinishReason] = {
     "end_turn": "stop",
@@ -31,9 +33,7 @@ _BOTCHED = ("malformed_tool_use", "malformed_model_output")
 
 
 def decode(request: Request, body: Json) -> Response:
-    content, stop = body["output"]["message"]["content"], body.get("stopReason")
-    if not isinstance(content, list):
-        raise TypeError("its content isn't a list")
+    content, stop = listed(body["output"]["message"], "content"), body.get("stopReason")
     finish = _FINISH_REASONS.get(stop, "error")
     ids = CallIds(request)
     blocks: list[AssistantBlock] = []
@@ -51,6 +51,8 @@ def decode(request: Request, body: Json) -> Response:
                     **read_arguments(request, call.get("input"), cut_off=cut_off),
                 )
             )
+    if any(block.type == "tool_use" for block in blocks) and family_of(request) is CLAUDE:
+        blocks = ParameterAliases(request).removed_from(blocks)
     usage, tokens = _usage(body.get("usage"))
     return Response(
         message=AssistantMessage(content=blocks),

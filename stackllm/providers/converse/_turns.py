@@ -43,6 +43,8 @@ def encode_turns(messages: Sequence[Message], encoder: BlockEncoder, family: Fam
         mark_end(turns, encoder.cache_point(message.cache))
     if turns and turns[0]["role"] == "assistant":
         turns.insert(0, {"role": "user", "content": [{"text": _OPENING}]})
+    if turns and turns[-1]["role"] == "assistant":
+        _trim_end(turns[-1]["content"])
     return turns
 
 
@@ -73,6 +75,13 @@ def with_calls_as_text(messages: Sequence[Message]) -> Iterator[Message]:
             yield message.replace(content=[message.text, *told])
         else:
             yield message
+
+
+def _trim_end(content: list[Json]) -> None:
+    """Claude refuses to continue a turn that ends in white space."""
+    last = -2 if "cachePoint" in content[-1] and len(content) > 1 else -1
+    if "text" in content[last]:
+        content[last] = {"text": content[last]["text"].rstrip()}
 
 
 def _ends_with_results(turns: list[Json]) -> bool:

@@ -24,8 +24,11 @@ def encode_contents(messages: Sequence[Message]) -> list[Json]:
         if message.role == "user":
             contents.append({"role": "user", "parts": _input_parts(message)})
         elif message.role == "assistant" and (parts := list(_model_parts(message))):
-            if not contents and message.tool_calls:  # a call must follow a user turn
-                contents.append({"role": "user", "parts": [{"text": "Begin."}]})
+            if message.tool_calls:  # a turn with calls must directly follow a user turn
+                while contents and contents[-1]["role"] == "model":
+                    parts = contents.pop()["parts"] + parts
+                if not contents:
+                    contents.append({"role": "user", "parts": [{"text": "Begin."}]})
             contents.append({"role": "model", "parts": parts})
             # Results go in the order of their calls, since calls without ids pair by position.
             if answers := [_result(call, results[call.id]) for call in message.tool_calls]:

@@ -119,13 +119,21 @@ def _tool_config(request: Request) -> Json:
     choice, mixed = request.tool_choice, _mixes_tools(request)
     if isinstance(choice, NamedTool):
         config["functionCallingConfig"] = {"mode": "ANY", "allowedFunctionNames": [choice.name]}
-    elif choice and (request.tools or "tools" in request.config.extras):  # refused with no tools
+    elif choice and _needs_mode(request):
         # Beside built-in tools the service has no AUTO, and VALIDATED leaves the same choice.
         mode = "VALIDATED" if mixed and choice == "auto" else _MODES[choice]
         config["functionCallingConfig"] = {"mode": mode}
     if mixed:
         config["includeServerSideToolInvocations"] = True
     return config
+
+
+def _needs_mode(request: Request) -> bool:
+    """The service refuses a mode when there are no functions, and then "auto" says nothing."""
+    if "tools" in request.config.extras:
+        return True
+    has_functions = any(isinstance(tool, Tool) for tool in request.tools)
+    return has_functions if request.tool_choice == "auto" else bool(request.tools)
 
 
 def _thinking(reasoning: Reasoning, model: str) -> Json:

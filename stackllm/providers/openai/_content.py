@@ -4,13 +4,13 @@ import re
 from collections.abc import Sequence
 
 from ..._records.blocks import ToolCall
-from ..._records.media import PDF, DocumentBlock, ImageBlock
+from ..._records.media import DocumentBlock, ImageBlock
 from ..._records.messages import AssistantMessage, Message, ToolMessage, UserBlock
 from ..._records.wire import dumps
 from ..._util.json import Json
 from .._mapping.extras import merge_extras
 from .._mapping.history import titled_text
-from .._mapping.media import data_uri, pdf_filename
+from .._mapping.media import image_url, pdf_file
 from ..hosts._quirks import Quirks
 
 _NOT_IN_A_NAME = re.compile(r"[\s<|\\/>]")
@@ -114,14 +114,11 @@ def _part(block: UserBlock) -> Json:
 
 
 def _image(block: ImageBlock) -> Json:
-    source = block.source
-    url = source.url if source.type == "url" else data_uri(block.media_type, source.base64_data)
     detail = {"detail": block.detail} if block.detail else {}
-    return {"type": "image_url", "image_url": {"url": url, **detail}}
+    return {"type": "image_url", "image_url": {"url": image_url(block), **detail}}
 
 
 def _document(block: DocumentBlock) -> Json:
     if block.source.type != "inline":
         return {"type": "text", "text": titled_text(block)}
-    data = data_uri(PDF, block.source.base64_data)
-    return {"type": "file", "file": {"filename": pdf_filename(block), "file_data": data}}
+    return {"type": "file", "file": pdf_file(block.title, block.source.base64_data)}

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from ..._records.blocks import TextBlock, ThinkingBlock, ToolCall
-from ..._records.media import PDF, DocumentBlock, ImageBlock
+from ..._records.media import DocumentBlock, ImageBlock
 from ..._records.messages import (
     AssistantBlock,
     AssistantMessage,
@@ -17,7 +17,7 @@ from ..._records.wire import dumps
 from ..._util.json import Json
 from .._mapping.extras import merge_extras
 from .._mapping.history import titled_text
-from .._mapping.media import data_uri, is_media, pdf_filename
+from .._mapping.media import image_url, is_media, pdf_file
 
 _PART_EXTRAS = ("citations", "logprobs", "refusal")
 """The extras of a text block that describe its part. The others belong to its message item."""
@@ -72,10 +72,8 @@ def _part(block: UserBlock) -> Json:
 
 
 def _image(block: ImageBlock) -> Json:
-    source = block.source
-    url = source.url if source.type == "url" else data_uri(block.media_type, source.base64_data)
     detail = block.detail or block.extras.get("detail", "auto")
-    return {"type": "input_image", "image_url": url, "detail": detail}
+    return {"type": "input_image", "image_url": image_url(block), "detail": detail}
 
 
 def _document(block: DocumentBlock) -> Json:
@@ -84,8 +82,7 @@ def _document(block: DocumentBlock) -> Json:
         return {"type": "input_text", "text": titled_text(block)}
     if source.type == "url":
         return {"type": "input_file", "file_url": source.url}
-    data = data_uri(PDF, source.base64_data)
-    return {"type": "input_file", "filename": pdf_filename(block), "file_data": data}
+    return {"type": "input_file", **pdf_file(block.title, source.base64_data)}
 
 
 def _assistant(turn: AssistantMessage) -> list[Json]:
@@ -102,16 +99,22 @@ def _assistant(turn: AssistantMessage) -> list[Json]:
         elif block.type == "tool_use":
             items.append(_call(block, with_ids))
         elif block.type == "thinking":
-            # Nothing is stored, so the service can't look up reasoning that has only an id.
-            with_ids = "summary" in block.extras and bool(
-                block.signature or block.extras.get("content")
-            )
-            items += [_reasoning(block)] if with_ids else []
+            items.append(_reasoning(block))
         elif block.type == "opaque" and block.wire_format in (None, "responses"):
             items.append(_built_in(block.data))
+        if block.type != "text" and items and items[-1].get("type") == "reasoning":
+            with_ids = _can_go_back(items[-1])
+            if not with_ids:
+                items.pop()
     while items and items[-1].get("type") == "reasoning":  # refused with no item after it
         items.pop()
     return items
+
+
+def _can_go_back(reasoning: Json) -> bool:
+    """Nothing is stored, so the service can't look up reasoning that has only an id."""
+    has_body = reasoning.get("encrypted_content") or reasoning.get("content")
+    return "summary" in reasoning and bool(has_body)
 
 
 def _in_order(blocks: Sequence[AssistantBlock]) -> Sequence[AssistantBlock]:

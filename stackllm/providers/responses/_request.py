@@ -11,7 +11,7 @@ from ..._util.json import Json
 from .._mapping.extras import merge_config_extras, merge_extras
 from .._mapping.history import history, is_hosted
 from .._mapping.rules import refuse_citations
-from .._mapping.strict_schema import named_schema
+from .._mapping.strict_schema import DIALECT, named_schema
 from .._mapping.tool_schema import OPENAI_TOOL_SCHEMAS
 from ._input import encode_input
 
@@ -41,13 +41,11 @@ def check(request: Request) -> None:
 
 
 def encode(request: Request) -> Json:
-    # Not in check(), which count_tokens also runs, with a stand-in for max_tokens.
-    if (request.config.max_tokens or _MIN_OUTPUT_TOKENS) < _MIN_OUTPUT_TOKENS and is_hosted(
-        request
-    ):
+    # Checked here because count_tokens also runs check(), with a stand-in for max_tokens.
+    most = request.config.max_tokens
+    if most is not None and most < _MIN_OUTPUT_TOKENS and is_hosted(request):
         raise InvalidRequestError(
-            f"max_tokens is {request.config.max_tokens}, but the Responses API takes no fewer "
-            f"than {_MIN_OUTPUT_TOKENS}"
+            f"max_tokens is {most}, but the Responses API takes no fewer than {_MIN_OUTPUT_TOKENS}"
         )
     return _body(request)
 
@@ -67,7 +65,8 @@ def _body(request: Request) -> Json:
         body["tools"] = [_tool(tool) for tool in request.tools]
     if isinstance(choice := request.tool_choice, NamedTool):
         body["tool_choice"] = _forced(request, choice.name)
-    elif choice:
+    elif choice and (request.tools or "tools" in config.extras or is_hosted(request)):
+        # xAI and vLLM refuse a choice when there are no tools.
         body["tool_choice"] = choice
     settings = {
         "max_output_tokens": config.max_tokens,
@@ -110,7 +109,8 @@ def _tool(tool: Tool | ServerTool) -> Json:
     wire: Json = {"type": "function", "name": tool.name}
     if tool.description:
         wire["description"] = tool.description
-    wire["parameters"] = OPENAI_TOOL_SCHEMAS.repair(tool.parameters)
+    schema, strict = OPENAI_TOOL_SCHEMAS.repair(tool.parameters), tool.extras.get("strict")
+    wire["parameters"] = DIALECT.for_strict_tool(tool.name, schema) if strict else schema
     merge_extras(wire, tool.extras, f"tool {tool.name!r}: extras")
     wire.setdefault("strict", False)  # left out, the service makes every optional field required
     return wire

@@ -12,6 +12,7 @@ from .._mapping.reading import (
     CallIds,
     counter,
     label,
+    listed,
     read_arguments,
     string,
     unknown_fields,
@@ -22,16 +23,14 @@ PARAGRAPH = "\n\n"
 """Separates the parts of one reasoning item's text."""
 
 _INCOMPLETE_REASONS: dict[str | None, FinishReason] = {
-    "max_output_tokens": "length",
+    **dict.fromkeys(("max_output_tokens", "max_tokens", "length"), "length"),
     "content_filter": "content_filter",
 }
 _OUTPUT_ONLY = ("type", "status", "created_by")
 
 
 def decode(request: Request, body: Json) -> Response:
-    items = body["output"]
-    if not isinstance(items, list):
-        raise TypeError("its output isn't a list")
+    items = listed(body, "output")
     searches = sum(map(_is_search, items))
     usage, tokens = _usage(body.get("usage"), searches)
     finish = _finish_reason(request, body, tokens)
@@ -81,9 +80,8 @@ def _finish_reason(request: Request, body: Json, tokens: Tokens) -> FinishReason
     """The format has no finish reason, so infer one from the status. Calls are ignored here."""
     status = body.get("status") or "completed"
     if status == "incomplete":
-        return _INCOMPLETE_REASONS.get(
-            (body.get("incomplete_details") or {}).get("reason"), "error"
-        )
+        reason = (body.get("incomplete_details") or {}).get("reason")
+        return _INCOMPLETE_REASONS.get(reason, "error")
     if status != "completed":
         return "error"
     # llama.cpp has no incomplete_details, and says "completed" of a reply that it cut off.

@@ -4,6 +4,7 @@ import pytest
 
 import stackllm as s
 from stackllm import Anthropic, Converse
+from stackllm.testing import Simulator, call
 from tests.providers import wires as w
 
 CLAUDE = "us.anthropic.claude-sonnet-4-6"
@@ -151,3 +152,47 @@ async def test_an_id_with_punctuation_is_replaced_only_for_claude(model, kept):
     turn = s.AssistantMessage(tool_calls=[call], origin="other")
     body = await sent(model, [ASK, turn, RESULT.replace(tool_call_id=call.id)], tools=[w.WEATHER])
     assert (body["messages"][1]["content"][0]["toolUse"]["toolUseId"] == call.id) == kept
+
+
+def simulated(model, *script):
+    simulator, host = Simulator(*script), s.Bedrock(region="us-east-1")
+    return s.Client(Converse(model, host=host, api_key=w.KEY, transport=simulator)), simulator
+
+
+@pytest.mark.parametrize(("model", "on_the_wire"), [(CLAUDE, "_top"), (NOVA, "$top")])
+async def test_only_claude_sees_aliases_for_parameter_names(model, on_the_wire):
+    tools = [s.Tool(name="find", parameters={"properties": {"$top": {}}, "required": ["$top"]})]
+    client, simulator = simulated(model, call("find", **{on_the_wire: 3}), "Found.")
+    response = await client.complete([ASK], tools)
+    [made] = response.tool_calls
+    assert made.arguments == {"$top": 3}
+    await client.complete([ASK, response.message, RESULT.replace(tool_call_id=made.id)], tools)
+    assert simulator.calls[1].messages[1].tool_calls[0].arguments == {on_the_wire: 3}
+
+
+async def test_claude_gets_a_failed_results_image_after_the_result():
+    image = s.ImageBlock.from_bytes(b"\x89PNG\r\n\x1a\n0000")
+    history = [*CALLED, RESULT.replace(content=[image], is_error=True)]
+    client, _ = simulated(CLAUDE, "I see.")
+    assert (await client.complete(history, [w.WEATHER])).text == "I see."
+    last = (await sent(CLAUDE, history, tools=[w.WEATHER]))["messages"][-1]["content"]
+    assert [next(iter(block)) for block in last] == ["toolResult", "text", "image"]
+
+
+async def test_a_strict_tools_objects_are_closed():
+    body = await sent(CLAUDE, tools=[w.WEATHER.replace(extras={"strict": True})])
+    schema = body["toolConfig"]["tools"][0]["toolSpec"]["inputSchema"]["json"]
+    assert schema == w.CITY | {"additionalProperties": False}
+
+
+async def test_a_resumed_turn_loses_its_trailing_white_space():
+    turn = (await received(CLAUDE, {"text": "So, "}, stop="max_tokens")).message
+    body = await sent(CLAUDE, [ASK, turn.replace(cache=True)])
+    assert body["messages"][-1]["content"] == [{"text": "So,"}, POINT]
+
+
+async def test_what_claude_refuses_is_refused_before_sending():
+    with pytest.raises(s.InvalidRequestError, match="only white space"):
+        await sent(CLAUDE, stop_sequences=["\n"])
+    with pytest.raises(s.InvalidRequestError, match="'1h' cache hint comes after"):
+        await sent(CLAUDE, [ASK.replace(cache="1h")], tools=[w.WEATHER.replace(cache=True)])

@@ -205,3 +205,16 @@ async def test_gemma_3_gets_the_system_prompt_as_a_user_turn():
     body = await w.sent(Gemini, history, options={"model": "gemma-3-27b-it"})
     assert "systemInstruction" not in body
     assert body["contents"][0] == {"role": "user", "parts": [{"text": "Rules."}]}
+
+
+async def test_model_turns_before_a_call_join_its_turn():
+    said = AssistantMessage(content="One moment.")
+    turns = (await w.sent(Gemini, [ASK, said, CALLS, *answers(CALLS)]))["contents"]
+    assert [turn["role"] for turn in turns] == ["user", "model", "user"]
+    assert turns[1]["parts"][0] == {"text": "One moment."}
+    assert len((await w.sent(Gemini, [ASK, said, said, ASK]))["contents"]) == 4
+
+
+async def test_built_in_tools_alone_get_no_function_calling_mode():
+    search = ServerTool(definition={"googleSearch": {}}, wire_format="gemini")
+    assert "toolConfig" not in await w.sent(Gemini, tools=[search], tool_choice="auto")

@@ -8,7 +8,9 @@ import pytest
 
 from stackllm import (
     Anthropic,
+    Bedrock,
     Client,
+    Converse,
     Gemini,
     InvalidRequestError,
     OpenAI,
@@ -104,7 +106,8 @@ SCHEMAS = {
 
 async def sent_schema(vendor, schema, **fields):
     simulator = Simulator("Hi.")
-    client = Client(vendor("m", api_key=w.KEY, transport=simulator))
+    host = {"host": Bedrock(region="us-east-1")} if vendor is Converse else {}
+    client = Client(vendor("m", api_key=w.KEY, transport=simulator, **host))
     await client.complete("Hi", [Tool(name="act", parameters=schema, **fields)], max_tokens=99)
     return simulator.calls[0].tools[0].parameters
 

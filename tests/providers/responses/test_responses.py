@@ -143,3 +143,37 @@ async def test_an_error_in_a_stream_is_classed_by_its_code_and_keeps_the_text(ev
     assert isinstance(error, s.RateLimitError)
     assert "Slow." in str(error)
     assert error.response.text == "So"
+
+
+async def test_a_strict_tools_objects_are_closed():
+    body = await w.sent(OpenAIResponses, tools=[w.WEATHER.replace(extras={"strict": True})])
+    assert body["tools"][0]["parameters"] == w.CITY | {"additionalProperties": False}
+
+
+async def test_a_compatible_server_gets_no_tool_choice_without_tools():
+    assert "tool_choice" not in await w.sent(OpenAIResponses, tool_choice="auto")
+
+
+async def test_items_from_the_sdk_go_back_with_the_ids_that_their_reasoning_needs():
+    made = w.call_item("c", "weather", "{}", namespace="tools")
+    part = {"type": "output_text", "text": "So.", "annotations": []}
+    said = {"type": "message", "id": "msg_1", "role": "assistant", "phase": "commentary"}
+    said |= {"status": "completed", "content": [part]}
+    result = {"type": "function_call_output", "call_id": "c", "output": "18"}
+    history = [ASK, THOUGHT, said, made, result]
+    del made["status"]
+    assert (await w.sent(OpenAIResponses, history))["input"][1:] == history[1:]
+    use = {"type": "tool_use", "id": "c", "name": "weather", "input": {}}
+    turn = (await w.sent(s.Anthropic, history))["messages"][1]
+    assert turn["content"] == [{"type": "text", "text": "So."}, use]
+
+    history[1] = w.reasoning_item("rs_1", None)  # it was stored, and has only its id
+    items = (await w.sent(OpenAIResponses, history))["input"][1:]
+    assert [item["type"] for item in items] == ["message", "function_call", "function_call_output"]
+    assert not any("id" in item for item in items)
+
+
+async def test_the_callers_answer_to_a_built_in_tool_may_end_a_history():
+    asked = {"type": "mcp_approval_request", "id": "m1", "name": "x", "arguments": "{}"}
+    answer = {"type": "mcp_approval_response", "approval_request_id": "m1", "approve": True}
+    assert (await w.sent(OpenAIResponses, [ASK, asked, answer]))["input"][1:] == [asked, answer]

@@ -8,6 +8,7 @@ from ..vendor import reject
 from ._reading import is_claude
 
 _TOOL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
+_PROPERTY_NAME = re.compile(r"[a-zA-Z0-9_.-]{1,64}")
 _CALL_ID = re.compile(r"[a-zA-Z0-9_.:-]{1,64}")
 _DOCUMENT_NAME = re.compile(r"[A-Za-z0-9()\[\]-]+( [A-Za-z0-9()\[\]-]+)*")
 _RESULTS_ALONE = re.compile(r"(meta|mistral)\.")
@@ -27,6 +28,8 @@ def check(model: str, body: Json) -> None:
     for block in (*body.get("system", ()), *blocks):
         _check_block(model, block)
     _check_tools(body.get("toolConfig"), blocks)
+    if is_claude(model):
+        _check_for_claude(body, blocks)
     _check_documents(turns)
     _check_results(model, turns)
 
@@ -75,6 +78,18 @@ def _check_tools(config: Json | None, blocks: list[Json]) -> None:
             reject("The value at toolSpec.inputSchema.json.type must be one of: object.")
     if config.get("toolChoice", {}).keys() - {"auto", "any", "tool"}:
         reject("The toolChoice object must set one of the following keys: auto, any, tool.")
+
+
+def _check_for_claude(body: Json, blocks: list[Json]) -> None:
+    for spec in _all("toolSpec", body.get("toolConfig", {}).get("tools", [])):
+        if not all(
+            map(_PROPERTY_NAME.fullmatch, spec["inputSchema"]["json"].get("properties", ()))
+        ):
+            reject(f"Property keys should match pattern '^{_PROPERTY_NAME.pattern}$'")
+    for result in _all("toolResult", blocks):
+        has_media = any(part.keys() & {"image", "document"} for part in result["content"])
+        if has_media and result.get("status") == "error":
+            reject("all content must be type `text` if `is_error` is true")
 
 
 def _check_documents(turns: list[tuple[str, list[Json]]]) -> None:

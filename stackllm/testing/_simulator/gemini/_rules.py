@@ -73,7 +73,7 @@ def _check_declaration(declaration: Json) -> None:
 def _check_tool_settings(body: Json, is_older: bool) -> None:
     kinds = {kind for group in body.get("tools", ()) for kind in group}
     config = body.get("toolConfig", {})
-    if "functionCallingConfig" in config and not kinds:
+    if "functionCallingConfig" in config and "functionDeclarations" not in kinds:
         reject("Function calling config is set without function_declarations.")
     if "functionDeclarations" in kinds and len(kinds) > 1:
         if is_older:
@@ -103,7 +103,10 @@ def _check_model_features(model: str, body: Json, is_older: bool) -> None:
 
 
 def _check_pairing(contents: list[Json]) -> None:
-    if _parts(contents[0], "functionCall"):
+    turns = itertools.pairwise([{"role": "model"}, *contents])
+    if any(
+        before.get("role") == "model" and _parts(turn, "functionCall") for before, turn in turns
+    ):
         reject(
             "Please ensure that function call turn comes immediately after a user turn or after a "
             "function response turn."
