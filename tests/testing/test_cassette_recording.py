@@ -1,5 +1,6 @@
 """Which recordings are saved, and what a credential leaves in them."""
 
+import asyncio
 import base64
 import contextlib
 import itertools
@@ -10,8 +11,18 @@ import httpx
 import pytest
 from botocore import eventstream
 
-from stackllm import AuthenticationError, Bedrock, Client, Converse, Gemini, OpenAI, ProviderError
-from stackllm.testing import Cassette, Simulator, disconnect, fail, forever
+from stackllm import (
+    Anthropic,
+    AuthenticationError,
+    Bedrock,
+    Client,
+    Converse,
+    Gemini,
+    OpenAI,
+    OpenAIResponses,
+    ProviderError,
+)
+from stackllm.testing import Cassette, Simulator, disconnect, fail, forever, say
 from tests.providers import wires as w
 from tests.testing.vendors import ask, client_for
 
@@ -46,6 +57,40 @@ async def test_a_failed_recording_leaves_the_good_file(path, failure, caplog):
     await record(path, "New.", failure)
     assert path.read_bytes() == good
     assert "keep_errors" in caplog.text
+
+
+def converse(model, **options):
+    return Converse(model, host=Bedrock(region="us-east-1"), api_key="placeholder", **options)
+
+
+@pytest.mark.parametrize("kind", [Anthropic, OpenAI, OpenAIResponses, Gemini, converse])
+async def test_a_stream_replaces_the_good_file_unless_it_ends_in_an_error(path, kind):
+    await record(path, "Good.")
+    good, reply = path.read_bytes(), say('Not an error:\nevent: error\ndata: {"error": {}}')
+    for step, is_kept in ((reply.failing(), True), (reply, False)):
+        cassette = Cassette(path, mode="record", transport=Simulator(step))
+        with contextlib.suppress(ProviderError):
+            await ask(client_for(kind, cassette, [], model="m"), streamed=True)
+        assert (path.read_bytes() == good) == is_kept
+
+
+@pytest.mark.parametrize("slow", [say("a b").delayed(60), say("a b").delayed(between=60)])
+async def test_a_recording_that_is_cancelled_leaves_the_good_file(path, slow):
+    await record(path, "Good.")
+    cassette = Cassette(path, mode="record", transport=Simulator("New.", slow))
+    client = client_for(OpenAI, cassette)
+    await client.complete("Hi")
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(ask(client, streamed=True), 0.2)
+    assert "Good." in path.read_text()
+
+
+async def test_a_call_that_ends_after_its_test_has_failed_leaves_the_good_file(path):
+    await record(path, "Good.")
+    cassette = Cassette(path, mode="record", transport=Simulator("Late."))
+    cassette.finish(passed=False)
+    await client_for(OpenAI, cassette).complete("Hi")
+    assert "Good." in path.read_text()
 
 
 async def test_an_error_can_be_recorded_on_purpose(path):
@@ -87,6 +132,31 @@ async def test_nothing_that_auth_adds_is_stored_and_the_recording_replays(path):
         cassette = Cassette(path, **options)
         provider = OpenAI("m", base_url=w.URL, auth=Signer(), account="a", transport=cassette)
         assert (await Client(provider).complete("Hi")).text == "Hello."
+    assert "PLANTED" not in path.read_text()
+
+
+async def test_once_keeps_no_recording_in_which_a_token_endpoint_refused_the_secret(path):
+    refusing = httpx.MockTransport(lambda _: httpx.Response(400, json={"error": "invalid_grant"}))
+    cassette = Cassette(path, mode="once", transport=refusing)
+    provider = OpenAI("m", base_url=w.URL, auth=Signer(), account="a", transport=cassette)
+    with pytest.raises(ProviderError):
+        await Client(provider, layers=[]).complete("Hi")
+    assert not path.exists()
+
+
+@pytest.mark.parametrize(
+    "extras",
+    [
+        lambda token: {"mcp_servers": [{"name": "shop", "authorization_token": token}]},
+        lambda token: {"tools": [{"type": "mcp", "authorization": token}]},
+        lambda token: {"tools": [{"type": "mcp", "headers": {"Authorization": f"Bearer {token}"}}]},
+    ],
+)
+async def test_a_credential_in_the_body_isnt_stored_and_any_other_replays(path, extras):
+    server = httpx.MockTransport(lambda _: httpx.Response(200, json=w.completion("Hello.")))
+    for token, options in (("PLANTED-token", {"mode": "record"}), ("placeholder", {})):
+        client = client_for(OpenAI, Cassette(path, transport=server, **options))
+        assert (await client.complete("Hi", config={"extras": extras(token)})).text == "Hello."
     assert "PLANTED" not in path.read_text()
 
 

@@ -1,5 +1,6 @@
 """Recording HTTP exchanges once, and replaying them with no network."""
 
+import asyncio
 import os
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
@@ -9,15 +10,16 @@ import httpx
 
 from ..._transports import pooled_transport
 from ...providers._http.exchange import RETRY_AFTER
+from ...providers._http.secrets import AUTH_STEP
 from ._file import FAULTS, Body, CassetteError, Exchange, Reply, load
 from ._matching import explain_mismatch, is_same
-from ._recording import Recording
+from ._recording import Outcome, Recording, outcome_of
 from ._scrubbing import Scrubber, as_sent
 
 __all__ = ["Cassette", "CassetteError"]
 
 CassetteMode = Literal["replay", "once", "record"]
-# The body is stored, and handed on, decompressed.
+# These headers are dropped, because the body is stored and passed on decompressed.
 _FRAMING = ("content-encoding", "content-length", "transfer-encoding", "connection", "keep-alive")
 
 
@@ -29,8 +31,7 @@ class Cassette(httpx.AsyncBaseTransport):
     replayed once, to a request with the same method, path, query, version headers and body.
 
     `"once"` saves no recording that has an authentication failure. Such a recording, or one that
-    ends in any error, never replaces a file.
-    Set `keep_errors` to record those on purpose.
+    ends in any error, never replaces a file. Set `keep_errors` to record those on purpose.
     """
 
     def __init__(
@@ -70,7 +71,8 @@ class Cassette(httpx.AsyncBaseTransport):
         After a failure the earlier file is put back. After a pass, a final error was expected, so
         the recording replaces that file, unless it holds an authentication failure.
         """
-        self._recording.save(keep_errors=self.keep_errors, passed=passed)
+        self._recording.passed = passed
+        self._recording.save(keep_errors=self.keep_errors)
 
     async def aclose(self) -> None:
         if self._transport is not None:
@@ -81,7 +83,7 @@ class Cassette(httpx.AsyncBaseTransport):
 
     def _replay(self, request: httpx.Request) -> httpx.Response:
         sent = self._scrubber.request(request)
-        # A stand-in key, such as "placeholder", may also be an ordinary word of the prompt.
+        # The unscrubbed form may match too: a dummy key such as "placeholder" can be in the prompt.
         forms = (sent, as_sent(request))
         for exchange in self._unplayed:
             if any(is_same(form, exchange.request) for form in forms):
@@ -99,26 +101,33 @@ class Cassette(httpx.AsyncBaseTransport):
 
     async def _record(self, request: httpx.Request) -> httpx.Response:
         self._transport = self._transport or pooled_transport()
-        # The place is taken now, so that equal requests in flight together keep their order.
-        exchanges = self._recording.exchanges
-        place = len(exchanges)
-        exchanges.append(None)
+        # The position is reserved now, so that equal requests in flight together keep their order.
+        position = len(self._recording.outcomes)
+        self._recording.outcomes.append(None)
 
-        def keep(reply: Reply | None, fault: Exception | None) -> None:
-            name = next((name for name, kind in FAULTS.items() if isinstance(fault, kind)), None)
-            sent = self._scrubber.request(request)
-            exchanges[place] = Exchange(request=sent, response=reply, fault=name)
+        def settle(outcome: Outcome) -> None:
+            self._recording.outcomes[position] = outcome
             self._recording.save(keep_errors=self.keep_errors)
+
+        def keep(reply: Reply | None, fault: BaseException | None) -> None:
+            name = next((name for name, kind in FAULTS.items() if isinstance(fault, kind)), None)
+            exchange = Exchange(request=self._scrubber.request(request), response=reply, fault=name)
+            cancelled = isinstance(fault, asyncio.CancelledError)
+            is_auth_step = bool(request.extensions.get(AUTH_STEP))
+            settle(outcome_of(exchange, cancelled=cancelled, is_auth_step=is_auth_step))
 
         try:
             response = await self._transport.handle_async_request(request)
         except httpx.TransportError as fault:
             keep(None, fault)
             raise
+        except BaseException:
+            settle(Outcome(None, failed=True))
+            raise
         status = response.status_code
         headers = httpx.Headers([(k, v) for k, v in response.headers.raw if not _is_framing(k)])
 
-        def keep_reply(data: bytes, fault: Exception | None) -> None:
+        def keep_reply(data: bytes, fault: BaseException | None) -> None:
             keep(self._scrubber.reply(request, status, headers, data), fault)
 
         return httpx.Response(status, headers=headers, stream=_Tee(response, keep_reply))
@@ -128,19 +137,19 @@ class _Tee(httpx.AsyncByteStream):
     """Passes a body on as it arrives, and reports what was read once it is closed."""
 
     def __init__(
-        self, response: httpx.Response, report: Callable[[bytes, Exception | None], None]
+        self, response: httpx.Response, report: Callable[[bytes, BaseException | None], None]
     ) -> None:
         self._response = response
         self._report = report
         self._chunks: list[bytes] = []
-        self._fault: Exception | None = None
+        self._fault: BaseException | None = None
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         try:
             async for chunk in self._response.aiter_bytes():
                 self._chunks.append(chunk)
                 yield chunk
-        except httpx.RequestError as fault:
+        except (httpx.RequestError, asyncio.CancelledError) as fault:
             self._fault = fault
             raise
 

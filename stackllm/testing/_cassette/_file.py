@@ -38,7 +38,7 @@ class CassetteError(AssertionError):
 
 
 class Body(Record):
-    """At most one field is set: the first that can hold the bytes."""
+    """A body as a JSON object if it is one, else as lines of text, else as base64."""
 
     object: dict[str, Any] | None = None
     lines: tuple[str, ...] | None = None

@@ -1,4 +1,4 @@
-"""Whether a request is a recorded one, and if none is, how it differs from the nearest."""
+"""Matching a request to a recorded one, and explaining a mismatch."""
 
 import difflib
 import json
@@ -44,7 +44,7 @@ def _compared(sent: Sent) -> Json:
 
 
 def _lines(sent: Sent) -> list[str]:
-    """JSON in ASCII, so that no text can act on a terminal."""
+    """The request as lines of ASCII JSON, so that no control character reaches a terminal."""
     return json.dumps(_compared(sent), indent=2, sort_keys=True, default=Sent.to_dict).split("\n")
 
 
@@ -61,5 +61,6 @@ def _shortened(line: str, diff: list[str]) -> str:
 
 
 def _shared(first: str, second: str) -> int:
+    """The length of the common prefix."""
     pairs = enumerate(zip(first, second, strict=False))
     return next((i for i, (a, b) in pairs if a != b), min(len(first), len(second)))

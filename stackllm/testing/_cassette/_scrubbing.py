@@ -14,29 +14,35 @@ from .. import _event_stream
 from ._file import Body, Reply, Sent
 
 _REDACTED = "[redacted]"
-# Only what changes the answer is kept of a request's headers: any other might be a gateway's key.
+# Only the request headers that change the answer are kept. Any other might hold a gateway's key.
 _KEPT = ("anthropic-version", "anthropic-beta", "openai-beta")
 _ACCOUNT = re.compile(r"organi[sz]ation|\borg\b|project|workspace|account|tenant|team|user|email")
 _PARAMETER = re.compile(r"(?<=[?&])([\w.-]+)=([^&#\s\"'\\]+)")
 _SECRET_NAMES = ("sig", "code")
+# Fields of a body that hold another service's credential, such as a remote MCP server's.
+_SECRET_FIELDS = ("authorization", "authorization_token", "api_key", "apiKeyString")
+_CONVERSATION_FIELDS = ("messages", "input", "contents")
 _AWS_KEY_ID = re.compile(r"Credential=([^/]+)/")
-# What a flow parses in a token reply: the scheme, a lifetime or an expiry.
+# The values that an auth flow parses in a token reply: the scheme, a lifetime or an expiry.
 _HARMLESS = re.compile(r"[Bb]earer|\d{1,10}|\d{4}-\d\d-\d\dT[\d:.+Z-]+")
-# Anything shorter is a stand-in such as "test", and replacing it would mangle ordinary text.
+# A shorter secret is a placeholder such as "test", and replacing it would mangle ordinary text.
 _SHORTEST = 8
 
 
 class Scrubber:
-    """It learns secrets from requests, and removes them wherever they turn up again."""
+    """Learns secrets from requests, and removes them from everything that is recorded."""
 
     def __init__(self) -> None:
         self._secrets: set[str] = set()
 
     def learn(self, request: httpx.Request) -> None:
         for name, value in request.headers.multi_items():
-            if is_secret_header(name):  # with and without its scheme, or a cookie's name
-                self._secrets |= {value, *re.split(r"[\s;]+(?:[\w-]+=(?=[^=]))?", f" {value}")}
-        self._secrets |= {*request.extensions.get(SECRETS, ())}  # whatever name they went under
+            if is_secret_header(name):
+                self._secrets |= _parts(value)
+        for name, value in (Body.of(request.content).object or {}).items():
+            if name not in _CONVERSATION_FIELDS:
+                self._secrets.update(*map(_parts, _credentials_in(name, value)))
+        self._secrets |= {*request.extensions.get(SECRETS, ())}  # under any header's name
         self._secrets |= {*_AWS_KEY_ID.findall(request.headers.get("authorization", ""))}
         self._secrets |= {request.url.username, request.url.password}
         self._secrets |= {*_parameters(str(request.url))}
@@ -88,7 +94,7 @@ def _storable(request: httpx.Request) -> bytes:
 
 
 def _token_reply(data: bytes) -> Body:
-    """A token endpoint's reply with its shape and none of its text, so that `auth` can replay."""
+    """A token endpoint's reply with its secrets blanked. Its shape stays, for `auth` to parse."""
     fields = Body.of(data).object
     return Body(lines=(_REDACTED,)) if fields is None else Body(object=_blanked(fields))
 
@@ -102,6 +108,26 @@ def _blanked(fields: Json) -> Json:
         return _REDACTED if isinstance(value, str) and not _HARMLESS.fullmatch(value) else value
 
     return {name: blank(value) for name, value in fields.items()}
+
+
+def _parts(credential: str) -> set[str]:
+    """A header's value, both whole and without its scheme or its cookies' names."""
+    return {credential, *re.split(r"[\s;]+(?:[\w-]+=(?=[^=]))?", f" {credential}")}
+
+
+def _credentials_in(name: str, value: object) -> Iterator[str]:
+    """The credentials in one field of a request's body, at any depth."""
+    if isinstance(value, str) and name in _SECRET_FIELDS:
+        yield value
+    elif isinstance(value, list):
+        for item in value:
+            yield from _credentials_in(name, item)
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            if name == "headers" and isinstance(item, str) and is_secret_header(key):
+                yield item
+            else:
+                yield from _credentials_in(key, item)
 
 
 def _is_secret(parameter: str) -> bool:
