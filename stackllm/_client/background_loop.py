@@ -35,8 +35,8 @@ class _BackgroundLoop(_PlatformLoop):
     def run_in_executor(
         self, executor: Any, func: Callable[[*_Args], _T], *args: *_Args
     ) -> asyncio.Future[_T]:
-        # Name lookups come here. The default executor refuses work once the main thread has ended,
-        # though other threads may go on making calls for hours.
+        # asyncio runs DNS lookups here. The default executor refuses work once the main thread has
+        # ended, though other threads may go on making calls for hours.
         if executor is None:
             return run_in_thread(func, *args)
         return super().run_in_executor(executor, func, *args)
@@ -158,7 +158,7 @@ def _serve(report_start: Callable[[Exception | None], None]) -> None:
         loop = _BackgroundLoop()  # made here, because gevent ties a selector to its first thread
     except Exception as error:  # such as having no file descriptors left
         return report_start(error)
-    # setdefault is atomic, where a lock could be inherited, held, by a forked child.
+    # setdefault is atomic. A lock won't do, since a forked child could inherit it locked.
     is_first = _loops.setdefault(os.getpid(), loop) is loop
     report_start(None)
     while is_first:
@@ -172,6 +172,6 @@ def _serve(report_start: Callable[[Exception | None], None]) -> None:
 def _shut_down() -> None:
     """Cancel the calls of iterators that were left open, and close the connections."""
     if loop := _loops.get(os.getpid()):
-        # A daemon thread is about to be stopped silently. An error would print its traceback.
+        # Daemon threads' calls are left alone: a cancellation would print a traceback there.
         cancel_all([job for job in loop.jobs.copy() if not job.from_daemon_thread])
         Job(loop.shutdown_asyncgens()).wait(UNWIND_SECONDS)

@@ -23,7 +23,7 @@ _NEXT_INPUT, _NO_MORE = object(), object()
 
 
 class _Question:
-    """A value that the background loop has handed to the caller's thread, and waits on."""
+    """A value that the background loop sends to the caller's thread, and its future reply."""
 
     def __init__(self, value: Any) -> None:
         self.value = value

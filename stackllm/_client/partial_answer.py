@@ -1,4 +1,4 @@
-"""The structured answer in a stream of events, as far as it has come."""
+"""Reading the structured answer from a stream's events while it is still incomplete."""
 
 import re
 from collections.abc import Iterator
@@ -48,7 +48,7 @@ class PartialAnswer:
     def read(self, event: Event) -> Iterator[Any]:
         """Yield the answer so far, if `event` changed it."""
         if event.type == "text_delta":
-            # Citations split one answer over several blocks, so an unfinished one carries on.
+            # Citations split one answer over several blocks, so unfinished JSON continues here.
             if event.index != self._index and (self._state == "prose" or self._json.done):
                 yield from self._snapshot()
                 self._start_over("start")
@@ -86,7 +86,7 @@ class PartialAnswer:
             text = self._skip_to_answer(self._unread + text)
         try:
             self._json.feed(text)
-        except ValueError:  # prose that only began like JSON; the answer may follow in a fence
+        except ValueError:  # it was prose that began like JSON; the answer may follow in a fence
             self._start_over("prose")
             self._unread = text
 

@@ -61,13 +61,13 @@ class Stream(Generic[Parsed]):
         return self._events.popleft()
 
     async def text(self) -> AsyncIterator[str]:
-        """Only the pieces of visible text."""
+        """Yield only the pieces of visible text."""
         async for event in self:
             if event.type == "text_delta":
                 yield event.text
 
     async def partial(self) -> AsyncIterator[Any]:
-        """The JSON answer so far, as plain and unvalidated values, each time that it grows.
+        """Yield the JSON answer so far, as plain and unvalidated values, whenever it grows.
 
         Successive values share their finished parts, so copy one before changing it.
         """

@@ -18,7 +18,7 @@ class StreamedCall(Generic[Parsed]):
     def __init__(self, call: Call[Parsed]) -> None:
         self._call = call
         self.new_messages: tuple[Message, ...] = ()
-        # A turn whose tools are still running. No vendor accepts a history that ends like that.
+        # A turn is held here until all its calls have results, as every vendor requires.
         self._open_turn: list[Message] = []
         self._unanswered: set[str] = set()
 
@@ -31,7 +31,7 @@ class StreamedCall(Generic[Parsed]):
         try:
             response = await self._call(sink)
         except BaseException as error:
-            # ToolLoop's own record also closes the interrupted turn, with a result for each call.
+            # The error's list is fuller: ToolLoop adds the interrupted turn, with every result.
             kept = getattr(error, "new_messages", ())
             if isinstance(kept, tuple) and len(kept) >= len(self.new_messages):
                 self.new_messages = kept

@@ -19,7 +19,7 @@ class SyncStream(Generic[Parsed]):
     def __init__(self, call: Call[Parsed]) -> None:
         self._call = StreamedCall(call)
         self._job: Job[Response[Parsed]] | None = None
-        self._queue = new_queue()  # of events, and then None
+        self._queue = new_queue()  # holds the events, and then None for the end
         self._first: Event | None = None
 
     def __enter__(self) -> Self:
@@ -51,7 +51,7 @@ class SyncStream(Generic[Parsed]):
         return event
 
     def text(self) -> Iterator[str]:
-        """Only the pieces of visible text."""
+        """Yield only the pieces of visible text."""
         return (event.text for event in self if event.type == "text_delta")
 
     def partial(self) -> Iterator[Any]:
@@ -71,6 +71,7 @@ class SyncStream(Generic[Parsed]):
         return self._running().result()
 
     def close(self) -> None:
+        """Cancel the call if it is still running, and wait for it to end."""
         if self._job is not None:
             self._job.cancel()
 

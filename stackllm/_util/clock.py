@@ -8,11 +8,11 @@ class Clock:
     """The real clock. Layers that wait take `clock=`; see `stackllm.testing.FakeClock`."""
 
     def monotonic(self) -> float:
-        """For durations and `Request.deadline`."""
+        """Monotonic seconds, for durations and `Request.deadline`."""
         return time.monotonic()
 
     def time(self) -> float:
-        """For moments that other processes must understand."""
+        """Seconds since the epoch, for timestamps that other processes read."""
         return time.time()
 
     async def sleep(self, seconds: float) -> None:

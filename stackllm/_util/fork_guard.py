@@ -32,7 +32,7 @@ class ForkGuard:
 
     def __enter__(self) -> None:
         _guards[id(self)] = self
-        while _forking_threads - {self.thread}:  # too late for that fork to see this guard
+        while _forking_threads - {self.thread}:  # a fork that has begun may miss this guard
             del _guards[id(self)]
             _wait_for_forks(self.loop)
             _guards[id(self)] = self
@@ -42,6 +42,7 @@ class ForkGuard:
 
 
 def _wait_for_forks(loop: asyncio.AbstractEventLoop | None) -> None:
+    """Block this thread until no fork is in progress. Meanwhile `loop` counts as idle."""
     paused = {loop} if loop else set()
     _paused_loops.update(paused)
     try:
@@ -52,6 +53,7 @@ def _wait_for_forks(loop: asyncio.AbstractEventLoop | None) -> None:
 
 
 def _busy_guards() -> list[ForkGuard]:
+    """The guards that a fork must still wait for."""
     guards = filter(None, (reference() for reference in _guards.valuerefs()))
     return [
         guard
@@ -66,7 +68,7 @@ def _before_fork() -> None:
     deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
     while (busy := _busy_guards()) and time.monotonic() < deadline:
         for loop in {guard.loop for guard in busy if guard.loop}:
-            with contextlib.suppress(RuntimeError):  # it has just closed
+            with contextlib.suppress(RuntimeError):  # the loop has just closed
                 loop.call_soon_threadsafe(_wait_for_forks, loop)
         time.sleep(_POLL_SECONDS)
 

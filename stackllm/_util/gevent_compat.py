@@ -49,7 +49,7 @@ class GreenletQueue(Generic[_T]):
         self._hub.loop.run_callback_threadsafe(self._items.put, item)
 
     def get(self, *, timeout: float | None = None) -> _T:
-        # Always with a timeout: gevent takes a wait on nothing but another thread for a deadlock.
+        # Always with a timeout, or gevent reports a wait for another OS thread as a deadlock.
         while timeout is None:
             with contextlib.suppress(queue.Empty):
                 return self.get(timeout=60)

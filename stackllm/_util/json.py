@@ -1,4 +1,4 @@
-"""Strict JSON in both directions, with errors that say where the trouble is."""
+"""Strict JSON in both directions, with errors that locate the bad value."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -16,12 +16,12 @@ _to_json = SchemaSerializer({"type": "any"}, {"ser_json_inf_nan": "constants"}).
 
 
 def serialise(value: Any, where: str) -> bytes:
-    """Compact UTF-8 JSON in the given key order. A ValueError locates a fault under `where`."""
+    """Compact UTF-8 JSON in the given key order. A ValueError gives the path from `where`."""
     try:
         data = _to_json(value)
         # rfind skips ahead faster than `in` on these words, and every request is scanned.
         if data.rfind(b"NaN") >= 0 or data.rfind(b"Infinity") >= 0:
-            from_json(data, allow_inf_nan=False)  # they are usually inside a string
+            from_json(data, allow_inf_nan=False)  # passes if the words are inside strings
     except ValueError as error:
         problem = next(_problems(value, where), f"{where}: {error}")
         raise ValueError(f"{problem}, so it can't be written as JSON") from None
@@ -29,7 +29,7 @@ def serialise(value: Any, where: str) -> bytes:
 
 
 def loads(data: str | bytes, max_depth: int = PARSER_DEPTH, limit: str = "max_json_depth") -> Any:
-    """Parse JSON, or raise a ValueError that says why not. `limit` names `max_depth`."""
+    """Parse JSON, or raise ValueError. `limit` is the name of the setting behind `max_depth`."""
     try:
         value = from_json(data, allow_inf_nan=False, cache_strings="keys")
         # Each level takes two brackets, so short texts, such as most stream events, need no walk.
@@ -64,6 +64,7 @@ def excerpt(text: str | bytes, length: int = 300) -> str:
 
 
 def _problems(value: Any, path: str, depth: int = 0) -> Iterator[str]:
+    """Describe each part of `value` that JSON can't hold."""
     if depth > PARSER_DEPTH:
         yield f"{path[:80]}... holds itself or is nested more than {PARSER_DEPTH} levels deep"
     elif isinstance(value, Mapping):

@@ -10,8 +10,9 @@ from typing import Any, Generic, TypeVar
 _T = TypeVar("_T")
 _Key = tuple[int, asyncio.AbstractEventLoop]
 _inherited: list[object] = []
+"""A forked child keeps its parent's resources alive here, so that it never finalises them."""
 _STOPPED_LOOPS_KEPT = 4
-"""So that a thread which alternates between a few loops keeps their connections."""
+"""How many stopped loops keep their resources, for a thread that alternates between loops."""
 
 
 class LoopLocal(Generic[_T]):
@@ -46,20 +47,20 @@ class LoopLocal(Generic[_T]):
             await held[1].aclose()
 
     def _forget_finished_loops(self) -> None:
-        """Drop the resources of loops that are closed, or seem to have been left unclosed.
+        """Drop the resources of loops that are closed, or that seem abandoned.
 
         Code that makes a loop per job often never closes it, and our reference would keep it
-        alive. A stopped loop counts as left once its thread has ended or moved on to another.
+        alive. A stopped loop is abandoned once its thread has ended or moved on to another.
         """
         other_threads = {thread.ident for thread in threading.enumerate()} - {threading.get_ident()}
-        closed, left = [], []
+        closed, abandoned = [], []
         for key, (_, _, thread) in self._held.copy().items():
             pid, loop = key
             if pid == os.getpid() and loop.is_closed():
                 closed.append(key)
             elif pid == os.getpid() and not loop.is_running() and thread not in other_threads:
-                left.append(key)
-        for key in closed + left[:-_STOPPED_LOOPS_KEPT]:
+                abandoned.append(key)
+        for key in closed + abandoned[:-_STOPPED_LOOPS_KEPT]:
             self._held.pop(key, None)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from .json import PARSER_DEPTH, loads
 
 NOTHING: Any = object()
-"""Stands for a value that hasn't begun, since None is a JSON value."""
+"""A sentinel for a value that hasn't begun. None won't do, since it is a JSON value."""
 
 _TOKEN = re.compile(r'\s*(?:([\[\]{},:"])|([^\s\[\]{},:"]+))')
 # Plain characters and whole escapes. The two halves of a surrogate pair count as one escape.
@@ -93,7 +93,7 @@ class PartialJson:
             raise ValueError(f"unexpected {mark!r}")
 
     def _read_string(self, pieces: list[str], text: str, start: int) -> int:
-        """Returns the position after what was read."""
+        """Add a string's characters to `pieces`. Returns the position after what was read."""
         match = _STRING_PIECE.match(text, start)
         end = match.end() if match else start
         if end > start:

@@ -32,7 +32,7 @@ def run_in_thread(
         outcome: tuple[Callable[[Any], None], object]
         try:
             outcome = future.set_result, context.run(function, *args)
-        except StopIteration as error:  # a future can't hold one, and would never finish
+        except StopIteration as error:  # a future refuses it, and so would never finish
             replacement = RuntimeError("the function raised StopIteration")
             replacement.__cause__ = error
             outcome = future.set_exception, replacement

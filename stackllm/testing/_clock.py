@@ -27,7 +27,7 @@ class FakeClock(Clock):
         self.sleeps: list[float] = []
         self._epoch = epoch
         self._now = 0.0
-        self._tickets = 0
+        self._tickets = 0  # a counter that orders the sleeps which are due at the same time
         self._sleepers: dict[asyncio.AbstractEventLoop, _Sleepers] = {}
         self._lock = threading.Lock()  # a SyncClient's loop runs in another thread than the test
 
@@ -38,7 +38,7 @@ class FakeClock(Clock):
         return self._epoch + self._now
 
     def advance(self, seconds: float) -> None:
-        """Move on at once. Sleepers whose time has come wake in order when their loop next runs."""
+        """Move the clock forward. Sleeps that are now due end in order when their loop next runs."""
         if not 0 <= seconds < math.inf:
             raise ValueError(f"a clock advances by zero or more seconds, not by {seconds}")
         with self._lock:
@@ -57,7 +57,7 @@ class FakeClock(Clock):
                 if loop not in self._sleepers:
                     loop.call_soon(self._tick, loop, 0)
                 self._tickets += 1
-                # A sleep too short for a float to add would leave a waiting layer spinning.
+                # Always advance: a sleep lost to rounding would leave a waiting layer spinning.
                 due = max(self._now + seconds, math.nextafter(self._now, math.inf))
                 heapq.heappush(self._sleepers.setdefault(loop, []), (due, self._tickets, alarm))
         return await alarm
@@ -72,6 +72,7 @@ class FakeClock(Clock):
         return f"<FakeClock at {self._now:g} s>"
 
     def _tick(self, loop: asyncio.AbstractEventLoop, busy_turns: int) -> None:
+        """Wake the sleepers that are due, and jump to the next one if `loop` is idle."""
         with self._lock:
             sleepers = self._sleepers[loop]
             # asyncio has no public way to ask if a loop is idle. Other loops always count as busy.

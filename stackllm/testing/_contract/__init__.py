@@ -33,9 +33,9 @@ async def check_layer(
 ) -> None:
     """Raise `LayerContractError` unless the layers that `factory()` makes keep every rule.
 
-    Each must start afresh, with limits that allow 50 quick calls. Calls are addressed to `provider`
-    but always end at a simulator. `skip` names rules that the layer breaks by design, and `timeout`
-    is the seconds after which one rule's check counts as hung.
+    `factory` must return a new layer each time, with limits that allow 50 quick calls. Calls are
+    addressed to `provider` but always end at a simulator. `skip` names rules that the layer breaks
+    by design, and `timeout` is the seconds after which one rule's check counts as hung.
     """
     skipped = {skip} if isinstance(skip, str) else set(skip)
     if unknown := sorted(skipped - RULES.keys()):
@@ -52,7 +52,7 @@ async def check_layer(
         elif error is not None:
             broken[rule], crash = f"it raised {error!r}", crash or error
         if rule == "response" and broken:
-            break  # every other rule would only say the same
+            break  # every other rule would fail for the same reason
     if broken:
         raise LayerContractError(name, broken) from crash
 

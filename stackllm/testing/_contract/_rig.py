@@ -25,7 +25,7 @@ ANSWER = "One two three. Four five six.\nSeven eight nine. Ten."
 
 
 class BrokenRuleError(Exception):
-    """What a rule's check saw the layer do."""
+    """A rule's check failed. The message says what the layer did."""
 
 
 @dataclass
@@ -57,6 +57,7 @@ class Rig:
         """Each inner response, with a copy of its contents at the time."""
         self.in_flight = 0
         self.doing = "a call"
+        """What the check is waiting for, to name in the report if it hangs."""
         self.clock = FakeClock()
         simulator = Simulator(forever(self._next_step), strict=False, clock=self.clock)
         self._provider = provider.replace(transport=simulator, api_key="")
@@ -69,7 +70,7 @@ class Rig:
         return self._layers[-1]
 
     def request(self, sink: Sink | None = None, topic: str | None = None) -> Request:
-        """Unless `topic` repeats, no two are alike, so that no cache can answer."""
+        """A new request. Its text is unique unless `topic` is given, so no cache can answer it."""
         question = f"What is new about {topic or uuid.uuid4().hex}?"
         schema = {"type": "object", "properties": {"topic": {"type": "string"}}}
         request = Request(
@@ -102,7 +103,7 @@ class Rig:
         return task
 
     async def aclose(self, timeout: float) -> None:
-        self.script.clear()  # so that a layer that tries until it succeeds can end
+        self.script.clear()  # so that a layer which retries until it succeeds can finish
         for task in self._tasks:
             task.cancel()
         ended, _ = await asyncio.wait(self._tasks, timeout=timeout)
@@ -128,7 +129,7 @@ class Rig:
 
 
 def contents(record: Request | Response) -> dict[str, Any]:
-    """A deep copy of the fields, less those that are live objects or the caller's to change."""
+    """A deep copy of the fields, except live objects and the caller's own mutable data."""
     live = ("provider", "on_event", "context", "approvals", "observer", "provider_timeout")
     fields = {k: v for k, v in vars(record).items() if k not in live and not k.startswith("_")}
     return copy.deepcopy(fields | {"headers": dict(record.headers)})

@@ -54,7 +54,7 @@ async def _streaming(rig: Rig) -> None:
             f"a streamed call returned {streamed.text!r}, but a buffered one {buffered.text!r}",
         )
         if not rig.received:
-            continue  # it answers by itself, and the client then replays the response
+            continue  # the layer answered by itself, and the client replays such a response
         _require(
             recorded.text == streamed.text,
             f"the sink got the text {recorded.text!r}, but the response has {streamed.text!r}; "
@@ -151,7 +151,7 @@ async def _cancel_one(rig: Rig, layer: Layer) -> None:
     task = rig.start(rig.send(layer, rig.request(RecordingSink())))
     await asyncio.wait([reached, task], return_when=asyncio.FIRST_COMPLETED)
     if not reached.done():
-        await task  # it answers by itself
+        await task  # the layer answered by itself
         return
     calls, rig.doing = len(rig.received), "a cancelled call"
     task.cancel()
@@ -182,7 +182,7 @@ async def _concurrency(rig: Rig) -> None:
     again = [await observe(rig.layer(), topic) for topic in topics]
     for seen, own, repeated in zip(together, alone, again, strict=True):
         for name, value in own.items():
-            # Metadata may rightly differ, as a count or a duration does, but not as another call's.
+            # Metadata such as a count or a duration may differ. It must not be another call's.
             foreign = name in ("text", "events") or seen.get(name) in [a.get(name) for a in alone]
             _require(
                 seen.get(name) == value or repeated.get(name) != value or not foreign,
@@ -211,9 +211,9 @@ def _require_unchanged(record: Request | Response, before: dict[str, Any]) -> No
         )
 
 
-def _require(kept: bool, seen: str) -> None:
-    if not kept:
-        raise BrokenRuleError(seen)
+def _require(condition: bool, message: str) -> None:
+    if not condition:
+        raise BrokenRuleError(message)
 
 
 RULES: dict[str, Rule] = {
