@@ -2,6 +2,8 @@
 
 import asyncio
 import inspect
+import itertools
+from collections import deque
 from collections.abc import (
     AsyncGenerator,
     AsyncIterator,
@@ -19,7 +21,7 @@ from .background_loop import Job, new_queue
 _T = TypeVar("_T")
 _In = TypeVar("_In")
 _Ask = Callable[..., Awaitable[Any]]
-_NEXT_INPUT, _NO_MORE = object(), object()
+_MORE_INPUTS, _NO_MORE = object(), object()
 
 
 class _Question:
@@ -60,6 +62,11 @@ class _Dialogue(Generic[_T]):
             yield question
             self.job.check_process()
 
+    def has_question(self) -> bool:
+        """Whether iterating would go on at once, or end."""
+        self.job.check_process()
+        return not self._questions.empty()
+
     def close(self) -> None:
         self.job.cancel()
 
@@ -94,31 +101,57 @@ def run_calling_back(
 
 
 def iterate(
-    work: Callable[[AsyncIterator[_In]], AsyncGenerator[_T]], inputs: Iterable[_In]
+    work: Callable[[AsyncIterator[_In]], AsyncGenerator[_T]], inputs: Iterable[_In], ahead: int
 ) -> Generator[_T]:
-    """Yield what `work(inputs)` yields on the background loop. `inputs` is read in this thread."""
+    """Yield what `work(inputs)` yields on the background loop. `inputs` is read in this thread.
+
+    The loop asks for `ahead` inputs at a time, since each round trip costs two thread switches.
+    """
+    inbox: deque[tuple[Any, Exception | None]] = deque()
+    arrived = asyncio.Event()
 
     async def run(ask: _Ask) -> None:
         exhausted = False
 
         async def source() -> AsyncIterator[_In]:
             nonlocal exhausted
-            while (item := await ask(_NEXT_INPUT)) is not _NO_MORE:
+            for taken in itertools.count():
+                if taken % ahead == 0:
+                    await ask(_MORE_INPUTS, wait=False)
+                while not inbox:
+                    arrived.clear()
+                    await arrived.wait()
+                item, error = inbox.popleft()
+                exhausted = item is _NO_MORE
+                if error is not None:
+                    raise error
+                if exhausted:
+                    return
                 yield item
-            exhausted = True
 
         async with aclosing(work(source())) as outputs:
             async for output in outputs:
-                # Waiting costs two thread switches. While inputs remain it isn't needed for
-                # back-pressure, since the next input is read only after this output is taken.
+                # While inputs remain, back-pressure needs no wait here, since no input is read
+                # until this output has been taken.
                 await ask(output, wait=exhausted)
 
-    unread = iter(inputs)
+    def read_next() -> tuple[Any, Exception | None]:
+        try:
+            return next(unread, _NO_MORE), None
+        except Exception as error:
+            return _NO_MORE, error
+
+    unread, wanted = iter(inputs), 0
     with closing(_Dialogue(run)) as dialogue:
         for question in dialogue:
-            if question.value is _NEXT_INPUT:
-                question.answer_with(lambda _: next(unread, _NO_MORE))
+            if question.value is _MORE_INPUTS:
+                wanted, loop = ahead, question.answer.get_loop()
             else:
                 question.reply(None)
                 yield question.value
+            while wanted and not dialogue.has_question():  # a slow source holds no output back
+                inbox.append(read := read_next())
+                if len(inbox) == 1:  # with more, the loop is awake already
+                    loop.call_soon_threadsafe(arrived.set)
+                wanted = 0 if read[0] is _NO_MORE else wanted - 1
         dialogue.job.result()

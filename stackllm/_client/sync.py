@@ -180,7 +180,8 @@ class SyncClient:
     ) -> Generator[tuple[Id, Outcome]]:
         """See `Client.bulk`. Rows are read in this thread, so a database cursor will do."""
         job = self._client._bulk_job(checkpoint, concurrency, batch, shared)
-        with reporter(progress, rows) as report, closing(iterate(job.run, as_pairs(rows))) as done:
+        done = iterate(job.run, map(job.reader.snapshot, as_pairs(rows)), ahead=concurrency)
+        with reporter(progress, rows) as report, closing(done):
             for id, outcome in done:
                 report(outcome)
                 yield id, outcome

@@ -48,6 +48,9 @@ class GreenletQueue(Generic[_T]):
     def put(self, item: _T) -> None:
         self._hub.loop.run_callback_threadsafe(self._items.put, item)
 
+    def empty(self) -> bool:
+        return bool(self._items.empty())
+
     def get(self, *, timeout: float | None = None) -> _T:
         # Always with a timeout, or gevent reports a wait for another OS thread as a deadlock.
         while timeout is None:

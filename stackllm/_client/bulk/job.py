@@ -27,7 +27,7 @@ from .batch.entries import RowEntries
 from .batch.journal import Journal
 from .batch.sender import BatchSender, Mode, check_batchable
 from .checkpoint import Checkpoint
-from .rows import Row, RowReader
+from .rows import Row, RowReader, Snapshot
 
 Finished = tuple[Any, Outcome]
 
@@ -60,10 +60,11 @@ class BulkJob:
             raise ValueError(f"batch must be True, False or 'cancel', not {batch!r}")
         if batch:
             check_batchable(reader.sample, reader.layers)
-        self._reader, self._send, self._mode = reader, send, batch
+        self.reader, self._send, self._mode = reader, send, batch
         self._path = Path(checkpoint).absolute()
-        # These two count the rows that have been read and not yet yielded.
-        self._room = asyncio.Semaphore(window_for(concurrency))
+        # These two count the rows that have been read and not yet yielded. The first leaves
+        # room for the `concurrency` rows that a sync caller reads ahead.
+        self._room = asyncio.Semaphore(window_for(concurrency) - concurrency)
         self._batch_room = asyncio.Semaphore(_MAX_BATCHED_ROWS)
         self._slots = asyncio.Semaphore(concurrency)
         self._finished: asyncio.Queue[tuple[Finished, asyncio.Semaphore] | None] = asyncio.Queue()
@@ -75,7 +76,7 @@ class BulkJob:
         self._batches: Dispatcher | None = None
         self._batched_tasks: set[asyncio.Task[None]] = set()
 
-    async def run(self, rows: Iterable[Any] | AsyncIterable[Any]) -> AsyncGenerator[Finished]:
+    async def run(self, rows: AsyncIterable[Snapshot]) -> AsyncGenerator[Finished]:
         async with AsyncExitStack() as closing:
             self._checkpoint = await Checkpoint.open(self._path)
             closing.callback(self._checkpoint.close)
@@ -83,7 +84,7 @@ class BulkJob:
                 journal, cancelling = Journal(self._checkpoint), self._mode == "cancel"
                 self._batches = Dispatcher(journal, self._stop, cancelling=cancelling)
                 self._sender = BatchSender(
-                    self._batches, self._reader.layers, self._mode, self._send_in_slot
+                    self._batches, self.reader.layers, self._mode, self._send_in_slot
                 )
                 closing.push_async_callback(self._batches.aclose)
             closing.push_async_callback(self._leave)
@@ -93,25 +94,26 @@ class BulkJob:
                 yield finished
                 room.release()
             if self._batches and self._mode == "cancel" and not self._stopped:
-                await self._batches.cancel_the_rest(self._reader.sample)
+                await self._batches.cancel_the_rest(self.reader.sample)
             if self._error is not None:
                 raise self._error
 
     async def run_reporting(
         self, rows: Iterable[Any] | AsyncIterable[Any], progress: Progress
     ) -> AsyncGenerator[Finished]:
+        snapshots = (self.reader.snapshot(pair) async for pair in as_async(rows))
         with reporter(progress, rows) as report:
-            async with aclosing(self.run(rows)) as results:
+            async with aclosing(self.run(snapshots)) as results:
                 async for id, outcome in results:
                     report(outcome)
                     yield id, outcome
 
-    async def _feed(self, rows: Iterable[Any] | AsyncIterable[Any]) -> None:
+    async def _feed(self, rows: AsyncIterable[Snapshot]) -> None:
         """A task of its own, so that a slow source holds no outcome back."""
         try:
             await self._room.acquire()
-            async for pair in as_async(rows):
-                row = self._reader.read(pair, self._checkpoint)
+            async for snapshot in rows:
+                row = self.reader.read(snapshot, self._checkpoint)
                 if not isinstance(row, Row):
                     self._finished.put_nowait((row, self._room))
                 elif self._batches and await self._start_batched(row, self._batches):

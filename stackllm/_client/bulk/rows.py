@@ -2,17 +2,26 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..._chain import Layer
 from ..._records.errors import InvalidRequestError
 from ..._records.request import Request
 from ..._records.response import Response
-from ..row_arguments import Input, Outcome, SharedArguments
+from ..row_arguments import Outcome, SharedArguments
 from . import stored
 from .checkpoint import Checkpoint
 
 _NOT_SETTINGS = {"messages", "system", "context", "headers"}
+
+
+class Snapshot(NamedTuple):
+    """A pair from the source, copied."""
+
+    id: Any
+    arguments: dict[str, Any] | Exception
+    has_settings: bool
+    """Its settings may differ from the shared ones."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,38 +46,42 @@ class RowReader:
         self._build = build
         self.layers = layers
         self._shared = SharedArguments(shared)
-        self.sample = self._request_for("any row")
+        self.sample = build(**self._shared.merged_with("any row"))
         """The request of a row that has no arguments of its own."""
         self._shared_settings = stored.digest_settings(self.sample, layers)
 
-    def read(self, pair: object, checkpoint: Checkpoint) -> Row | tuple[Any, Outcome]:
-        """A row to send, or the id with its outcome if that is stored or the input is invalid."""
+    def snapshot(self, pair: object) -> Snapshot:
+        """Call this before reading the next pair, since the source may reuse its objects."""
         if isinstance(pair, str | bytes) or not isinstance(pair, Sequence) or len(pair) != 2:
             raise TypeError(
                 f"each row must be a pair (id, input), not {pair!r:.80}; if the inputs always "
                 "come in the same order, enumerate(inputs) will do"
             )
         id, item = pair
+        has_settings = isinstance(item, Mapping) and not item.keys() <= _NOT_SETTINGS
+        try:
+            return Snapshot(id, self._shared.merged_with(item), has_settings)
+        except Exception as error:
+            return Snapshot(id, error, has_settings)
+
+    def read(self, snapshot: Snapshot, checkpoint: Checkpoint) -> Row | tuple[Any, Outcome]:
+        """A row to send, or the id with its outcome if that is stored or the input is invalid."""
+        id, arguments, has_settings = snapshot
         stored_id = stored.encode_id(id)
         if not checkpoint.is_new_id(stored_id):
             raise InvalidRequestError(
                 f"duplicate row id {id!r:.80}; the rows before it are in the checkpoint, "
                 "so give each row an id of its own and run again"
             )
+        if isinstance(arguments, Exception):
+            return id, arguments
         try:
-            request = self._request_for(item)
-            digest = stored.digest_request(request, self._settings_of(item, request))
+            request = self._build(**arguments)
+            own = stored.digest_settings(request, self.layers) if has_settings else None
+            digest = stored.digest_request(request, own or self._shared_settings)
         except Exception as error:
             return id, error
         reply = checkpoint.load(stored_id, digest)
         if reply is not None and (response := stored.decode_response(reply, request)):
             return id, response
         return Row(id, stored_id, request, digest)
-
-    def _request_for(self, item: Input) -> Request:
-        return self._build(**self._shared.merged_with(item))
-
-    def _settings_of(self, item: Input, request: Request) -> bytes:
-        if isinstance(item, Mapping) and not item.keys() <= _NOT_SETTINGS:
-            return stored.digest_settings(request, self.layers)
-        return self._shared_settings

@@ -2,6 +2,7 @@ import asyncio
 import contextlib
 import itertools
 import sqlite3
+import threading
 import uuid
 from decimal import Decimal
 
@@ -204,6 +205,32 @@ async def test_a_spent_budget_stops_the_job_after_the_calls_in_flight(path):
 async def test_finished_rows_are_not_charged_to_a_budget_again(path):
     await run(client_for(echo()), ROWS, path)
     assert (await run(client_for(Simulator(), Budget(tokens=1)), ROWS, path)).keys() == ROWS.keys()
+
+
+@each_client
+async def test_a_source_may_reuse_its_objects(kind, path):
+    def rows(item):
+        for number in range(40):
+            item["messages"] = str(number)
+            yield number, item
+
+    done = await run(client_for(echo(), kind=kind), rows({}), path)
+    assert [done[number].text for number in range(40)] == [*map(str, range(40))]
+
+
+def test_a_sync_source_that_blocks_holds_back_no_row_that_it_has_given(path):
+    def rows():
+        yield from ROWS.items()
+        assert all_asked.wait(10)
+
+    def reply(received):
+        if received.text == "three":
+            all_asked.set()
+        return received.text
+
+    all_asked = threading.Event()
+    client = client_for(Simulator(forever(reply)), kind=SyncClient)
+    assert dict(client.bulk(rows(), checkpoint=path)).keys() == ROWS.keys()
 
 
 def failing_source():
