@@ -48,6 +48,7 @@ class ConfigFields(TypedDict, total=False):
 
 
 DECLARED = tuple(ConfigFields.__annotations__)
+_UNSET = {**dict.fromkeys(DECLARED), "extras": {}}
 
 
 class RuntimeConfig(Record):
@@ -99,10 +100,10 @@ class RuntimeConfig(Record):
 
     def merge(self, later: "RuntimeConfig") -> "RuntimeConfig":
         """These settings overlaid, key by key, with those that `later` sets."""
-        mine = self.declared()
-        if not mine and not self.extras:
+        if vars(self) == _UNSET:
             return later
-        return RuntimeConfig(**mine | later.declared(), extras=self.extras | later.extras)
+        declared = self.declared() | later.declared()
+        return RuntimeConfig(**declared, extras=self.extras | later.extras)
 
 
 ConfigLike = RuntimeConfig | Mapping[str, Any]

@@ -293,7 +293,9 @@ _KINDS = frozenset(_BY_ROLE.values())
 def parse_messages(messages: Messages) -> tuple[Message, ...]:
     if isinstance(messages, str):
         return (UserMessage(content=messages),)
-    if isinstance(messages, Mapping | Record | bytes) or not isinstance(messages, Iterable):
+    if type(messages) is not list and (
+        isinstance(messages, Mapping | Record | bytes) or not isinstance(messages, Iterable)
+    ):
         raise InvalidRequestError(
             f"messages must be a string or a list of messages, not {type(messages).__name__}"
         )

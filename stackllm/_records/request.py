@@ -136,6 +136,8 @@ class Request:
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed. Changing what `wire` was made from clears `wire`."""
+        if _BOOKKEEPING.issuperset(changes):
+            return self._with(changes)
         if changes.get("provider", self.provider) is not self.provider:
             return self.route(changes.pop("provider")).replace(**changes)
         stale: Json = {}
@@ -207,3 +209,7 @@ _PARSERS: dict[str, Callable[[Any], object]] = {
     "approvals": parse_approvals,
 }
 _CONTENT = _PARSERS.keys() - {"context", "approvals"} | {"tools", "edited"}
+_BOOKKEEPING = frozenset(Request.__dataclass_fields__).difference(
+    _PARSERS, _CONTENT, ("provider", "output", "on_event")
+)
+"""The fields that need no parsing, and on which no other field depends."""

@@ -15,6 +15,7 @@ from .tokens import Tokens
 FinishReason = Literal["stop", "length", "tool_calls", "content_filter", "error"]
 Strategy = Literal["native", "tool", "prompt"]
 Parsed = TypeVar("Parsed", default=Any)
+_NO_TOKENS = Tokens()
 
 
 class Usage(Record):
@@ -53,7 +54,7 @@ class Response(Record, Generic[Parsed]):
     """For layers to report on."""
     earlier_messages: Items[Message] = Field(default=(), repr=False)
     """What a looping layer added to the history before `message`."""
-    earlier_tokens: Tokens = Field(default=Tokens(), repr=False)
+    earlier_tokens: Tokens = Field(default=_NO_TOKENS, repr=False)
     """What the call's earlier turns used."""
     tool_results: Items[ToolMessage] = Field(default=(), repr=False)
     """`ToolLoop`'s answers to its own calls, in a turn that also has calls for the caller."""
@@ -91,7 +92,8 @@ class Response(Record, Generic[Parsed]):
     @property
     def total_tokens(self) -> Tokens:
         """`tokens`, added up over tool loops and reasks."""
-        return self.earlier_tokens + self.tokens
+        earlier = self.earlier_tokens
+        return self.tokens if earlier is _NO_TOKENS else earlier + self.tokens
 
     @property
     def cost(self) -> Decimal | None:

@@ -150,8 +150,10 @@ class Schema:
 
 def parse_schema(schema: object) -> SchemaLike | None:
     """A call's `response_schema`. An instance or a list, given in place of a type, is refused."""
+    if schema is None:
+        return None
     is_form = typing.get_origin(schema) or type(schema).__module__.startswith("typing")
-    if schema is None or isinstance(schema, Mapping | type) or is_form:
+    if isinstance(schema, Mapping | type) or is_form:
         return schema
     raise InvalidRequestError(
         "response_schema must be a JSON Schema dict, or a type such as a pydantic class or "

@@ -139,7 +139,9 @@ def parse_tools(
 ) -> tuple[Tool | ServerTool, ...]:
     if tools is None:
         return ()
-    if isinstance(tools, str | Mapping | Record) or not isinstance(tools, Iterable):
+    if type(tools) is not list and (
+        isinstance(tools, str | Mapping | Record) or not isinstance(tools, Iterable)
+    ):
         raise InvalidRequestError(f"tools must be a list, not {type(tools).__name__}")
     return tuple(
         [
@@ -166,7 +168,7 @@ def _parse(tool: object, where: str, wire_format: str | None) -> Tool | ServerTo
 
 
 def parse_tool_choice(choice: object) -> ToolChoice | None:
-    if isinstance(given := plain(choice), Mapping):
+    if choice is not None and isinstance(given := plain(choice), Mapping):
         try:
             choice = read_tool_choice(given)
         except ValueError as error:

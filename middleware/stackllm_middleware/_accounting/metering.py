@@ -85,6 +85,8 @@ class Usage:
             return Tokens(0, 0)
         tokens = self.delivery.tokens
         input, output = tokens.input, tokens.output
+        if self.delivery.whole and input is not None and output is not None:
+            return tokens
         if output is None or not self.delivery.whole:  # a cut reply's count is a lower bound
             output = max(output or 0, reserved.output or 0)
         return replace(tokens, input=reserved.input if input is None else input, output=output)

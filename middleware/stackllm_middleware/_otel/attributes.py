@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -15,13 +16,13 @@ Outcome = Response | BaseException
 
 def target(provider: Provider) -> Attributes:
     """What a sampler is shown, and what the metrics are split by."""
-    url = urlsplit(provider.base_url)
+    address, port = _server(provider.base_url)
     return {
         names.OPERATION: provider.operation,
         names.VENDOR: provider.vendor,
         names.REQUEST_MODEL: provider.model,
-        names.SERVER_ADDRESS: url.hostname,
-        names.SERVER_PORT: url.port or (443 if url.scheme == "https" else 80),
+        names.SERVER_ADDRESS: address,
+        names.SERVER_PORT: port,
     }
 
 
@@ -133,6 +134,12 @@ def without_gaps(attributes: Attributes) -> Attributes:
     return {name: value for name, value in attributes.items() if value is not None}
 
 
+@lru_cache(maxsize=256)
+def _server(base_url: str) -> tuple[str | None, int]:
+    url = urlsplit(base_url)
+    return url.hostname, url.port or (443 if url.scheme == "https" else 80)
+
+
 def _conversation(request: Request) -> str | None:
     given = request.context.get("conversation_id")
     return None if given is None else str(given)
@@ -140,4 +147,6 @@ def _conversation(request: Request) -> str | None:
 
 def _extra(extras: Mapping[str, Any], *spellings: str) -> float | None:
     """A sampling setting that `RuntimeConfig` doesn't declare, as any vendor spells it."""
+    if not extras:
+        return None
     return next((v for v in map(extras.get, spellings) if isinstance(v, int | float)), None)

@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from . import names
-from .attributes import Attributes, Outcome, error_type, response_of, tokens_of, without_gaps
+from .attributes import Attributes, Outcome, error_type, response_of, tokens_of
 from .operations import SECONDS_BUCKETS, Operations
 
 if TYPE_CHECKING:
@@ -34,7 +34,8 @@ class Instruments:
     ) -> None:
         """Everything is recorded at the end, since only then is the answering model known."""
         response = response_of(outcome)
-        dimensions = target | without_gaps({names.RESPONSE_MODEL: response and response.model})
+        model = response.model if response else None
+        dimensions = target if model is None else target | {names.RESPONSE_MODEL: model}
         failure = {names.ERROR_TYPE: error_type(outcome)} if outcome is not response else {}
         self._duration.record(seconds, dimensions | failure)
         tokens = tokens_of(outcome)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import asyncio
 import traceback
 from collections.abc import Callable
+from functools import cache
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from stackllm import ProviderError, StackLLMError
@@ -18,6 +20,14 @@ if TYPE_CHECKING:
     from opentelemetry import trace
 
 _T = TypeVar("_T")
+
+
+@cache
+def _api() -> tuple[ModuleType, ModuleType]:
+    """OpenTelemetry's `trace` and `context`, imported at the first span and not at each one."""
+    from opentelemetry import context, trace
+
+    return trace, context
 
 
 class Span:
@@ -38,48 +48,46 @@ class Span:
         self.tracer, self.capture = tracer, capture
         self._span: trace.Span | None = None
         self._attached: Any = None
+        self.recording = False
         if tracer is not None:
-            from opentelemetry.trace import SpanKind
-
+            trace, _ = _api()
             with guard:
-                self._span = tracer.start_span(name, kind=SpanKind[kind], attributes=attributes)
+                span_kind = trace.SpanKind[kind]
+                self._span = tracer.start_span(name, kind=span_kind, attributes=attributes)
+                self.recording = self._span.is_recording()
+        self._quotes = self.recording and is_on(capture)
 
     def __enter__(self) -> Self:
         if self._span is not None:  # recording or not, so that its children are sampled alike
-            from opentelemetry import context, trace
-
+            trace, context = _api()
             self._attached = context.attach(trace.set_span_in_context(self._span))
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, frames: object) -> None:
         if self._span is None:
             return
-        from opentelemetry import context
-
+        _, context = _api()
         context.detach(self._attached)
         if error is not None and self.recording:
             with guard:
                 self._fail(self._span, error)
+        self.recording = False
         with guard:
             self._span.end()
 
-    @property
-    def recording(self) -> bool:
-        return self._span is not None and self._span.is_recording()
-
     def describe(self, build: Callable[[_T], Attributes], subject: _T) -> None:
         """Set the attributes that `build` makes of `subject`. It runs only if they will be kept."""
-        if self._span is not None and self._span.is_recording():
+        if self._span is not None and self.recording:
             with guard:
                 self._span.set_attributes(without_gaps(build(subject)))
 
     def quote(self, build: Callable[[Capture, _T], Attributes], subject: _T) -> None:
         """The same for content, which has to have been asked for."""
-        if self.recording and is_on(self.capture):
+        if self._quotes:
             self.describe(lambda it: build(self.capture, it), subject)
 
     def event(self, name: str, attributes: Attributes) -> None:
-        if self._span is not None and self._span.is_recording():
+        if self._span is not None and self.recording:
             with guard:
                 self._span.add_event(name, without_gaps(attributes))
 
@@ -94,7 +102,7 @@ class Span:
         summary = type(error).__name__ + (f" (HTTP {status})" if status else "")
         span.set_status(StatusCode.ERROR, summary)
         details = {names.EXCEPTION_TYPE: class_name(error)}
-        if is_on(self.capture):
+        if self._quotes:
             with guard:
                 details[names.EXCEPTION_MESSAGE] = as_text(self.capture, str(error))
                 if not isinstance(error, StackLLMError):

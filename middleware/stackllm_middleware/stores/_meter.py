@@ -1,5 +1,6 @@
 """One meter of the memory store."""
 
+import math
 from bisect import bisect_left, insort
 from collections.abc import Iterator, Sequence
 
@@ -35,7 +36,8 @@ class Meter:
         meter, id, amount, expires, kind = entry
         if self.waiting:
             self.waiting.pop(id, None)
-        self._remove(id)
+        if id in self.entries:
+            self._remove(id)
         if not amount:
             return
         if kind == "spent":
@@ -43,7 +45,13 @@ class Meter:
             entry = Entry(meter, id, amount, expires)
         self.entries[id] = entry
         self.sums[kind] += amount
-        insort(self._by_expiry, (expires, id), self._expired)
+        order, place = self._by_expiry, (expires, id)
+        if kind == "open" and expires == math.inf:  # only a later write ends it
+            return
+        if order and place < order[-1]:
+            insort(order, place, self._expired)
+        else:
+            order.append(place)
 
     def prune(self, now: float) -> None:
         order = self._by_expiry
@@ -60,7 +68,9 @@ class Meter:
     def _remove(self, id: str) -> int:
         if (entry := self.entries.pop(id, None)) is None:
             return 0
-        del self._by_expiry[bisect_left(self._by_expiry, (entry.expires, id), self._expired)]
+        order, place = self._by_expiry, (entry.expires, id)
+        if entry.kind != "open" or entry.expires != math.inf:
+            del order[-1 if order[-1] == place else bisect_left(order, place, self._expired)]
         self.sums[entry.kind] -= entry.amount
         return entry.amount
 

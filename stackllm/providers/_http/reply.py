@@ -50,15 +50,16 @@ class Reply:
 
     def decode(self, request: Request, body: Json) -> Response:
         response = self.provider.codec.decode(request, body)
-        return response.replace(
-            message=marked(response.message, request),
-            finish_reason=finish_by_content(response),
-            raw=body,
-            provider=self.provider.name,
-            model=response.model or self.provider.model,
-            headers=self.exchange.headers,
-            request_id=self.exchange.request_id,
-        )
+        stamps = {
+            "message": marked(response.message, request),
+            "finish_reason": finish_by_content(response),
+            "raw": body,
+            "provider": self.provider.name,
+            "model": response.model or self.provider.model,
+            "headers": self.exchange.headers.copy(),
+            "request_id": self.exchange.request_id,
+        }
+        return response.model_copy(update=stamps)  # these need no validation
 
     def failure(self, data: bytes) -> ProviderError:
         """The error to raise for `data`, the body of an error reply or an error event."""
