@@ -134,7 +134,9 @@ def test_a_partial_is_a_layer():
 
 def test_explain_doesnt_show_what_a_partial_holds():
     loop = ToolLoop(approve=functools.partial(print, "secret"))
-    assert "approve=print)" in Client(Anthropic("m"), layers=[loop]).explain()
+    explained = Client(Anthropic("m"), layers=[loop]).explain()
+    assert "approve=print," in explained
+    assert "secret" not in explained
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,8 @@
 import inspect
 import typing
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Required, Unpack
+from typing import Annotated, Any, Required
 
-import typing_extensions
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, create_model
 from pydantic.fields import FieldInfo
 
@@ -36,7 +35,7 @@ def model_of(
         support_typed_dicts(hint)
         if p.kind is not p.VAR_KEYWORD:
             fields[_PARAMETER + p.name] = _field(p, hint, described.get(p.name))
-        elif typing.get_origin(hint) in (Unpack, typing_extensions.Unpack):
+        elif typing.get_origin(hint) in _UNPACK:
             fields |= _unpacked_fields(*typing.get_args(hint))
         else:
             further = hint

@@ -48,7 +48,7 @@ class ConfigFields(TypedDict, total=False):
 
 
 DECLARED = tuple(ConfigFields.__annotations__)
-_UNSET = {**dict.fromkeys(DECLARED), "extras": {}}
+_UNSET: dict[str, Any] = {**dict.fromkeys(DECLARED), "extras": {}}
 
 
 class RuntimeConfig(Record):

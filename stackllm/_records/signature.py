@@ -60,7 +60,8 @@ class Signature:
     def bind(self, arguments: Json, supplied: Json) -> Callable[[], Any]:
         values = self._convert(arguments)
         has_varargs = any(p.kind is p.VAR_POSITIONAL for p in self._parameters)
-        positional, named = [], {}
+        positional: list[Any] = []
+        named: Json = {}
         for p in self._parameters:
             if p.kind is p.VAR_KEYWORD:
                 named |= further_keywords(values)

@@ -34,7 +34,7 @@ class Tool(Record):
     def from_function(function: Callable[..., Any], **fields: Any) -> FunctionTool:
         """Types become the schema and the docstring the descriptions, unless `fields` differ."""
         signature = Signature(function)
-        derived = {
+        derived: dict[str, Any] = {
             "name": signature.name,
             "description": signature.description,
             "parameters": signature.schema,

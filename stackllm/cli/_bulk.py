@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import aclosing
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -58,7 +58,7 @@ def bulk(
     layers = _options.layers_for(schema, strategy)
     if output or not dry_run:
         _check_output(output, rows)
-    call = _options.settings(
+    call: dict[str, Any] = _options.settings(
         provider,
         schema,
         max_tokens,

@@ -38,7 +38,7 @@ class FakeClock(Clock):
         return self._epoch + self._now
 
     def advance(self, seconds: float) -> None:
-        """Move the clock forward. Sleeps that are now due end in order when their loop next runs."""
+        """Move the clock forward. Sleeps that are due end in order when their loop next runs."""
         if not 0 <= seconds < math.inf:
             raise ValueError(f"a clock advances by zero or more seconds, not by {seconds}")
         with self._lock:

@@ -155,7 +155,7 @@ def test_explain_shows_settings_and_the_bound_but_no_key():
     client = client_for(Simulator(), ToolLoop([len_of], 4), backup, api_key="sk-planted-key")
     explained = client.explain()
     assert "ToolLoop(tools=[len_of], max_turns=4, max_parallel=32)" in explained
-    assert "Fallback(providers=[OpenAI('gpt')], when=is_transient)" in explained
+    assert "Fallback(providers=[OpenAI('gpt')], when=is_transient, max_wait=5.0)" in explained
     assert explained.endswith("At most 24 requests per call (ToolLoop 4 x Fallback 2 x Retry 3).")
     assert "planted" not in explained + repr(client)
 

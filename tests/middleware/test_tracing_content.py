@@ -92,7 +92,10 @@ def raises(text):
 async def test_a_failing_hook_costs_the_content_and_nothing_else(otel, hook, caplog):
     await say_the_secret_everywhere(otel, content=True, redact=hook)
 
-    assert SECRET not in otel.everything() + caplog.text
+    assert SECRET not in otel.everything()
+    # A tool's crash is logged with its own traceback, whatever the tracing settings.
+    [crash] = [record for record in caplog.records if SECRET in caplog.handler.format(record)]
+    assert crash.getMessage().startswith("tool 'broken' failed")
     assert "a redaction hook" in caplog.text
     assert otel.attempts[-1].attributes["gen_ai.usage.output_tokens"] > 0
     assert otel.call.attributes["error.type"] == "structured_output_invalid"

@@ -65,7 +65,7 @@ OPTIONAL = {
     "timeout": (lambda w, seconds: Timeout(seconds, w.clock), one_of(1000, 100, 100, 10, 0.55)),
     "tools": (lambda w: ToolLoop([w.work], approve=w.approve),),
     "compact": (
-        lambda w, summarize: Compact(1500, w.providers[2] if summarize else None, clock=w.clock),
+        lambda w, summarize: Compact(1500, w.providers[2] if summarize else None),
         st.booleans(),
     ),
     "fallback": (

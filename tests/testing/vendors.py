@@ -22,7 +22,7 @@ def weather(city: str) -> str:
 
 
 def client_for(vendor, transport, layers=None, **options):
-    provider = vendor(options.pop("model", MODELS[vendor]), transport=transport, **options)
+    provider = vendor(options.pop("model", None) or MODELS[vendor], transport=transport, **options)
     return Client(provider, layers=layers, config={"max_tokens": 100})
 
 

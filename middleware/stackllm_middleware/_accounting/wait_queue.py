@@ -6,12 +6,13 @@ import threading
 from bisect import bisect_left, insort
 from collections.abc import Awaitable, Hashable
 from contextlib import suppress
-from operator import attrgetter
 from typing import NamedTuple, Self
 
 from stackllm import RateLimitError, StackLLMError
 
-_by_arrival = attrgetter("arrival")
+
+def _by_arrival(waiter: "Waiter") -> int:
+    return waiter.arrival
 
 
 class Obstacle(NamedTuple):

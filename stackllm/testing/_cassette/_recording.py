@@ -11,9 +11,11 @@ from ...providers._http.failure import Failure
 from ._file import CassetteError, Exchange, save, to_bytes
 from ._matching import is_same
 
-# An error inside a stream whose status was 200: a server-sent event, or one of AWS's frames.
+# An error in a reply whose status was 200: an event, Gemini's bare JSON, or one of AWS's frames.
 _STREAM_ERROR = re.compile(
-    rb'^event: ?(?:error|response\.failed)\s|^data: ?\{\s*"error"\s*:\s*[{"]|\x0f:exception-type',
+    rb"^event: ?(?:error|response\.failed)\s"
+    rb'|^(?:data: ?)?\{\s*"error"\s*:\s*[{"]'
+    rb"|\x0f:exception-type",
     re.MULTILINE,
 )
 

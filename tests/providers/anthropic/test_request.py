@@ -115,14 +115,14 @@ async def test_a_white_space_question_is_refused():
 
 async def test_documents():
     documents = [
-        DocumentBlock.from_bytes(b"abc", title="Report", citations=True),
+        DocumentBlock.from_bytes(b"%PDF-1", title="Report", citations=True),
         DocumentBlock.from_url("https://example.com/a.pdf"),
         DocumentBlock.from_text("Notes"),
     ]
     blocks = (await w.sent(Anthropic, [UserMessage(content=documents)]))["messages"][0]["content"]
     assert blocks[0] == {
         "type": "document",
-        "source": {"type": "base64", "media_type": "application/pdf", "data": "YWJj"},
+        "source": {"type": "base64", "media_type": "application/pdf", "data": "JVBERi0x"},
         "title": "Report",
         "citations": {"enabled": True},
     }

@@ -97,13 +97,13 @@ async def test_a_failed_result_is_an_error_and_may_hold_an_image():
 async def test_images_and_documents():
     content = [
         ImageBlock.from_url("https://example.com/a.JPG?size=2"),
-        DocumentBlock.from_bytes(b"abc"),
+        DocumentBlock.from_bytes(b"%PDF-1"),
         DocumentBlock.from_url("https://example.com/a"),
         DocumentBlock.from_text("Body", title="Notes"),
     ]
     assert (await w.sent(Gemini, [UserMessage(content=content)]))["contents"][0]["parts"] == [
         {"fileData": {"mimeType": "image/jpeg", "fileUri": "https://example.com/a.JPG?size=2"}},
-        {"inlineData": {"mimeType": "application/pdf", "data": "YWJj"}},
+        {"inlineData": {"mimeType": "application/pdf", "data": "JVBERi0x"}},
         {"fileData": {"mimeType": "application/pdf", "fileUri": "https://example.com/a"}},
         {"text": "Notes\n\nBody"},
     ]

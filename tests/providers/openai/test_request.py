@@ -95,10 +95,10 @@ async def test_images_and_documents():
     content = [
         PNG,
         ImageBlock.from_url("https://example.com/a.png", detail="low"),
-        DocumentBlock.from_bytes(b"abc", title="Report"),
+        DocumentBlock.from_bytes(b"%PDF-1", title="Report"),
         DocumentBlock.from_text("Body", title="Notes"),
     ]
-    pdf = {"filename": "Report.pdf", "file_data": "data:application/pdf;base64,YWJj"}
+    pdf = {"filename": "Report.pdf", "file_data": "data:application/pdf;base64,JVBERi0x"}
     assert (await w.sent(OpenAI, [UserMessage(content=content)]))["messages"][0]["content"] == [
         {"type": "image_url", "image_url": {"url": "data:image/png;base64,YWJj"}},
         {"type": "image_url", "image_url": {"url": "https://example.com/a.png", "detail": "low"}},
