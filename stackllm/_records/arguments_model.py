@@ -15,6 +15,7 @@ Parameters = Sequence[tuple[inspect.Parameter, Any]]
 """Each parameter with its evaluated annotation."""
 
 # pydantic reserves some names (`schema`, `_private`), so a field has a prefix and an alias.
+_UNPACK: tuple[object, ...] = (Unpack, typing_extensions.Unpack)
 _PARAMETER, _KEYWORD = "p_", "k_"
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import threading
-from bisect import bisect_left, insort
+from bisect import bisect_left, bisect_right
 from collections.abc import Awaitable, Hashable
 from contextlib import suppress
 from typing import NamedTuple, Self
@@ -79,7 +79,8 @@ class Waiter:
     def __enter__(self) -> Self:
         with self._queues.lock:
             self.queue = self._queues.by_name.setdefault(self._name, WaitQueue())
-            insort(self.queue.waiters, self, key=_by_arrival)
+            waiters = self.queue.waiters
+            waiters.insert(bisect_right(waiters, self.arrival, key=_by_arrival), self)
         return self
 
     def __exit__(self, *exception: object) -> None:
