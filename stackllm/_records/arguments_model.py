@@ -3,8 +3,9 @@
 import inspect
 import typing
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Required
+from typing import Annotated, Any, Required, Unpack
 
+import typing_extensions
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, create_model
 from pydantic.fields import FieldInfo
 
@@ -15,8 +16,8 @@ Parameters = Sequence[tuple[inspect.Parameter, Any]]
 """Each parameter with its evaluated annotation."""
 
 # pydantic reserves some names (`schema`, `_private`), so a field has a prefix and an alias.
-_UNPACK: tuple[object, ...] = (Unpack, typing_extensions.Unpack)
 _PARAMETER, _KEYWORD = "p_", "k_"
+_UNPACK: tuple[object, ...] = (Unpack, typing_extensions.Unpack)
 
 
 class _WithoutFieldTitles(DescribedSchema):
