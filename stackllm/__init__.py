@@ -1,9 +1,9 @@
 """An LLM client built as a middleware stack. The layers are in `stackllm.middleware`."""
 
+from typing import TYPE_CHECKING
+
 from ._chain import Handler, Layer
 from ._client.client import Client
-from ._client.embedding.embedder import Embedder
-from ._client.embedding.sync import SyncEmbedder
 from ._client.stream import Stream
 from ._client.sync import SyncClient
 from ._client.sync_stream import SyncStream
@@ -70,28 +70,32 @@ from ._stack import Stack
 from ._transports import fast_transport, pooled_transport
 from ._util.clock import Clock
 from ._util.headers import is_secret_header
+from ._util.lazy_exports import lazy_exports as _lazy_exports
 from ._util.loop_local import LoopLocal
 from ._util.threads import run_in_thread
-from .providers import (
-    Anthropic,
-    Azure,
-    Bedrock,
-    Capabilities,
-    Converse,
-    Gemini,
-    GeminiEmbeddings,
-    OpenAI,
-    OpenAIEmbeddings,
-    OpenAIResponses,
-    Profile,
-    Provider,
-    Quirks,
-    Vertex,
-    messages_from_anthropic,
-    messages_from_openai,
-    messages_to_anthropic,
-    messages_to_openai,
-)
+from .providers import Capabilities, Provider
+
+if TYPE_CHECKING:
+    from ._client.embedding.embedder import Embedder
+    from ._client.embedding.sync import SyncEmbedder
+    from .providers import (
+        Anthropic,
+        Azure,
+        Bedrock,
+        Converse,
+        Gemini,
+        GeminiEmbeddings,
+        OpenAI,
+        OpenAIEmbeddings,
+        OpenAIResponses,
+        Profile,
+        Quirks,
+        Vertex,
+        messages_from_anthropic,
+        messages_from_openai,
+        messages_to_anthropic,
+        messages_to_openai,
+    )
 
 _register_old_names()
 
@@ -209,3 +213,10 @@ __all__ = [
     "replay",
     "run_in_thread",
 ]
+
+if not TYPE_CHECKING:  # the names that only a type checker has imported are loaded at first use
+    __getattr__, __dir__ = _lazy_exports(
+        __name__,
+        {name: ".providers" for name in __all__ if name not in globals()}
+        | {"Embedder": "._client.embedding.embedder", "SyncEmbedder": "._client.embedding.sync"},
+    )

@@ -189,6 +189,23 @@ def test_constructing_a_client_loads_nothing_heavy():
     assert heavy & set(output.decode().split()) == set()
 
 
+def test_a_program_loads_only_the_formats_and_layers_that_it_uses():
+    program = "import sys, stackllm as s; s.Client(s.Gemini('m')); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    formats = {f"stackllm.providers.{name}" for name in ("anthropic", "openai", "gemini")}
+    assert formats & {*loaded} == {"stackllm.providers.gemini"}
+    assert "stackllm_middleware.tool_loop" not in loaded
+
+
+def test_a_name_that_is_not_loaded_yet_is_listed_and_found():
+    program = """if True:
+        import stackllm as s
+        assert {*s.__all__} <= {*dir(s)} and not hasattr(s, "Claude")
+        assert s.providers.openai.OpenAI is s.OpenAI
+    """
+    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
+
+
 def test_the_layers_package_can_be_imported_first():
     program = "import stackllm_middleware as m; print(len(m.default_layers()))"
     assert subprocess.check_output([sys.executable, "-c", program]).strip() == b"7"
