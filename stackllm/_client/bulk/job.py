@@ -36,7 +36,7 @@ _FAIL_EVERY_ROW = (
     *(BudgetExceededError, UnknownPriceError, CheckpointError),
 )
 _MAX_BATCHED_ROWS = 50_000
-"""Each waits in memory, inside its layers, until its batch ends."""
+"""A batched row stays in memory, as a call waiting inside its layers, until its batch ends."""
 _GRACE_SECONDS = 2
 """How long the calls in flight get once the provider has refused the key, account or model.
 
@@ -62,8 +62,13 @@ class BulkJob:
             check_batchable(reader.sample, reader.layers)
         self.reader, self._send, self._mode = reader, send, batch
         self._path = Path(checkpoint).absolute()
-        # These two count the rows that have been read and not yet yielded. The first leaves
-        # room for the `concurrency` rows that a sync caller reads ahead.
+        if batch == "cancel" and not self._path.exists():
+            raise CheckpointError(
+                f"the checkpoint {str(self._path)!r} doesn't exist, so nothing was cancelled; "
+                "give the path that the job was started with"
+            )
+        # These two bound the live and the batched rows that have been read and not yet yielded.
+        # The first leaves out the `concurrency` rows that a sync caller reads ahead.
         self._room = asyncio.Semaphore(window_for(concurrency) - concurrency)
         self._batch_room = asyncio.Semaphore(_MAX_BATCHED_ROWS)
         self._slots = asyncio.Semaphore(concurrency)
@@ -109,7 +114,7 @@ class BulkJob:
                     yield id, outcome
 
     async def _feed(self, rows: AsyncIterable[Snapshot]) -> None:
-        """A task of its own, so that a slow source holds no outcome back."""
+        """Read rows and start their tasks. It is a task, so a slow source delays no outcome."""
         try:
             await self._room.acquire()
             async for snapshot in rows:
@@ -132,7 +137,8 @@ class BulkJob:
                 self._finished.put_nowait(((row.id, outcome), self._room))
 
     async def _start_batched(self, row: Row, batches: Dispatcher) -> bool:
-        """Returns False for a row that is to be sent live."""
+        """Start a batched row's task. Returns False for a row that is to be sent live."""
+        batches.warn_if_superseded(row)
         entries = RowEntries(batches, row)
         if not (self._mode or entries.is_resumed):
             return False
@@ -188,7 +194,8 @@ class BulkJob:
         self._feeder.cancel()
 
     def _end_grace(self) -> None:
-        for task in self._tasks - self._batched_tasks:  # which have only stored results to read
+        # Batched rows are spared: the dispatcher has halted, so they only read stored results.
+        for task in self._tasks - self._batched_tasks:
             task.cancel()
 
     async def _leave(self) -> None:

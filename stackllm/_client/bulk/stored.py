@@ -42,13 +42,15 @@ def digest_settings(request: Request, layers: Iterable[Layer]) -> bytes:
     """
     schema, choice = request.response_schema, request.tool_choice
     config = request.config
-    settings = {
+    settings: dict[str, Any] = {
         "model": request.provider.model,
         "tools": [tool.to_dict() for tool in (*request.tools, *_tools_of(layers))],
         "tool_choice": choice if isinstance(choice, str | None) else choice.to_dict(),
         "config": config.replace(extras=dict(sorted(config.extras.items()))).to_dict(),
         "schema": None if schema is None else _schema_of(request).json(),
     }
+    if request.approvals:
+        settings["approved"] = sorted(call for call, yes in request.approvals.items() if yes)
     return hashlib.sha256(dumps(settings, "arguments")).digest()
 
 

@@ -30,7 +30,7 @@ from stackllm import (
     Vertex,
 )
 from stackllm._client.bulk import job
-from stackllm._client.bulk.batch import dispatcher, lane, polling
+from stackllm._client.bulk.batch import dispatcher, polling, submitter
 from stackllm.middleware import (
     Budget,
     Cache,
@@ -63,7 +63,7 @@ class Label(BaseModel):
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr(lane, "_TICK_SECONDS", 0.002)
+    monkeypatch.setattr(submitter, "_TICK_SECONDS", 0.002)
     monkeypatch.setattr(polling, "_FIRST_WAIT_SECONDS", 0.001)
     monkeypatch.setattr(polling, "_LONGEST_WAIT_SECONDS", 0.01)
     monkeypatch.setattr(polling, "_LISTING_DELAY_SECONDS", 0.02)
@@ -295,7 +295,7 @@ async def test_a_job_is_split_by_count_size_and_model(vendor, api, path, monkeyp
 )
 async def test_a_large_job_is_read_in_waves(module, name, most, path, monkeypatch):
     monkeypatch.setattr(module, name, most)
-    monkeypatch.setattr(lane, "_QUIET_TICKS_WHILE_READING", 10)
+    monkeypatch.setattr(submitter, "_QUIET_TICKS_WHILE_READING", 10)
     network, rows = Network(), {n: str(n) for n in range(9)}
     assert texts(await run(client_for(network), rows, path)) == rows
     assert network.created >= 3
@@ -329,11 +329,25 @@ async def test_a_layer_that_changes_the_prompt_in_each_run_doesnt_pay_twice(path
     assert sorted(texts(await run(client, ROWS, path)).values()) == network.asked
 
 
-async def test_a_changed_row_doesnt_get_the_old_rows_result(path):
-    network = Network()
+async def test_changed_rows_are_sent_again_with_one_warning(path, caplog):
+    network, changed = Network(), ROWS | {"b": "2", "c": "3"}
     await leave_waiting(network, client := client_for(network), ROWS, path)
-    assert texts(await run(client, ROWS | {"b": "2"}, path)) == ROWS | {"b": "2"}
-    assert network.asked == ["2", "one", "three", "two"]
+    assert texts(await run(client, changed, path)) == changed
+    assert network.asked == ["2", "3", "one", "three", "two"]
+    [warning] = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
+    assert warning.startswith("row 'b' has changed")
+
+
+async def test_a_live_call_doesnt_wait_for_the_same_request_in_a_batch(path):
+    network = Network()
+    client, network.holding = client_for(network, Cache()), True
+    batched = asyncio.create_task(run(client, ROWS, path))
+    await network.held.wait()
+    try:
+        assert (await asyncio.wait_for(client.complete("one"), 5)).text == "one"
+    finally:
+        batched.cancel()
+        await asyncio.gather(batched, return_exceptions=True)
 
 
 @pytest.mark.parametrize("store", ["same memory", "new memory", "sqlite"])
@@ -529,12 +543,20 @@ async def test_a_spent_budget_doesnt_stop_a_cancellation(path):
     assert texts(done) == dict.fromkeys(ROWS, ProviderError)
 
 
-async def test_cancelling_needs_no_rows(path):
+async def test_cancelling_needs_no_rows_and_the_next_run_sends_them(path):
     network = Network(batch_polls=math.inf)
     await leave_waiting(network, client := client_for(network), ROWS, path)
     assert await run(client, {}, path, batch="cancel") == {}
     assert sum(request.url.path.endswith("/cancel") for request in network.model.requests) == 1
     assert select(path, "SELECT * FROM batches") == []
+    assert texts(await run(client_for(Network()), ROWS, path)) == ROWS
+
+
+@each_client
+async def test_cancelling_a_checkpoint_that_doesnt_exist_is_an_error(kind, path):
+    with pytest.raises(CheckpointError, match="nothing was cancelled"):
+        await run(client_for(Network(), kind=kind), ROWS, path, batch="cancel")
+    assert not path.exists()
 
 
 async def test_a_batch_that_is_out_of_reach_is_never_silently_sent_again(path):

@@ -13,11 +13,12 @@ KILLED_RUNS = """
 import asyncio, json, os, signal, sys
 import httpx
 from stackllm import Anthropic, Client, Gemini, OpenAI
-from stackllm._client.bulk.batch import lane, polling
+from stackllm._client.bulk.batch import polling, submitter
 from stackllm.middleware import Budget, Cost, Price, Reask, default_layers
 
 url, folder = sys.argv[1:]
-lane._TICK_SECONDS, polling._FIRST_WAIT_SECONDS, polling._LISTING_DELAY_SECONDS = 0.005, 0.001, 0
+submitter._TICK_SECONDS = 0.005
+polling._FIRST_WAIT_SECONDS, polling._LISTING_DELAY_SECONDS = 0.001, 0
 SCHEMA = {"type": "object", "properties": {"label": {"type": "string"}}, "required": ["label"]}
 SCHEMA["additionalProperties"] = False
 

@@ -13,6 +13,7 @@ from stackllm import (
     AllProvidersFailedError,
     AuthenticationError,
     BudgetExceededError,
+    Defer,
     InvalidModelError,
     InvalidRequestError,
     OpenAI,
@@ -98,6 +99,18 @@ async def test_a_tool_loops_tools_count_as_part_of_the_request(path):
     await run(client_for(model), {1: "Hi"}, path)
     await run(client_for(model, ToolLoop([lookup])), {1: "Hi"}, path)
     assert len(model.calls) == 2
+
+
+async def test_a_changed_approval_asks_again(path):
+    model = Simulator(call("lookup", key="k"), forever("Done."))
+    client = client_for(model, ToolLoop([lookup], approve=lambda call, request: Defer()))
+    paused = await client.complete("Hi")
+    history = [{"role": "user", "content": "Hi"}, *paused.new_messages]
+    for approved in (False, True, True):
+        row = {"messages": history, "approvals": {paused.deferred[0].digest: approved}}
+        result, _ = (await run(client, {1: row}, path))[1].new_messages
+        assert result.is_error is not approved
+    assert len(model.calls) == 3
 
 
 async def test_a_new_credential_address_header_or_mode_asks_nothing(path):

@@ -12,6 +12,8 @@ from .journal import StoredRequest
 
 
 class Entry(BatchEntry):
+    """`request.batch`, backed by the journal."""
+
     def __init__(self, dispatcher: Dispatcher, record: StoredRequest, *, is_stored: bool) -> None:
         self.id, self.reserved_at = record.id, record.reserved_at
         self.is_stored = is_stored
@@ -73,12 +75,12 @@ class RowEntries:
         return entry
 
     async def finish(self) -> None:
-        """The row has its outcome, so a later run starts afresh, unless a batch still has it."""
+        """Forget the requests of a row that has its outcome, unless a batch still has one."""
         if not any(entry.submitted and not entry.ended for entry in self._claimed):
             await self._forget(self._claimed, [record.id for record in self._unclaimed])
 
     async def suspend(self) -> None:
-        """The job is stopping. A later run gets the replies so far, and resends what failed."""
+        """Forget only the failed requests, as the job stops, so that a later run resends them."""
         results = [(entry, self._dispatcher.journal.result(entry.id)) for entry in self._claimed]
         await self._forget(
             [e for e, result in results if result and result.kind != "succeeded"], []

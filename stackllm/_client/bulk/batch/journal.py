@@ -57,6 +57,14 @@ class Journal:
         )
         return [*map(StoredRequest._make, self._execute(query, row, digest))]
 
+    def is_superseded(self, row: str, digest: str) -> bool:
+        """Whether an open batch holds a request that the row made before it was changed."""
+        query = (
+            "SELECT 1 FROM batch_requests"
+            " WHERE row = ? AND request != ? AND batch IS NOT NULL AND result IS NULL"
+        )
+        return bool(self._execute(query, row, digest).fetchall())
+
     def add(self, request: StoredRequest) -> None:
         self._execute(
             "INSERT INTO batch_requests VALUES (?, ?, ?, ?, ?, ?, NULL, NULL)"
@@ -78,6 +86,11 @@ class Journal:
         with self._checkpoint.transaction():
             for id in ids:
                 self._execute("DELETE FROM batch_requests WHERE id = ?", id)
+
+    def reset_cancelled(self) -> None:
+        """Mark the requests whose result is a cancellation as never submitted."""
+        update = "UPDATE batch_requests SET batch = NULL, result = NULL WHERE result LIKE ?"
+        self._execute(update, '["cancelled"%')
 
     def batch(self, tag: str) -> StoredBatch:
         *fields, requests = self._execute("SELECT * FROM batches WHERE tag = ?", tag).fetchone()

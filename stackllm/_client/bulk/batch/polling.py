@@ -17,9 +17,9 @@ _T = TypeVar("_T")
 
 _FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 0.25, 60.0
 _LISTING_DELAY_SECONDS = 5.0
-"""How long a batch that was being created may take to be listed, and as long again per 5,000."""
+"""How long a new batch may take to be listed. Each 5,000 requests add as much again."""
 _TRIES = 3
-"""For an error that isn't retryable, such as a 404 for a batch that has only just been made."""
+"""Attempts after errors that aren't retryable, such as a 404 for a batch that was just made."""
 _RESULTS_PER_COMMIT = 500
 
 
@@ -39,7 +39,10 @@ class Poller:
         self._api, self._journal, self._batch, self._account = api, journal, batch, account
 
     async def run(self, *, cancel: bool) -> Result | None:
-        """The result of any request that has none of its own. None if no batch was ever made."""
+        """Wait for the batch to end, and store its results.
+
+        Returns the result for any request that got none, or None if the batch was never created.
+        """
         id = self._batch.id
         try:
             if (id := id or await self._find()) is not None:
@@ -79,7 +82,7 @@ class Poller:
         listed_by = time.monotonic() + _LISTING_DELAY_SECONDS * (1 + len(batch.requests) / 5000)
         while True:
             is_last = time.monotonic() >= listed_by
-            if id := await _patiently(search):
+            if id := await _retrying(search):
                 self._journal.confirm(batch.tag, id)
             if id or is_last:
                 return id
@@ -91,11 +94,11 @@ class Poller:
                 await self._api.cancel(id)
 
         if cancel:
-            await _patiently(try_to_cancel)
+            await _retrying(try_to_cancel)
         backoff = Backoff()
         while True:
             await backoff.wait()
-            if (remote := await _patiently(lambda: self._api.poll(id))).ended:
+            if (remote := await _retrying(lambda: self._api.poll(id))).ended:
                 return remote
 
     async def _collect(self, remote: RemoteBatch) -> Result:
@@ -110,13 +113,13 @@ class Poller:
             if len(results) >= _RESULTS_PER_COMMIT:
                 commit()
 
-        rest = await _patiently(lambda: self._api.results(remote, self._batch.requests, keep))
+        rest = await _retrying(lambda: self._api.results(remote, self._batch.requests, keep))
         commit()
         return rest
 
 
-async def _patiently(attempt: Callable[[], Awaitable[_T]]) -> _T:
-    """Outlast any outage. The batch is paid for, and nothing is gained by giving up on it."""
+async def _retrying(attempt: Callable[[], Awaitable[_T]]) -> _T:
+    """Repeat `attempt` after retryable errors with no limit, since the batch is paid for."""
     backoff, tries = Backoff(), 0
     while True:
         try:

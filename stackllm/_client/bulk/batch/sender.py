@@ -1,5 +1,6 @@
-"""The way of a batched row through the client's own layers."""
+"""Sending a batched row through the client's layers, with a batch in place of the provider."""
 
+import math
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import Literal
@@ -17,9 +18,9 @@ Mode = bool | Literal["cancel"]
 """`bulk()`'s argument `batch`."""
 Limiter = Callable[[Handler, Request], Awaitable[Response]]
 
+# The places of the layers that don't apply to a batch.
 _PER_CALL = ("Timeout", "Fallback", "Balance")
 _PER_ATTEMPT = ("CircuitBreaker", "Retry", "RateLimit")
-"""The places of the layers that don't apply to a batch are these and `_PER_CALL`."""
 
 
 class _NotSubmittedError(ProviderError):
@@ -72,8 +73,9 @@ class BatchSender:
             return await self._send(request, entry)
 
         chain = compose([*self._outer, enter, *self._inner, send])
-        # No batch streams. The client replays a reply to the caller's `on_event`.
-        return lambda request: chain(request.replace(on_event=None))
+        # No batch streams, so the client replays the reply to the caller's `on_event`. `Cache`
+        # merges only calls with equal `max_wait`, so no live call waits hours for a batched twin.
+        return lambda request: chain(request.replace(on_event=None, max_wait=math.inf))
 
     async def _send(self, request: Request, entry: Entry) -> Response:
         entry.is_used, dispatcher = True, self._dispatcher

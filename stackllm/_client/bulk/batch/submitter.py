@@ -8,6 +8,8 @@ import os
 import time
 from typing import TYPE_CHECKING
 
+import httpx
+
 from ...._records.errors import (
     InvalidModelError,
     InvalidRequestError,
@@ -27,15 +29,18 @@ _log = logging.getLogger("stackllm")
 
 _TICK_SECONDS = 0.02
 _QUIET_TICKS, _QUIET_TICKS_WHILE_READING = 10, 250
-"""A batch that isn't full goes when no request has come for this long. A busy loop ticks slowly."""
+"""A batch that isn't full is submitted after this many ticks with no new request.
+
+Ticks are counted instead of seconds, so that a busy event loop doesn't split a batch.
+"""
 _MAX_GATHERING_SECONDS = 600
 _ENVELOPE_BYTES = 1000
 _MAX_FAILURES = 6
-"""How many submissions in a row may come to nothing."""
+"""Consecutive failed submissions after which the error is passed on."""
 
 
-class Lane:
-    """The requests with one provider, path and set of headers."""
+class Submitter:
+    """Batches the requests that have one provider, path and set of headers."""
 
     def __init__(self, dispatcher: Dispatcher, api: BatchAPI, path: str, account: str) -> None:
         self.api = api
@@ -46,7 +51,7 @@ class Lane:
         self._preparing: dict[str, bytes] = {}
         """The requests that have left the queue, and aren't yet a batch in the journal."""
         self._max_requests, self._max_bytes = api.max_requests, api.max_bytes - _ENVELOPE_BYTES
-        self._submitter: asyncio.Task[None] | None = None
+        self._task: asyncio.Task[None] | None = None
         self._followers: set[asyncio.Task[None]] = set()
         self._one_at_a_time = False
         self._failures, self._backoff = 0, Backoff()
@@ -63,8 +68,8 @@ class Lane:
             )
         self._queue[id] = item
         self._queued_bytes += len(item) + 1
-        if self._submitter is None or self._submitter.done():
-            self._submitter = self._dispatcher.start(self._submit_all())
+        if self._task is None or self._task.done():
+            self._task = self._dispatcher.start(self._submit_all())
 
     def discard(self, id: str) -> None:
         if item := self._queue.pop(id, None):
@@ -171,7 +176,7 @@ class Lane:
         await self._dispatcher.wake(batch.requests)
 
     async def _wait_to_retry(self) -> None:
-        if error := self._last_error:  # or else it was an earlier run's submission that failed
+        if error := self._last_error:  # None if the failed submission was an earlier run's
             self._failures += 1
             if self._failures >= _MAX_FAILURES or not error.transient:
                 raise error
@@ -181,5 +186,6 @@ class Lane:
 def _is_refusal(error: ProviderError) -> bool:
     """Whether the vendor is known not to have acted. A timeout or a 5xx leaves that open."""
     if error.status is None:
-        return not error.transient or type(error.__cause__).__name__.startswith("Connect")
+        never_connected = isinstance(error.__cause__, httpx.ConnectError | httpx.ConnectTimeout)
+        return never_connected or not error.transient
     return 300 <= error.status < 500 or error.status in (501, 529)
