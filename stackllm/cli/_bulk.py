@@ -1,5 +1,6 @@
 import asyncio
 import hashlib
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import aclosing
@@ -9,10 +10,11 @@ from typing import Annotated, Any
 import typer
 
 from .._client.client import Client
-from .._records.errors import BudgetExceededError
+from .._records.errors import BudgetExceededError, UnknownPriceError
 from .._records.tokens import Tokens
 from .._util.json import Json
 from ..middleware import Budget, Cost, SQLiteStore
+from ..providers._batches import batch_api_for
 from . import _dry_run, _options
 from ._models import BaseUrl, Model, provider_for
 from ._options import MaxTokens, Reasoning, SchemaFile, Strategy, System, Temperature, option
@@ -44,7 +46,7 @@ def bulk(
         bool, option("--cancel", "Cancel the job's batches, and keep what they finished.")
     ] = False,
     budget: Annotated[
-        float | None, option("--budget", "The most to spend, over all runs.", "USD", min=1e-9)
+        float | None, option("--budget", "A cap on all the runs that have it.", "USD", min=1e-9)
     ] = None,
     checkpoint: Annotated[
         Path | None, option("--checkpoint", "Default: the output's name + .checkpoint.", "FILE")
@@ -58,6 +60,10 @@ def bulk(
     layers = _options.layers_for(schema, strategy)
     if output or not dry_run:
         _check_output(output, rows)
+    if budget == math.inf:
+        raise typer.BadParameter("it must be finite", param_hint="--budget")
+    if batch:
+        batch_api_for(provider)  # raises, so that a dry run quotes no price that can't be had
     call: dict[str, Any] = _options.settings(
         provider,
         schema,
@@ -75,6 +81,7 @@ def bulk(
         return 0
 
     checkpoint = checkpoint or output.with_name(f"{output.name}.checkpoint")
+    _check_checkpoint(checkpoint, output)
     if budget:
         store = SQLiteStore(checkpoint.with_name(f"{checkpoint.name}.budget"))
         layers = layers.add(Budget(usd=budget, store=store))
@@ -85,12 +92,14 @@ def bulk(
         asyncio.run(_run(Client(provider, layers=layers), prompts, call, results))
     except BaseException as error:
         # A stopped job hasn't read all its finished rows back, so an earlier output may be fuller.
-        if not output.exists() or results.answered > results.answered_in(output):
+        if results.answered > results.answered_in(output):
             _save(results, output)
         if batch and isinstance(error, KeyboardInterrupt):
             tell("submitted batches go on; run again to collect them, or add --cancel")
         if isinstance(error, BudgetExceededError):
             raise CommandError(f"{error}. Raise --budget and run again to go on") from None
+        if isinstance(error, UnknownPriceError):
+            raise CommandError(f"the price of {model} isn't known, so leave --budget out") from None
         raise
     _save(results, output)
     return int(results.answered < sum(map(bool, prompts)))
@@ -108,8 +117,18 @@ def _check_output(output: Path | None, rows: Path) -> None:
         raise typer.BadParameter("name a .csv or .jsonl file", param_hint="--output")
     if output.exists() and rows.exists() and output.samefile(rows):
         raise typer.BadParameter("it is the input; name another file", param_hint="--output")
-    if output.is_dir() or not output.parent.is_dir():
-        raise typer.BadParameter("it must be a file in an existing folder", param_hint="--output")
+    _require_folder(output, "--output")
+
+
+def _check_checkpoint(checkpoint: Path, output: Path) -> None:
+    if checkpoint.resolve() == output.resolve():
+        raise typer.BadParameter("it is the output; name another file", param_hint="--checkpoint")
+    _require_folder(checkpoint, "--checkpoint")
+
+
+def _require_folder(file: Path, name: str) -> None:
+    if file.is_dir() or not file.parent.is_dir():
+        raise typer.BadParameter("it must be a file in an existing folder", param_hint=name)
 
 
 def _ids(prompts: Sequence[str | None]) -> Iterator[tuple[_RowId, int]]:

@@ -161,7 +161,28 @@ def test_a_batch_costs_half_and_a_live_rerun_sends_nothing(job):
 
 
 def test_cancel_submits_nothing(job):
-    assert (job(CLEAN, "--batch", "--cancel").status, job.sent) == (1, [])
+    job()
+    assert (job(CLEAN + "3,New\n", "--batch", "--cancel").status, job.sent) == (1, [])
+    assert [bool(row["answer"]) for row in job.rows] == [True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--cancel"], "nothing was cancelled"),
+        (["--checkpoint", "out.csv"], "it is the output"),
+        (["--checkpoint", "missing/job.db", "--budget", "1"], "in an existing folder"),
+        (["--budget", "inf"], "must be finite"),
+        (["--budget", "1", "-m", "anthropic:unlisted"], "leave --budget out"),
+        (["--dry-run", "--batch", "-m", "groq:llama"], "can't be used with groq"),
+    ],
+)
+def test_a_job_that_cant_start_says_why_and_writes_no_output(
+    job, options, cause, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    assert cause in job(CLEAN, *options).error_line
+    assert (job.sent, (tmp_path / "out.csv").exists()) == ([], False)
 
 
 def test_a_dry_run_shows_the_first_request_and_an_estimate(job, tmp_path):
