@@ -1,9 +1,10 @@
 import contextlib
+from unittest.mock import Mock
 
 import httpx
 import pytest
 
-from stackllm import Anthropic, AuthenticationError, Client, OpenAI, SyncClient
+from stackllm import Anthropic, AuthenticationError, Azure, Bedrock, Client, OpenAI, SyncClient
 from stackllm.testing import Simulator, forever
 from tests.testing.vendors import client_for, every_vendor
 
@@ -34,6 +35,22 @@ async def test_a_keyless_provider_made_earlier_is_answered_only_inside_the_block
 def test_no_transport_or_credential_runs_even_on_another_thread(options):
     with Simulator("Patched.").patch(), SyncClient(OpenAI("m", **options)) as client:
         assert client.complete("Hi").text == "Patched."
+
+
+async def test_an_aws_session_is_never_asked_for_credentials():
+    session = Mock(["get_credentials"])
+    with Simulator("Patched.").patch():
+        client = Client(Anthropic("m", host=Bedrock("us-east-1", session)))
+        assert (await client.complete("Hi", max_tokens=10)).text == "Patched."
+    session.get_credentials.assert_not_called()
+
+
+@pytest.mark.parametrize("vendor", [OpenAI, Anthropic])
+async def test_azure_with_no_endpoint_gets_an_address_that_cant_receive_its_key_later(vendor):
+    with Simulator("Patched.").patch():
+        provider = vendor("m", host=Azure(), api_key="k")
+        assert (await Client(provider).complete("Hi", max_tokens=10)).text == "Patched."
+    assert provider.base_url == "https://simulated.invalid"
 
 
 async def test_blocks_nest_and_may_end_in_any_order():

@@ -70,7 +70,8 @@ class Azure(Cloud):
                 "ANTHROPIC_FOUNDRY_RESOURCE" if _is_claude(codec) else "AZURE_OPENAI_ENDPOINT"
             )
             fix = f"Azure has no endpoint; set {variable} or pass Azure(endpoint=...)"
-            endpoint = required(from_environment(variable), fix)
+            # A provider may outlive the patch, so the dummy must be a name that nobody can own.
+            endpoint = required(from_environment(variable), fix, dummy="simulated.invalid")
         if re.search(r"[./:]", endpoint):
             return _resource_url(endpoint)
         domain = "services.ai.azure.com" if _is_claude(codec) else "openai.azure.com"

@@ -29,11 +29,16 @@ def from_environment(*variables: str) -> str | None:
     return next(filter(None, (os.environ.get(name, "").strip() for name in variables)), None)
 
 
-def required(value: str | None, message: str) -> str:
-    """Return `value`, or raise with `message`. Under `Simulator.patch()` a dummy fills the gap."""
-    if not value and Connection.stand_in is None:
+def is_simulated() -> bool:
+    """Whether `Simulator.patch()` is answering for every provider."""
+    return Connection.stand_in is not None
+
+
+def required(value: str | None, message: str, dummy: str = "simulated") -> str:
+    """Return `value`, or raise with `message`. Under `Simulator.patch()`, `dummy` fills the gap."""
+    if not value and not is_simulated():
         raise InvalidRequestError(message)
-    return value or "simulated"
+    return value or dummy
 
 
 def require_strings(**settings: object) -> None:

@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Callable
 from typing import TYPE_CHECKING, Any
 
 from ..._util.threads import run_in_thread
-from ._cloud import from_environment, import_extra
+from ._cloud import from_environment, import_extra, is_simulated
 
 if TYPE_CHECKING:
     import httpx
@@ -43,12 +43,13 @@ class Identity:
         profile = getattr(session, "profile_name", None) or getattr(session, "profile", None)
         if profile not in (None, "default"):
             return str(profile)
-        with contextlib.suppress(Exception):  # the first call reports what is wrong
-            credentials = session.get_credentials()
-            if not hasattr(credentials, "refresh_needed"):
-                return str(credentials.access_key)
-            if credentials.method in _MACHINE_ROLES:
-                return str(credentials.method)
+        if not is_simulated():  # asking the session may run AWS's credential chain
+            with contextlib.suppress(Exception):  # the first call reports what is wrong
+                credentials = session.get_credentials()
+                if not hasattr(credentials, "refresh_needed"):
+                    return str(credentials.access_key)
+                if credentials.method in _MACHINE_ROLES:
+                    return str(credentials.method)
         # The role is unknown. A random name per session keeps tenants from sharing a cache.
         return _session_ids.setdefault(session, uuid.uuid4().hex)
 

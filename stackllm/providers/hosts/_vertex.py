@@ -181,6 +181,7 @@ class _GoogleAuth(BearerAuth):
         if getattr(self._credentials, "requires_scopes", False):
             self._credentials = self._credentials.with_scopes(_SCOPES)
         credentials = self._credentials
+        # Only the first fetch may reuse their token. A later one means it expired or got a 401.
         if not (self._is_first and getattr(credentials, "valid", False)):
             requests = import_extra("google.auth.transport.requests", "google", "Vertex")
             credentials.refresh(requests.Request())
