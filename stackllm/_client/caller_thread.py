@@ -63,7 +63,7 @@ class _Dialogue(Generic[_T]):
             self.job.check_process()
 
     def has_question(self) -> bool:
-        """Whether iterating would go on at once, or end."""
+        """Whether the next step of iterating would return without blocking."""
         self.job.check_process()
         return not self._questions.empty()
 
@@ -73,9 +73,10 @@ class _Dialogue(Generic[_T]):
     async def _ask(self, value: Any, wait: bool = True) -> Any:
         question = _Question(value)
         if not wait:
-            question.answer.cancel()
+            question.answer.cancel()  # so that the caller's thread doesn't wake the loop to reply
+            return self._questions.put(question)
         self._questions.put(question)
-        result, error = await question.answer if wait else (None, None)
+        result, error = await question.answer
         if error is not None:
             raise error
         return result
@@ -131,8 +132,8 @@ def iterate(
 
         async with aclosing(work(source())) as outputs:
             async for output in outputs:
-                # While inputs remain, back-pressure needs no wait here, since no input is read
-                # until this output has been taken.
+                # While inputs remain, back-pressure needs no wait here: the request for more
+                # inputs is queued behind this output.
                 await ask(output, wait=exhausted)
 
     def read_next() -> tuple[Any, Exception | None]:

@@ -46,7 +46,7 @@ class Embedder:
         self._provider = provider = _as_provider(provider)
         self._layers = Client(provider, layers=layers).layers  # checked, or else the default ones
         # A batch must also suit whichever provider a layer moves it to.
-        providers = [provider, *_stand_ins(provider, self._layers)]
+        providers = [provider, *_alternatives(provider, self._layers)]
         batch_size = min(each.batch_size for each in providers)
         batch_bytes = min(each.batch_bytes for each in providers)
         batch_bytes = min(batch_bytes, _tokens_per_minute(providers, self._layers))
@@ -117,10 +117,10 @@ def _as_provider(provider: object) -> EmbeddingProvider:
     return provider
 
 
-def _stand_ins(provider: EmbeddingProvider, layers: Stack) -> list[EmbeddingProvider]:
+def _alternatives(provider: EmbeddingProvider, layers: Stack) -> list[EmbeddingProvider]:
     """The providers that `Fallback` and `Balance` may move a batch to.
 
-    One of another model is refused now, and not in the middle of an outage.
+    Raises if one has another model, so that the mistake shows now and not during an outage.
     """
     found: list[Any] = []
     for layer in layers:
