@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from .workloads import MAX_TOKENS, MODEL, PARAMETERS, QUESTION, Workload
+from . import production
+from .workloads import KEY, MAX_TOKENS, MODEL, PARAMETERS, QUESTION, Workload
 
 Call = Callable[[], Awaitable[str]]
-_KEY = "benchmark"
 
 
 def stackllm_arguments(work: Workload) -> dict[str, Any]:
@@ -29,27 +29,15 @@ def stackllm_arguments(work: Workload) -> dict[str, Any]:
 
 
 def ours(
-    url: str, work: Workload, *, fast: bool = False, sync: bool = False, traced: bool = False
+    url: str, work: Workload, *, fast: bool = False, sync: bool = False, full: bool = False
 ) -> Call:
     import stackllm
 
     transport = stackllm.fast_transport() if fast else None
-    provider = stackllm.Anthropic(MODEL, api_key=_KEY, base_url=url, transport=transport)
+    provider = stackllm.Anthropic(MODEL, api_key=KEY, base_url=url, transport=transport)
     kind: Any = stackllm.SyncClient if sync else stackllm.Client
-    client = kind(provider, layers=recording_layers() if traced else None)
+    client = kind(provider, layers=production.stackllm_layers(provider) if full else None)
     return _native(client.complete, client.stream, stackllm_arguments(work), work, sync, ours=True)
-
-
-def recording_layers() -> Any:
-    """The default stack, with the OpenTelemetry SDK recording but not exporting."""
-    from opentelemetry.sdk.metrics import MeterProvider
-    from opentelemetry.sdk.metrics.export import InMemoryMetricReader
-    from opentelemetry.sdk.trace import TracerProvider
-
-    from stackllm.middleware import default_layers
-
-    meters = MeterProvider([InMemoryMetricReader()])
-    return default_layers(tracer_provider=TracerProvider(), meter_provider=meters)
 
 
 def sdk(url: str, work: Workload, *, aiohttp: bool = False, sync: bool = False) -> Call:
@@ -70,7 +58,7 @@ def sdk(url: str, work: Workload, *, aiohttp: bool = False, sync: bool = False) 
         ]
     kind: Any = anthropic.Anthropic if sync else anthropic.AsyncAnthropic
     http = anthropic.DefaultAioHttpClient() if aiohttp else None
-    api = kind(api_key=_KEY, base_url=url, http_client=http).messages
+    api = kind(api_key=KEY, base_url=url, http_client=http).messages
     return _native(api.create, api.stream, arguments, work, sync, ours=False)
 
 
@@ -96,13 +84,17 @@ def _native(
 def litellm(url: str, work: Workload) -> Call:
     from litellm import acompletion
 
-    return _chat(partial(acompletion, f"anthropic/{MODEL}", api_key=_KEY, api_base=url), work)
+    return _chat(partial(acompletion, f"anthropic/{MODEL}", api_key=KEY, api_base=url), work)
+
+
+def litellm_router(url: str, work: Workload) -> Call:
+    return _chat(production.litellm_router(url), work)
 
 
 def any_llm(url: str, work: Workload) -> Call:
     from any_llm import AnyLLM
 
-    client = AnyLLM.create("anthropic", api_key=_KEY, api_base=url)
+    client = AnyLLM.create("anthropic", api_key=KEY, api_base=url)
     return _chat(partial(client.acompletion, model=MODEL), work)
 
 
@@ -130,7 +122,7 @@ def _chat(complete: Any, work: Workload) -> Call:
     return streamed if work.deltas else buffered
 
 
-def pydantic_ai(url: str, work: Workload) -> Call:
+def pydantic_ai(url: str, work: Workload, *, full: bool = False) -> Call:
     """Through its direct API, which leaves out the cost of an agent."""
     from pydantic_ai import direct, messages, models, tools
     from pydantic_ai.models.anthropic import AnthropicModel
@@ -146,8 +138,13 @@ def pydantic_ai(url: str, work: Workload) -> Call:
         tools.ToolDefinition(name=n, description=d, parameters_json_schema=PARAMETERS)
         for n, d in work.tools.items()
     ]
+    provider = AnthropicProvider(api_key=KEY, base_url=url)
+    model = AnthropicModel(MODEL, provider=provider)
+    if full:
+        backup = AnthropicModel(production.BACKUP, provider=provider)
+        model = production.pydantic_ai_model(model, backup)
     arguments = {
-        "model": AnthropicModel(MODEL, provider=AnthropicProvider(api_key=_KEY, base_url=url)),
+        "model": model,
         "messages": history,
         "model_settings": {"max_tokens": MAX_TOKENS},
         "model_request_parameters": models.ModelRequestParameters(function_tools=offered),
@@ -171,18 +168,26 @@ class Contestant:
     """The distribution under test, which also names its environment."""
     build: Callable[[str, Workload], Call]
     sync: bool = False
+    traced: bool = False
 
 
 BASELINE = "anthropic"
 CONTESTANTS = {
     "stackllm, fast transport": Contestant("stackllm", partial(ours, fast=True)),
     "stackllm": Contestant("stackllm", ours),
-    "stackllm, recording spans": Contestant("stackllm", partial(ours, traced=True)),
     "anthropic on aiohttp": Contestant("anthropic", partial(sdk, aiohttp=True)),
     BASELINE: Contestant("anthropic", sdk),
     "pydantic-ai": Contestant("pydantic-ai-slim", pydantic_ai),
     "any-llm": Contestant("any-llm-sdk", any_llm),
     "litellm": Contestant("litellm", litellm),
+    "stackllm, production, fast": Contestant(
+        "stackllm", partial(ours, fast=True, full=True), traced=True
+    ),
+    "stackllm, production": Contestant("stackllm", partial(ours, full=True), traced=True),
+    "pydantic-ai, production": Contestant(
+        "pydantic-ai-slim", partial(pydantic_ai, full=True), traced=True
+    ),
+    "litellm, production": Contestant("litellm", litellm_router, traced=True),
     "stackllm, sync, fast transport": Contestant(
         "stackllm", partial(ours, sync=True, fast=True), sync=True
     ),

@@ -10,7 +10,7 @@ from typing import Any
 from .processes import ENVIRONMENT, ROOT
 
 _REQUIREMENTS = {
-    "stackllm": f"{ROOT}[fast]",
+    "stackllm": f"{ROOT}[fast,cost]",
     "anthropic": "anthropic[aiohttp]",
     "pydantic-ai-slim": "pydantic-ai-slim[anthropic]",
     "any-llm-sdk": "any-llm-sdk[anthropic]",
@@ -29,9 +29,8 @@ class Environments:
             home = folder / f"env-{package}"
             subprocess.run(["uv", "venv", "-q", "--python", sys.executable, home], check=True)
             install = ["uv", "pip", "install", "-q", "--compile-bytecode", "--python", home]
-            subprocess.run(
-                [*install, "--reinstall-package=stackllm", requirement], cwd=folder, check=True
-            )
+            wanted = ["--reinstall-package=stackllm", requirement, "opentelemetry-sdk"]
+            subprocess.run([*install, *wanted], cwd=folder, check=True)
 
     def measure(self, package: str, *arguments: object) -> Any:
         """What `benchmarks.measure` prints in a new process of `package`'s environment."""

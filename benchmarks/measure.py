@@ -13,7 +13,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any
 
-from .clients import CONTESTANTS, recording_layers, stackllm_arguments
+from . import production
+from .clients import CONTESTANTS, stackllm_arguments
 from .workloads import MODEL, WORKLOADS, Workload
 
 _Wave = Callable[[], Awaitable[object]]
@@ -63,6 +64,8 @@ async def compare(name: str, url: str, seconds: str) -> dict[str, float]:
             await wave()
             await wave()
             figures[title] = (time.perf_counter() - start) * 1000
+    if CONTESTANTS[name].traced and not production.spans_ended:
+        raise AssertionError(f"{name} recorded no span")
     return figures
 
 
@@ -121,7 +124,7 @@ async def layers(seconds: str) -> dict[str, list[float]]:
         """Tell the time."""
         return "Noon."
 
-    recording = recording_layers()
+    recording = middleware.default_layers(**production.telemetry())
     subjects: dict[str, stackllm.Layer] = {
         **{f"`{type(layer).__name__}`": layer for layer in middleware.default_layers()},
         "`CallSpan`, recording": recording[0],
@@ -133,7 +136,10 @@ async def layers(seconds: str) -> dict[str, list[float]]:
         "`Reask`": middleware.Reask(),
         "`Cache`, a hit, encoding included": middleware.Cache(),
         "`CircuitBreaker`": middleware.CircuitBreaker(),
-        "`Budget`, in memory": middleware.Budget(tokens=10**15),
+        "`Compact`, under its limit": middleware.Compact(10**6),
+        "`Balance`": middleware.Balance(provider, provider.replace(api_key="second")),
+        "`Cost`": middleware.Cost(),
+        "`Budget` in dollars, in memory": middleware.Budget(usd=10**6),
         "`RateLimit` on tokens, in memory": middleware.RateLimit(tokens_per_minute=10**15),
     }
     return {

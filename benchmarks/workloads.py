@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 MODEL = "claude-sonnet-4-5"
+KEY = "benchmark"
 MAX_TOKENS = 256
 QUESTION = "Which deployments failed today?"
 PARAMETERS = {
