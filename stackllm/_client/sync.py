@@ -181,10 +181,14 @@ class SyncClient:
         """See `Client.bulk`. Rows are read in this thread, so a database cursor will do."""
         job = self._client._bulk_job(checkpoint, concurrency, batch, shared)
         done = iterate(job.run, map(job.reader.snapshot, as_pairs(rows)), ahead=concurrency)
-        with reporter(progress, rows) as report, closing(done):
-            for id, outcome in done:
-                report(outcome)
-                yield id, outcome
+
+        def reporting() -> Generator[tuple[Id, Outcome]]:  # nested, so that bad arguments raise now
+            with reporter(progress, rows) as report, closing(done):
+                for id, outcome in done:
+                    report(outcome)
+                    yield id, outcome
+
+        return reporting()
 
     def ready(self) -> None:
         Job(self._client.ready()).result()

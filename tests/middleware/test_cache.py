@@ -359,6 +359,13 @@ async def test_a_reply_with_a_botched_call_is_never_kept():
     assert [(await client.complete("Hi")).text for _ in range(2)] == ["One.", "Two."]
 
 
+async def test_a_tool_call_written_as_text_is_never_kept():
+    markup = '<tool_call>{"name": "clock", "arguments": {}}</tool_call>'
+    client = client_with(Simulator(markup, "Noon."), Cache())
+    replies = [await client.complete("Time?", [{"name": "clock"}]) for _ in range(3)]
+    assert [reply.text for reply in replies] == [markup, "Noon.", "Noon."]
+
+
 @pytest.mark.parametrize("operation", ["get", "put"])
 async def test_a_hung_store_doesnt_take_a_call_past_its_deadline(operation):
     clock = FakeClock()

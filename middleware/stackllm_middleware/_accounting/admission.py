@@ -75,8 +75,8 @@ class Admission:
                     return
                 peers.block(obstacle, now)
                 stalled_since = max((peers.queue.stall or ("", now))[1], place.queue.admitted_at)
-                patience = reservation.patience(obstacle, now - stalled_since)
-                patience = min(patience, await self._begin_wait(obstacle, clock, reservation))
+                wait_left = reservation.wait_left(obstacle, now - stalled_since)
+                wait_left = min(wait_left, await self._begin_wait(obstacle, clock, reservation))
                 wait = max(0.0, obstacle.until - now)
                 if not self._announced:
                     self._announced = reservation.announce(obstacle.limit, wait)
@@ -86,7 +86,7 @@ class Admission:
                 if wait:  # wake before the ticket expires, to renew it by asking again
                     await place.wait(TICKET_SECONDS / 3, clock.sleep(wait))
                 else:
-                    await place.wait(poll, clock.sleep(patience) if patience < math.inf else None)
+                    await place.wait(poll, clock.sleep(wait_left) if wait_left < math.inf else None)
                     poll = min(2 * poll, _SLOWEST_POLL)
         # Wait out a hold outside the queue, where it would block calls with other credentials.
         await reservation.release()
@@ -96,12 +96,12 @@ class Admission:
         """Wait to be first in the queue. `max_wait` runs only while a limit blocks the queue."""
         deadline = math.inf if self._request.deadline is None else self._request.deadline
         while not place.is_first:
-            now, patience = clock.monotonic(), self._patience()
-            if obstacle := place.watch(min(deadline, now + patience)):
+            now, wait_left = clock.monotonic(), self._wait_left()
+            if obstacle := place.watch(min(deadline, now + wait_left)):
                 if peers:
                     peers.block(obstacle, now)
-                patience = await self._begin_wait(obstacle, clock)
-            timer = clock.sleep(patience) if obstacle and patience < math.inf else None
+                wait_left = await self._begin_wait(obstacle, clock)
+            timer = clock.sleep(wait_left) if obstacle and wait_left < math.inf else None
             await place.wait(deadline - now if now < deadline < math.inf else None, timer)
 
     async def _begin_wait(
@@ -113,7 +113,7 @@ class Admission:
         refused, or None if the obstacle was met by a call ahead of this one.
         """
         request, now = self._request, clock.monotonic()
-        wait, patience = max(0.0, obstacle.until - now), self._patience()
+        wait, wait_left = max(0.0, obstacle.until - now), self._wait_left()
         cause = obstacle.limit if asking else f"the calls ahead of it, under {obstacle.limit}"
         error: StackLLMError
         if request.deadline is not None and now + wait >= request.deadline:
@@ -122,7 +122,7 @@ class Admission:
                 f"{cause}, so it wasn't sent"
             )
             error.transient = wait > 0  # there is time left, and another provider may have room
-        elif round(wait - patience, 3) > 0 or (patience <= 0 and not wait):
+        elif round(wait - wait_left, 3) > 0 or (wait_left <= 0 and not wait):
             cause = "a 429's wait to end" if obstacle.limit == HOLD else cause
             error = obstacle.error(
                 f"the call to {request.provider!r} would have to wait longer than "
@@ -134,7 +134,7 @@ class Admission:
             for reservation in reversed(self._all):
                 if reservation is not asking:
                     await reservation.release()
-            return patience
+            return wait_left
         error.retry_after = wait or None
         request.observer.note("refused", limit=obstacle.limit)
         raise error
@@ -142,7 +142,7 @@ class Admission:
     def _waited(self) -> float:
         return self._blocked[1].monotonic() - self._blocked[2] if self._blocked else 0.0
 
-    def _patience(self) -> float:
+    def _wait_left(self) -> float:
         """The seconds left of `request.max_wait`, which covers the waits of all the layers."""
         if self._request.max_wait is None:
             return math.inf

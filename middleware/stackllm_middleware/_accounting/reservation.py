@@ -92,7 +92,7 @@ class Reservation(ABC):
             self._renew_later()
         return obstacle
 
-    def patience(self, obstacle: Obstacle, stalled: float) -> float:
+    def wait_left(self, obstacle: Obstacle, stalled: float) -> float:
         """The seconds that the layer's settings still let the call wait. Raises if none are left.
 
         `stalled` is the seconds for which `obstacle` has kept the queue from moving.

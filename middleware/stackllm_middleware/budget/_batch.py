@@ -50,9 +50,9 @@ class BatchReservation(BudgetReservation):
         self._batch.record_reservation(now)
         return await super().ask(self._batch.id, now, ticket)
 
-    def patience(self, obstacle: Obstacle, stalled: float) -> float:
+    def wait_left(self, obstacle: Obstacle, stalled: float) -> float:
         # The reservations in the way may be the job's own, which a batch holds for hours.
-        return super().patience(obstacle, min(stalled, self._batch.seconds_idle()))
+        return super().wait_left(obstacle, min(stalled, self._batch.seconds_idle()))
 
     def leased(self, id: str, now: float) -> list[Entry]:
         return []  # a batch goes on without this process, so there is no lease to renew

@@ -53,7 +53,7 @@ class BudgetReservation(Reservation):
         renews = wanted <= cap and self._ends < math.inf
         raise self._exceeded("", self._ends - self.ledger.now() if renews else None)
 
-    def patience(self, obstacle: Obstacle, stalled: float) -> float:
+    def wait_left(self, obstacle: Obstacle, stalled: float) -> float:
         if (left := round(self._max_wait - stalled, 6)) <= 0:
             raise self._exceeded(f" and didn't free within max_wait={self._max_wait:g}", None)
         return min(left, self._ends - self.ledger.now())
@@ -112,6 +112,6 @@ class BudgetReservation(Reservation):
         return BudgetExceededError(
             f"the call may need {show(self._amounts[meter])}, but {show(max(0, cap - used))} of "
             f"the budget of {show(cap)} is left, counting what running calls have reserved"
-            f"{waited}; lower max_tokens or raise the budget",
+            f"{waited}; {'lower max_tokens or ' if self.estimate.output else ''}raise the budget",
             retry_after=retry_after,
         )

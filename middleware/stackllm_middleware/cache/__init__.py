@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from stackllm import Clock, Handler, Request, Response, replay
 
+from .._shared.correction import problem_of
 from .._shared.partial_result import carry_tokens
 from .._shared.per_process import PerProcess
 from .._shared.settings import require_positive
@@ -116,7 +117,7 @@ class Cache:
             # Or a limit further in could release the leader's slot to one of its own followers.
             request = request.replace(reservations=())
         response = await call_next(request)
-        if _is_whole(response) and request.accepts(response):
+        if _is_reusable(response, request):
             flight.entry = dump_entry(response, self.clock.time())
             if flight.entry:
                 flight.end()  # the followers needn't wait for the store
@@ -127,7 +128,7 @@ class Cache:
     def _usable(self, entry: bytes | None, request: Request) -> Response | None:
         # This caller's ttl and checks may be stricter than those of the one who stored it.
         hit = load_entry(entry, self.clock.time() - (self.ttl or math.inf)) if entry else None
-        return hit if hit and _is_whole(hit) and request.accepts(hit) else None
+        return hit if hit and _is_reusable(hit, request) else None
 
 
 async def _after(outcome: Response | BaseException, step: Awaitable[None]) -> None:
@@ -139,9 +140,10 @@ async def _after(outcome: Response | BaseException, step: Awaitable[None]) -> No
         raise
 
 
-def _is_whole(response: Response) -> bool:
+def _is_reusable(response: Response, request: Request) -> bool:
     return (
         response.finish_reason in ("stop", "tool_calls")
-        and not (response.paused or response.problem)
+        and not (response.paused or problem_of(response, request))
         and not any(call.problem or call.arguments is None for call in response.tool_calls)
+        and request.accepts(response)
     )

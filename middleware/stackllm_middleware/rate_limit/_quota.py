@@ -43,7 +43,7 @@ def fit(limits: Mapping[str, int], input: int, output: int | None, observer: Obs
             raise LimitExceededError(
                 f"the call needs about {needed:,} tokens ({input:,} of input, "
                 f"max_tokens={output}), so it can never fit {name}={limit:,}; "
-                "shorten it, lower max_tokens or raise the limit"
+                f"shorten it{', lower max_tokens' if output else ''} or raise the limit"
             )
         if "output" in parts:
             guess = min(guess, (limit - needed) // 4)

@@ -54,7 +54,7 @@ class RateReservation(Reservation):
         limit = HOLD if HOLD in waits else max(waits, key=waits.__getitem__)
         return Obstacle(limit, self.clock.monotonic() + waits[limit])
 
-    def patience(self, obstacle: Obstacle, stalled: float) -> float:
+    def wait_left(self, obstacle: Obstacle, stalled: float) -> float:
         if obstacle.limit == HOLD:
             request = self.request
             # Rounded, so that a wait of exactly max_wait isn't refused over a float's last digit.

@@ -180,6 +180,12 @@ async def test_an_error_that_would_fail_every_row_stops_the_job(kind, status, er
     assert ([id for id, _ in done], len(model.calls)) == ([0], 2)
 
 
+@each_client
+def test_a_bad_argument_is_refused_before_the_first_row_is_asked_for(kind, path):
+    with pytest.raises(ValueError, match="batch must be True, False or 'cancel'"):
+        client_for(Simulator(), kind=kind).bulk(ROWS, checkpoint=path, batch="yes")
+
+
 async def test_a_bad_key_doesnt_wait_for_a_call_that_hangs(path, monkeypatch):
     async def reply(received):
         return await forever_pending() if received.text == "one" else fail(401)
