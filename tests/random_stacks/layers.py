@@ -19,6 +19,9 @@ from stackllm.middleware import (
 )
 from tests.random_stacks.world import ESTIMATE, PRICES, RemoteStore
 
+AMPLE = 100_000
+"""A budget that no run can use up."""
+
 
 def tenant(request):
     return request.context["tenant"]
@@ -53,7 +56,7 @@ BUDGET = (
     lambda w, cap, period, *shared: Budget(
         tokens=cap, usd=1, period=period, prices=PRICES, **accounted(w, *shared)
     ),
-    one_of(100_000, 100_000, 100_000, 500, 130),
+    one_of(AMPLE, AMPLE, AMPLE, 500, 170),
     one_of(None, None, 60),
     st.booleans(),
     st.booleans(),

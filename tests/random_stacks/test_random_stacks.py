@@ -17,7 +17,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 from stackllm import BudgetExceededError, Client, Response, StackLLMError, Tokens
 from stackllm.middleware import Budget, Cost, RateLimit
 from tests.calls import forever_pending, schema_of, text_of
-from tests.random_stacks.layers import build, one_of, recipes
+from tests.random_stacks.layers import AMPLE, build, one_of, recipes
 from tests.random_stacks.virtual_time import VirtualLoop
 from tests.random_stacks.world import ESTIMATE, FAULTS, OLD_TURNS, STORE_SECONDS, World
 
@@ -157,6 +157,11 @@ class RandomStack(RuleBasedStateMachine):
             assert max(used.values(), default=0) <= budget.tokens, (budget, self.world.sent)
 
     @invariant()
+    def a_waiting_call_holds_nothing(self):
+        if not any(layer.store for layer in self._layers(Budget | RateLimit)):  # they lag
+            self.loop.run_until_complete(self._check_holdings())
+
+    @invariant()
     def no_tool_runs_twice_or_unapproved(self):
         assert set(self.world.runs.values()) <= {1}
         guarded = {job for job in self.world.runs if job.startswith(("deferred", "unapprovable"))}
@@ -178,7 +183,7 @@ class RandomStack(RuleBasedStateMachine):
         # A stalled sink keeps its call's reservations, but it may not block anyone otherwise.
         holds_room = any(x.max_concurrency or x.tokens_per_minute for x in self._layers(RateLimit))
         stalled = [caller for caller in self.callers if caller.mode == "stalled sink"]
-        if not (holds_room or self._layers(Budget)):
+        if not holds_room and all(budget.tokens == AMPLE for budget in self._layers(Budget)):
             await self._wait_for(
                 [caller for caller in self.callers if caller.mode != "stalled sink"]
             )
@@ -232,6 +237,25 @@ class RandomStack(RuleBasedStateMachine):
             assert caller.mode == "buffered" or text_of(caller.events) == response.text
         asked = {(sent.tenant, sent.prompt) for sent in self.world.sent if sent.answered}
         assert (caller.tenant, caller.prompt) in asked, "it was served another tenant's reply"
+
+    async def _check_holdings(self):
+        """Only the requests that are in flight have slots and reserved tokens."""
+        await self.world.clock.sleep(1e-6)  # time passes once every task has come to rest
+        for tenant in TENANTS:
+            for limit in (x for x in self._layers(RateLimit) if x.max_concurrency):
+                for provider in self.world.providers:
+                    free = (await limit.remaining(provider, tenant))["max_concurrency"]
+                    in_flight = self._in_flight(limit, tenant).count(provider.model)
+                    assert limit.max_concurrency - free == in_flight, limit
+            for budget in self._lifelong_budgets():
+                left, spent = await budget.remaining(tenant), await budget.spent(tenant)
+                reserved = budget.tokens - left["tokens"] - spent["tokens"]
+                assert reserved == ESTIMATE.total * len(self._in_flight(budget, tenant)), budget
+
+    def _in_flight(self, layer, tenant):
+        """The provider of each open request that `layer` counts together with `tenant`'s."""
+        counted = (sent for sent in self.world.sent if not layer.key or sent.tenant == tenant)
+        return [sent.provider for sent in counted if sent.open]
 
     async def _check_charges(self):
         for budget in self._lifelong_budgets():
