@@ -123,6 +123,18 @@ async def test_the_requests_max_wait_bounds_a_queue(kind, settings, limit, raise
     await running
 
 
+async def test_a_wait_just_over_max_wait_is_slept_and_not_spun_through():
+    clock = FakeClock()
+    client = client_of(REPLY, Notes(), RateLimit(requests_per_minute=2, clock=clock))
+    await asyncio.gather(client.complete("Hi"), client.complete("Hi"))
+    ahead = asyncio.create_task(client.complete("Hi"))
+    await clock.sleep(59.9999)
+    await asyncio.gather(
+        ahead, client.complete("Hi", context={"max_wait": 0}), return_exceptions=True
+    )
+    assert 0 not in clock.sleeps
+
+
 async def test_a_max_wait_of_zero_refuses_no_call_for_which_there_is_room(any_store):
     client = client_of(REPLY, Notes(), RateLimit(max_concurrency=20, store=any_store))
     calls = [client.complete("Hi", context={"max_wait": 0}) for _ in range(20)]

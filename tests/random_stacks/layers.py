@@ -50,7 +50,7 @@ LIMIT = (
         {"max_concurrency": 2, "requests_per_minute": 5},
     ),
     st.booleans(),
-    st.booleans(),
+    one_of(False, False, False, True),
 )
 BUDGET = (
     lambda w, cap, period, *shared: Budget(
@@ -59,7 +59,7 @@ BUDGET = (
     one_of(AMPLE, AMPLE, AMPLE, 500, 170),
     one_of(None, None, 60),
     st.booleans(),
-    st.booleans(),
+    one_of(False, False, False, True),
 )
 
 # By name: a function of the world and the settings, and then a strategy for each setting.

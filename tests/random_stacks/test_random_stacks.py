@@ -36,11 +36,17 @@ PROMPTS = (
     "unapprovable #",
 )
 MODES = ("buffered", "streamed", "buffered", "streamed", "stalled sink", "broken sink")
-faults = st.lists(st.tuples(one_of(0, 0, 1, 2), one_of(*FAULTS), one_of(1, 1, 3)), max_size=3)
+faults = st.lists(
+    st.tuples(one_of(0, 0, 1, 2), one_of("long 429", *FAULTS), one_of(1, 1, 3)), max_size=3
+)
+# Hypothesis favours short lists, and most faults need several callers at once.
+crowds = one_of("stalled sink", *MODES).map(
+    lambda mode: [("acme", mode), ("acme", "buffered"), ("bolt", "streamed"), ("acme", "streamed")]
+)
 bursts = st.tuples(
     one_of(*PROMPTS),
     one_of(False, False, True),
-    st.lists(st.tuples(one_of(*TENANTS), one_of(*MODES)), min_size=1, max_size=4),
+    crowds | st.lists(st.tuples(one_of(*TENANTS), one_of(*MODES)), min_size=1, max_size=4),
 )
 HUNG_AFTER = 4 * 3600
 """Seconds on the fake clock, which are enough for every call to pass one limit of 1 a minute."""
@@ -326,5 +332,5 @@ class RandomStack(RuleBasedStateMachine):
 SEARCH = int(os.environ.get("STACKLLM_RANDOM_STACKS", "0"))
 TestRandomStacks = RandomStack.TestCase
 TestRandomStacks.settings = settings(
-    max_examples=SEARCH or 100, derandomize=not SEARCH, stateful_step_count=10
+    max_examples=SEARCH or 300, derandomize=not SEARCH, stateful_step_count=10
 )

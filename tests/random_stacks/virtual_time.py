@@ -18,7 +18,11 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 
     def __init__(self, clock):
         class Selector(selectors.DefaultSelector):
+            turns = 0
+
             def select(self, timeout=None):
+                self.turns = 0 if timeout else self.turns + 1
+                assert self.turns < 10_000, "a task is spinning, so time can't pass"
                 assert timeout is not None, "every task is waiting, and no timer is set"
                 clock.advance(timeout)
                 return []

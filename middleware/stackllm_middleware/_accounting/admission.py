@@ -134,7 +134,7 @@ class Admission:
             for reservation in reversed(self._all):
                 if reservation is not asking:
                     await reservation.release()
-            return wait_left
+            return max(wait_left, wait)  # `wait` may be the greater by a rounding error
         error.retry_after = wait or None
         request.observer.note("refused", limit=obstacle.limit)
         raise error
