@@ -6,9 +6,10 @@ from ..._records.errors import InvalidRequestError
 from ..._records.request import Request
 from ..._records.tools import NamedTool, ServerTool, Tool
 from ..._util.json import Json
-from .._mapping.claude.models import claude_model, is_claude
+from .._mapping.claude.models import is_claude
 from .._mapping.claude.output import DIALECT, OUTPUT_TOOL, output_tool
 from .._mapping.claude.parameter_names import ParameterAliases
+from .._mapping.claude.rules import check_cache_order, check_settings
 from .._mapping.claude.thinking import must_strip_thinking, thinking_fields, without_thinking
 from .._mapping.extras import merge_config_extras, merge_extras
 from .._mapping.history import history, is_hosted
@@ -42,11 +43,7 @@ def check(request: Request) -> None:
     for name in ("frequency_penalty", "presence_penalty"):
         if getattr(config, name) is not None:
             raise InvalidRequestError(f"Anthropic doesn't support {name}; leave it unset")
-    blank_stop = any(not stop.strip() for stop in config.stop_sequences or ())
-    if blank_stop and claude_model(request.provider.model):
-        raise InvalidRequestError(
-            "stop_sequences has an entry that is only white space, which Claude refuses; remove it"
-        )
+    check_settings(request)
     for position, message in enumerate(request.messages):
         blank = message.role == "user" and not message.text.strip()
         if blank and all(block.type == "text" for block in message.blocks):
@@ -122,9 +119,4 @@ def _check_cache_hints(body: Json) -> None:
             f"there are {len(hints)} cache hints, and Anthropic takes {_MAX_CACHE_HINTS}; "
             "for a growing conversation, use prompt_cache=True in place of a hint on each turn"
         )
-    hour_long = [hint.get("ttl") == "1h" for hint in hints if isinstance(hint, dict)]
-    if hour_long != sorted(hour_long, reverse=True) and claude_model(body["model"]):
-        raise InvalidRequestError(
-            "a '1h' cache hint comes after a shorter one, which Claude refuses; make the earlier "
-            "hints '1h' too (the order is tools, system, messages, prompt_cache)"
-        )
+    check_cache_order(body["model"], [hint.get("ttl") for hint in hints if isinstance(hint, dict)])
