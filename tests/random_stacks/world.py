@@ -55,6 +55,7 @@ class Sent:
     """One request, as seen from inside every layer."""
 
     at: float
+    """Seconds since the start, on the wall clock, which is the one that a budget's periods use."""
     provider: str
     own_key: bool
     """It carried a key of the caller's, and not the provider's."""
@@ -71,6 +72,7 @@ class Sent:
 class World:
     def __init__(self, traced):
         self.clock = LoopClock()
+        self._start = self.clock.time()
         self.telemetry = Telemetry(sampler=ALWAYS_ON if traced else ALWAYS_OFF)
         self.sent = []
         self.runs = Counter()
@@ -96,7 +98,8 @@ class World:
     async def record(self, request, call_next):
         """The innermost layer."""
         own_key = "x-api-key" in request.headers
-        sent = Sent(self.clock.monotonic(), request.provider.model, own_key, **request.context)
+        at = self.clock.time() - self._start
+        sent = Sent(at, request.provider.model, own_key, **request.context)
         self.sent.append(sent)
         try:
             response = await call_next(request)
