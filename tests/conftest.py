@@ -1,5 +1,6 @@
 """No test can reach a hosted API: vendor variables are cleared, and only loopback connects."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -17,6 +18,10 @@ os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true"}
 
 loopback.install()
 os.environ["PYTHONPATH"] = str(Path(loopback.__file__).parent)
+# Many tests start an interpreter, and each would otherwise compile the package again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# Collect less often: each full collection walks the imported SDKs and every collected test.
+gc.set_threshold(50_000)
 
 settings.register_profile(
     "seeded",
