@@ -44,12 +44,20 @@ async def workers(count, *arguments):
 async def test_24_calls_from_3_processes_stay_within_2000_tokens_a_minute(store_url):
     # Five reservations of 400 fill the limit. Settled at 320, they leave room for just one more.
     async with workers(3, "burst", store_url) as (processes, lines):
+
+        def set_clocks(seconds):
+            for process in processes:
+                process.stdin.write(b"%f\n" % seconds)
+
         await until(lambda: lines.count("ready") == 3)
         for minute in range(1, 5):
-            for process in processes:
-                process.stdin.write(b"%d\n" % (60 * minute))
+            set_clocks(60 * minute)
             await until(lambda sent=6 * minute: lines.count("sent") >= sent)
-            await asyncio.sleep(0.5)
+            await asyncio.sleep(0.4)
+            # The clocks don't move at the same instant. Bring them close to the window's end first,
+            # or a late one would date a call a whole minute before the others' time.
+            set_clocks(60 * (minute + 1) - minute)
+            await asyncio.sleep(0.2)
             assert lines.count("sent") == 6 * minute
         for process in processes:
             process.stdin.close()
