@@ -109,6 +109,19 @@ class Client:
         messages: Messages,
         tools: Tools | None = None,
         config: ConfigLike | None = None,
+        response_schema: type[Parsed] = ...,  # for type checkers that lack TypeForm
+        tool_choice: ToolChoice | Mapping[str, str] | None = None,
+        *,
+        on_event: Callable[[Event], object] | None = None,
+        **options: Unpack[CallOptions],
+    ) -> Response[Parsed]: ...
+
+    @overload
+    async def complete(
+        self,
+        messages: Messages,
+        tools: Tools | None = None,
+        config: ConfigLike | None = None,
         response_schema: TypeForm[Parsed] = ...,
         tool_choice: ToolChoice | Mapping[str, str] | None = None,
         *,
@@ -144,6 +157,17 @@ class Client:
         tool_choice: ToolChoice | Mapping[str, str] | None = None,
         **options: Unpack[CallOptions],
     ) -> Stream[Any]: ...
+
+    @overload
+    def stream(
+        self,
+        messages: Messages,
+        tools: Tools | None = None,
+        config: ConfigLike | None = None,
+        response_schema: type[Parsed] = ...,  # for type checkers that lack TypeForm
+        tool_choice: ToolChoice | Mapping[str, str] | None = None,
+        **options: Unpack[CallOptions],
+    ) -> Stream[Parsed]: ...
 
     @overload
     def stream(

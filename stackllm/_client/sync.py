@@ -76,6 +76,19 @@ class SyncClient:
         messages: Messages,
         tools: Tools | None = None,
         config: ConfigLike | None = None,
+        response_schema: type[Parsed] = ...,  # for type checkers that lack TypeForm
+        tool_choice: ToolChoice | Mapping[str, str] | None = None,
+        *,
+        on_event: Callable[[Event], object] | None = None,
+        **options: Unpack[CallOptions],
+    ) -> Response[Parsed]: ...
+
+    @overload
+    def complete(
+        self,
+        messages: Messages,
+        tools: Tools | None = None,
+        config: ConfigLike | None = None,
         response_schema: TypeForm[Parsed] = ...,
         tool_choice: ToolChoice | Mapping[str, str] | None = None,
         *,
@@ -112,6 +125,17 @@ class SyncClient:
         tool_choice: ToolChoice | Mapping[str, str] | None = None,
         **options: Unpack[CallOptions],
     ) -> SyncStream[Any]: ...
+
+    @overload
+    def stream(
+        self,
+        messages: Messages,
+        tools: Tools | None = None,
+        config: ConfigLike | None = None,
+        response_schema: type[Parsed] = ...,  # for type checkers that lack TypeForm
+        tool_choice: ToolChoice | Mapping[str, str] | None = None,
+        **options: Unpack[CallOptions],
+    ) -> SyncStream[Parsed]: ...
 
     @overload
     def stream(
