@@ -12,6 +12,9 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, Unpack, overload
 from typing_extensions import TypeForm
 
 from .._chain import Handler, Layer, compose
+from .._jobs.map_runner import MapRunner, map_in_order
+from .._jobs.progress import Progress
+from .._jobs.row_arguments import Id, Input, Outcome, as_pairs
 from .._records.approval import Approvals
 from .._records.blocks import TextBlock
 from .._records.config import DECLARED, ConfigFields, ConfigLike, RuntimeConfig, parse_config
@@ -26,13 +29,10 @@ from .._util.fork_guard import ForkGuard
 from ..providers import Provider
 from .explain import explain
 from .keywords import unknown_keyword
-from .map_runner import MapRunner, map_in_order
-from .progress import Progress
-from .row_arguments import Id, Input, Outcome, as_pairs
 from .stream import Stream
 
 if TYPE_CHECKING:
-    from .bulk.job import BulkJob
+    from .._jobs.job import BulkJob
 
 _MOST_NAMED_PROVIDERS = 256
 """A gateway may pass on any model string that its users send, so they aren't all kept."""
@@ -320,8 +320,8 @@ class Client:
         shared: Mapping[str, Any],
     ) -> BulkJob:
         with ForkGuard():  # imported late, so that other programs don't load sqlite3
-            from .bulk.job import BulkJob
-            from .bulk.rows import RowReader
+            from .._jobs.job import BulkJob
+            from .._jobs.rows import RowReader
 
         reader = RowReader(self._request, self.layers, shared)
         return BulkJob(reader, self._send, checkpoint, concurrency, batch)

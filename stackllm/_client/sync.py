@@ -13,6 +13,9 @@ from typing import Any, Literal, Self, Unpack, overload
 from typing_extensions import TypeForm
 
 from .._chain import Layer
+from .._jobs.map_runner import MapRunner
+from .._jobs.progress import Progress, reporter
+from .._jobs.row_arguments import Id, Input, Outcome, as_pairs
 from .._records.config import ConfigLike, RuntimeConfig
 from .._records.events import Event
 from .._records.messages import Messages
@@ -23,9 +26,6 @@ from ..providers import Provider
 from .background_loop import Job, cancel_all
 from .caller_thread import iterate, run_calling_back
 from .client import CallOptions, Client, refuse_new_layers
-from .map_runner import MapRunner
-from .progress import Progress, reporter
-from .row_arguments import Id, Input, Outcome, as_pairs
 from .sync_stream import SyncStream
 
 

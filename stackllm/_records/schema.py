@@ -11,22 +11,22 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import PydanticUndefinedAnnotation, PydanticUserError, TypeAdapter, ValidationError
 
-from .._util.json import Json, loads
-from .answer import answer_in, is_json
-from .answer_wrapper import WRAPPER_KEY, UnwrappingSink, unwrap, wrap
-from .errors import InvalidRequestError, StructuredOutputError
-from .limits import Limits
-from .validation.cache import CACHE
-from .validation.corrections import corrected
-from .validation.json_checker import JsonChecker
-from .validation.problems import printable, raise_problems
-from .validation.python_types import (
+from .._schema.cache import CACHE
+from .._schema.corrections import corrected
+from .._schema.json_checker import JsonChecker
+from .._schema.problems import printable, raise_problems
+from .._schema.python_types import (
     DescribedSchema,
     add_descriptions,
     annotated_texts,
     support_typed_dicts,
 )
-from .validation.well_formed import check_type_names
+from .._schema.well_formed import check_type_names
+from .._util.json import Json, loads
+from .answer import answer_in, is_json
+from .answer_wrapper import WRAPPER_KEY, UnwrappingSink, unwrap, wrap
+from .errors import InvalidRequestError, StructuredOutputError
+from .limits import Limits
 from .wire import dumps
 
 if TYPE_CHECKING:

@@ -11,15 +11,15 @@ from typing import Annotated, Any, NoReturn
 
 from pydantic import BaseModel, PydanticUserError, ValidationError
 
+from .._schema.arguments_model import argument, further_keywords, model_of, why_unusable
+from .._schema.callables import docstring_of, hint_of, open_parameters, parameter_names, unwrapped
+from .._schema.docstring import split_docstring
+from .._schema.problems import raise_problems
 from .._util.json import PARSER_DEPTH, Json
-from .arguments_model import argument, further_keywords, model_of, why_unusable
 from .blocks import ToolCall
-from .callables import docstring_of, hint_of, open_parameters, parameter_names, unwrapped
-from .docstring import split_docstring
 from .errors import InvalidRequestError
 from .limits import Limits
 from .schema import tool_schema
-from .validation.problems import raise_problems
 from .wire import dumps
 
 # The provider has applied its own limit by the time that a tool is run.

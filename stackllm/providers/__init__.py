@@ -3,27 +3,32 @@
 from typing import TYPE_CHECKING
 
 from .._util.lazy_exports import lazy_exports
-from ._capabilities import Capabilities
-from ._codec import Assembler, Codec
-from ._http.failure import Failure
+from ..formats._capabilities import Capabilities
+from ..formats._codec import Assembler, Codec
+from ..formats._failure import Failure
+from ..formats._mapping.dialect import Dialect
+from ..formats._mapping.extras import merge_extras
+from ..formats._mapping.history import history
+from ..formats._mapping.reading import counter, mint_id, read_arguments
 from ._http.sse import Framing
-from ._mapping.dialect import Dialect
-from ._mapping.extras import merge_extras
-from ._mapping.history import history
-from ._mapping.reading import counter, mint_id, read_arguments
 from ._provider import Provider, ProviderOptions
 from .hosts._host import Host
 
 if TYPE_CHECKING:
-    from ._convert import messages_from_openai, messages_to_anthropic, messages_to_openai
-    from .anthropic import Anthropic, messages_from_anthropic
+    from ..formats._quirks import Quirks
+    from ._convert import (
+        messages_from_anthropic,
+        messages_from_openai,
+        messages_to_anthropic,
+        messages_to_openai,
+    )
+    from .anthropic import Anthropic
     from .converse import Converse
     from .embeddings import GeminiEmbeddings, OpenAIEmbeddings
     from .gemini import Gemini
     from .hosts._azure import Azure
     from .hosts._bedrock import Bedrock
     from .hosts._profile import Profile
-    from .hosts._quirks import Quirks
     from .hosts._vertex import Vertex
     from .openai import OpenAI
     from .responses import OpenAIResponses
@@ -35,7 +40,7 @@ else:  # a program loads only the formats and hosts that it uses
             "messages_to_anthropic": "._convert",
             "messages_to_openai": "._convert",
             "Anthropic": ".anthropic",
-            "messages_from_anthropic": ".anthropic",
+            "messages_from_anthropic": "._convert",
             "Converse": ".converse",
             "GeminiEmbeddings": ".embeddings",
             "OpenAIEmbeddings": ".embeddings",
@@ -43,7 +48,7 @@ else:  # a program loads only the formats and hosts that it uses
             "Azure": ".hosts._azure",
             "Bedrock": ".hosts._bedrock",
             "Profile": ".hosts._profile",
-            "Quirks": ".hosts._quirks",
+            "Quirks": "..formats._quirks",
             "Vertex": ".hosts._vertex",
             "OpenAI": ".openai",
             "OpenAIResponses": ".responses",

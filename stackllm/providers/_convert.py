@@ -1,16 +1,23 @@
 """Converting a history to and from the formats of the vendors' SDKs."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from pydantic import BaseModel
 
-from .._records.messages import Message, Messages, UserMessage, parse_messages, read_messages
+from .._records.messages import (
+    Message,
+    Messages,
+    UserMessage,
+    parse_messages,
+    read_message,
+    read_messages,
+)
 from .._records.request import Request
-from .._records.vendor_formats import openai
+from .._records.vendor_formats import anthropic, openai
 from .._util.json import Json, loads, serialise
-from ._mapping.rules import inputs_of, refuse_block
+from ..formats._mapping.rules import inputs_of, refuse_block
 from ._provider import Provider
 from .anthropic import Anthropic
 from .openai import OpenAI
@@ -25,6 +32,22 @@ def messages_from_openai(
     to no other.
     """
     return read_messages(messages, partial(openai.read, origin=origin))
+
+
+def messages_from_anthropic(
+    messages: Iterable[Mapping[str, Any] | BaseModel],
+    system: str | Sequence[Mapping[str, Any]] | None = None,
+    *,
+    origin: str | None = "anthropic",
+) -> list[Message]:
+    """Translate the `messages` and `system` of a Messages request.
+
+    Each `tool_result` becomes a tool message, and the rest of its turn a user message after them.
+    `origin` marks the assistant turns, so that their thinking goes to no other provider.
+    """
+    reader = partial(anthropic.read, origin=origin)
+    first = read_message({"role": "system", "content": system}, "system", reader) if system else []
+    return [*first, *read_messages(messages, reader)]
 
 
 def messages_to_openai(messages: Messages) -> list[Json]:

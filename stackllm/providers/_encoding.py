@@ -10,8 +10,8 @@ from .._records.errors import InvalidRequestError
 from .._records.request import Request
 from .._records.wire import Wire, dumps, serialised_wire, unstreamed_body
 from .._util.json import Json
+from ..formats._mapping.serialised_turns import dumps_body
 from ._http.secrets import public_headers, secret_headers
-from ._mapping.serialised_turns import dumps_body
 from .hosts._endpoint import Endpoint
 from .hosts._host import Host, Purpose
 

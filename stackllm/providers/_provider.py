@@ -15,12 +15,12 @@ from .._records.response import Response, Strategy
 from .._records.tools import ToolChoice, Tools
 from .._records.wire import Wire, parse_headers
 from .._util.json import Json
+from ..formats._capabilities import Capabilities
+from ..formats._codec import Codec
+from ..formats._mapping.rules import check_request
 from . import _encoding
 from ._arguments import RemembersArguments, with_changes
-from ._capabilities import Capabilities
-from ._codec import Codec
 from ._http.connection import Connection
-from ._mapping.rules import check_request
 from ._ready import check_ready
 from .hosts._credentials import Credential
 from .hosts._endpoint import Endpoint

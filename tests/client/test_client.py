@@ -193,7 +193,7 @@ def test_a_program_loads_only_the_formats_and_layers_that_it_uses():
     program = "import sys, stackllm as s; s.Client(s.Gemini('m')); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     formats = {f"stackllm.providers.{name}" for name in ("anthropic", "openai", "gemini")}
-    assert formats & {*loaded} == {"stackllm.providers.gemini"}
+    assert formats & {*loaded} == {"stackllm.formats.gemini"}
     assert "stackllm_middleware.tool_loop" not in loaded
 
 

@@ -5,7 +5,7 @@ import pytest
 from pydantic import BaseModel
 
 from stackllm import InvalidRequestError, Limits, Schema
-from stackllm._records.validation.cache import SizedCache
+from stackllm._schema.cache import SizedCache
 
 
 def object_of(**properties):

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Sequence
 
 from ..._records.wire import Wire
 from ..._util.json import Json
-from .._mapping.listing import path_segment
+from ...formats._mapping.listing import path_segment
 from .api import BatchAPI, Keep, RemoteBatch, text_in
 from .result import Kind, Result
 

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Sequence
 
 from ..._records.wire import Wire, dumps
 from ..._util.json import Json
-from .._mapping.listing import path_segment
+from ...formats._mapping.listing import path_segment
 from .api import BatchAPI, Keep, RemoteBatch, text_in
 from .result import Kind, Result
 

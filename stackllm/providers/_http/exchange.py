@@ -19,8 +19,8 @@ from ..._records.errors import (
     UnavailableError,
 )
 from ..._util.json import excerpt
+from ...formats._failure import request_id_in
 from .auth import send_with_auth
-from .failure import request_id_in
 from .gzip import Inflater
 from .secrets import SECRETS, Secrets
 

@@ -11,9 +11,9 @@ from ..._records.events import replay
 from ..._records.request import Request
 from ..._records.response import Response
 from ..._util.json import Json, loads
-from .._mapping.finish import finish_by_content
-from .._mapping.origins import marked
-from .failure import Failure
+from ...formats._failure import Failure
+from ...formats._mapping.finish import finish_by_content
+from ...formats._mapping.origins import marked
 from .streamed import MALFORMED, StreamedReply
 
 if TYPE_CHECKING:

@@ -17,7 +17,7 @@ from ..._records.events import Event, Sink, ToolCallEnd
 from ..._records.request import Request
 from ..._records.response import Response
 from ..._util.json import Json, loads
-from .._codec import Assembler
+from ...formats._codec import Assembler
 from .sse import Frame
 
 if TYPE_CHECKING:

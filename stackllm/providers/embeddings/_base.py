@@ -13,8 +13,8 @@ from ..._records.request import Request
 from ..._records.response import Response, Usage
 from ..._records.tokens import Tokens
 from ..._util.json import Json
-from .._codec import Codec
-from .._mapping.reading import label
+from ...formats._codec import Codec
+from ...formats._mapping.reading import label
 from .._provider import Provider, ProviderOptions
 from ._vectors import Row, as_message, width_of
 

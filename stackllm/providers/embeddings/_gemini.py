@@ -7,10 +7,10 @@ from typing import Any, Unpack
 
 from ..._records.embeddings import EmbeddingRequest
 from ..._util.json import Json
-from .._mapping.extras import merge_extras
-from .._mapping.reading import counter
+from ...formats._mapping.extras import merge_extras
+from ...formats._mapping.reading import counter
+from ...formats.gemini import GeminiCodec
 from .._provider import Provider, ProviderOptions
-from ..gemini import GeminiCodec
 from ..hosts._vertex import Vertex
 from ._base import EmbeddingCodec, EmbeddingProvider
 from ._vectors import Row

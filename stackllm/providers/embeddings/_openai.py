@@ -5,10 +5,10 @@ from typing import Any
 
 from ..._records.embeddings import EmbeddingRequest
 from ..._util.json import Json
-from .._mapping.extras import merge_extras
-from .._mapping.reading import counter
+from ...formats._mapping.extras import merge_extras
+from ...formats._mapping.reading import counter
+from ...formats.openai import OpenAICodec
 from .._provider import Provider
-from ..openai import OpenAICodec
 from ._base import EmbeddingCodec, EmbeddingProvider
 from ._vectors import Row
 

@@ -11,14 +11,14 @@ from urllib.parse import parse_qsl, quote
 
 from ..._records.errors import InvalidRequestError
 from ..._util.threads import run_in_thread
-from .._mapping.listing import path_segment
+from ...formats._mapping.listing import path_segment
 from ._bearer import BearerAuth
 from ._cloud import Cloud, dns_label, from_environment, import_extra, require_strings, required
 
 if TYPE_CHECKING:
     import httpx
 
-    from .._codec import Codec
+    from ...formats._codec import Codec
     from .._provider import Provider
     from ._host import Purpose
 

@@ -14,8 +14,8 @@ from urllib.parse import urlsplit
 from ..._records.errors import InvalidRequestError, ProviderError
 from ..._records.wire import dumps
 from ..._util.json import Json
-from .._mapping.listing import path_segment
-from .._mapping.reading import token_count
+from ...formats._mapping.listing import path_segment
+from ...formats._mapping.reading import token_count
 from ._cloud import Cloud, dns_label, from_environment, require_strings, required
 from ._event_stream import EventStream
 from ._sigv4 import Identity, SigV4
@@ -23,8 +23,8 @@ from ._sigv4 import Identity, SigV4
 if TYPE_CHECKING:
     import httpx
 
-    from .._codec import Codec
-    from .._http.failure import Failure
+    from ...formats._codec import Codec
+    from ...formats._failure import Failure
     from .._http.sse import Framing
     from .._provider import Provider
     from ._host import Purpose

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, cast
 
 from ..._records.errors import InvalidRequestError
 from ..._util.threads import run_in_thread
-from .._codec import Codec
+from ...formats._codec import Codec
 from ._host import Host, TokenSource
 
 if TYPE_CHECKING:

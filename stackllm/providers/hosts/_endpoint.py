@@ -9,7 +9,7 @@ from urllib.parse import parse_qsl, urlsplit
 from ..._records.errors import AuthenticationError, InvalidRequestError
 from ..._records.wire import parse_headers
 from ..._util.headers import is_secret_header
-from .._codec import Codec
+from ...formats._codec import Codec
 from .._http.secrets import public_headers, secret_headers
 from ._credentials import Credential
 from ._host import Host, VendorHost

@@ -12,8 +12,8 @@ from .._http.sse import EventSplitter, Framing
 if TYPE_CHECKING:
     import httpx
 
-    from .._codec import Codec
-    from .._http.failure import Failure
+    from ...formats._codec import Codec
+    from ...formats._failure import Failure
     from .._provider import Provider
 
 Purpose: TypeAlias = Literal["call", "stream", "count"]

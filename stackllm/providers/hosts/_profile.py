@@ -4,8 +4,8 @@ import re
 from typing import Self
 
 from ..._records.errors import InvalidRequestError
+from ...formats._quirks import UNKNOWN_HOST, Quirks
 from ._host import Host
-from ._quirks import UNKNOWN_HOST, Quirks
 
 _FORMAT_PREFIXES = ("anthropic", "openai", "gemini", "responses", "bedrock", "vertex", "azure")
 

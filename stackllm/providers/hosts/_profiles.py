@@ -5,9 +5,17 @@ from dataclasses import replace
 from functools import lru_cache
 from urllib.parse import urlsplit
 
+from ...formats._quirks import (
+    AZURE_FOUNDRY,
+    MISTRAL,
+    OPENAI,
+    ROUTER,
+    SELF_HOSTED,
+    UNKNOWN_HOST,
+    Quirks,
+)
 from ._host import Host
 from ._profile import Profile, registered
-from ._quirks import AZURE_FOUNDRY, MISTRAL, OPENAI, ROUTER, SELF_HOSTED, UNKNOWN_HOST, Quirks
 
 _NO_SCHEMA = {"json_schema": False}
 # A service that thinks between tool calls refuses a conversation that has lost that reasoning.

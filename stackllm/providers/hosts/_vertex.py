@@ -17,7 +17,7 @@ from ._cloud import Cloud, dns_label, from_environment, import_extra, require_st
 if TYPE_CHECKING:
     import httpx
 
-    from .._codec import Codec
+    from ...formats._codec import Codec
     from .._provider import Provider
     from ._host import Purpose
 

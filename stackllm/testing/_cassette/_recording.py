@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..._records.errors import AuthenticationError
-from ...providers._http.failure import Failure
+from ...formats._failure import Failure
 from ._file import CassetteError, Exchange, save, to_bytes
 from ._matching import is_same
 

@@ -29,8 +29,8 @@ from stackllm import (
     UnavailableError,
     Vertex,
 )
-from stackllm._client.bulk import job
-from stackllm._client.bulk.batch import dispatcher, polling, submitter
+from stackllm._jobs import job
+from stackllm._jobs.batch import dispatcher, polling, submitter
 from stackllm.middleware import (
     Budget,
     Cache,

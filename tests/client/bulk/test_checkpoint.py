@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from stackllm import CheckpointError, SyncClient, Tool
-from stackllm._client.bulk import checkpoint
+from stackllm._jobs import checkpoint
 from stackllm.testing import Simulator, forever
 from tests.calls import client_for, schema_of
 

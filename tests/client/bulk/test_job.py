@@ -21,7 +21,7 @@ from stackllm import (
     Tokens,
     UnavailableError,
 )
-from stackllm._client.bulk import job
+from stackllm._jobs import job
 from stackllm.middleware import Budget, Fallback, ToolLoop
 from stackllm.testing import Simulator, call, fail, forever
 from tests.calls import client_for, each_vendor, forever_pending, no_retries, schema_of

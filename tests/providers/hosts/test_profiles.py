@@ -16,11 +16,11 @@ from stackllm import (
     ToolMessage,
     UserMessage,
 )
+from stackllm.formats._quirks import Quirks
 from stackllm.middleware import ToolLoop, default_layers
 from stackllm.providers.hosts import _profile
 from stackllm.providers.hosts._profile import Profile
 from stackllm.providers.hosts._profiles import find_profile, profile_names
-from stackllm.providers.hosts._quirks import Quirks
 from stackllm.testing import Simulator, call, think
 from tests.providers import wires as w
 

@@ -12,8 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import stackllm as s
+from stackllm.formats._mapping import runs
 from stackllm.providers import Host
-from stackllm.providers._mapping import runs
 from tests.providers import wires as w
 from tests.providers.samples import objects, texts
 
@@ -142,7 +142,7 @@ def test_a_list_that_model_copy_left_as_content_may_change_too():
 
 
 def test_the_earlier_turns_are_not_encoded_again():
-    from stackllm.providers.anthropic import _content
+    from stackllm.formats.anthropic import _content
 
     provider, messages = provider_of(s.Anthropic), history(100)
     for _ in range(2):

@@ -1,0 +1,92 @@
+"""A row's id, request and reply, in the forms that a checkpoint stores.
+
+These forms are part of the checkpoint's format. A change to an id's text or a request's digest
+makes every unfinished job pay again for all of its rows.
+"""
+
+import hashlib
+import operator
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+from pydantic_core import to_json
+
+from .._chain import Layer
+from .._records.errors import InvalidRequestError, StructuredOutputError
+from .._records.request import Request
+from .._records.response import Response
+from .._records.schema import Schema, with_parsed
+from .._records.tools import Tool
+from .._records.wire import dumps
+from .._util.headers import is_secret_header
+from .._util.json import loads
+
+
+def encode_id(id: Any) -> str:
+    """The id as JSON, so that 1 and "1" differ."""
+    try:
+        if id is not None and isinstance(id, Hashable):
+            return to_json(id, fallback=operator.index).decode()  # numpy's integers aren't ints
+    except (TypeError, ValueError):
+        pass
+    raise InvalidRequestError(
+        "a row's id must be the same in every run: a string, a number, a UUID or a tuple of "
+        f"those, not {id!r:.80}"
+    )
+
+
+def digest_settings(request: Request, layers: Iterable[Layer]) -> bytes:
+    """A digest of what shapes the answer besides the messages.
+
+    The credential, address and headers are left out, so that a job can go on after they change.
+    """
+    schema, choice = request.response_schema, request.tool_choice
+    config = request.config
+    settings: dict[str, Any] = {
+        "model": request.provider.model,
+        "tools": [tool.to_dict() for tool in (*request.tools, *_tools_of(layers))],
+        "tool_choice": choice if isinstance(choice, str | None) else choice.to_dict(),
+        "config": config.replace(extras=dict(sorted(config.extras.items()))).to_dict(),
+        "schema": None if schema is None else _schema_of(request).json(),
+    }
+    if request.approvals:
+        settings["approved"] = sorted(call for call, yes in request.approvals.items() if yes)
+    return hashlib.sha256(dumps(settings, "arguments")).digest()
+
+
+def digest_request(request: Request, settings: bytes) -> str:
+    messages = dumps([message.to_dict() for message in request.messages], "messages")
+    return hashlib.sha256(settings + messages).hexdigest()
+
+
+def encode_response(response: Response) -> str:
+    """Everything but `parsed`, which may be of any type, and is made again from the text."""
+    plain = response.to_dict()
+    plain.pop("parsed", None)
+    plain["headers"] = {k: v for k, v in response.headers.items() if not is_secret_header(k)}
+    return to_json(plain, fallback=repr, inf_nan_mode="strings", bytes_mode="base64").decode()
+
+
+def decode_response(stored: str, request: Request) -> Response | None:
+    """None if the reply is no longer a valid answer, as when its class has gained a validator."""
+    try:
+        # A later release may store fields that this one doesn't know.
+        fields = {k: v for k, v in loads(stored).items() if k in Response.model_fields}
+        response: Response = Response.model_validate(fields)
+        if request.response_schema is None:
+            return response
+        if response.output_strategy is None:  # a layer answered by itself, perhaps in prose
+            return with_parsed(request, response)
+        return _schema_of(request).read(response)
+    except (ValueError, StructuredOutputError):
+        return None
+
+
+def _schema_of(request: Request) -> Schema:
+    return Schema(request.response_schema, "response_schema", request.provider.limits)
+
+
+def _tools_of(layers: Iterable[Layer]) -> list[Tool]:
+    """The tools that layers such as `ToolLoop` add to every request."""
+    lists = (getattr(layer, "tools", None) for layer in layers)
+    return [t for ts in lists if isinstance(ts, tuple | list) for t in ts if isinstance(t, Tool)]

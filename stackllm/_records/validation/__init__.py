@@ -1,1 +1,0 @@
-"""The machinery behind `Schema`: JSON Schema on one side, Python types on the other."""

@@ -1,0 +1,1 @@
+"""JSON Schema and Python types: walking, validating and deriving schemas."""

@@ -1,0 +1,54 @@
+"""Amazon Bedrock's Converse API."""
+
+from collections.abc import Sequence
+
+from ..._records.request import Request
+from ..._records.response import Strategy
+from ..._util.json import Json
+from .._capabilities import Capabilities
+from .._codec import Codec
+from .._mapping.claude import output as claude
+from .._mapping.listing import path_segment
+from .._mapping.reading import token_count
+from . import _request, _response, _stream
+from ._families import family_named
+
+_COUNTED = ("messages", "system", "toolConfig", "additionalModelRequestFields")
+
+
+class ConverseCodec(Codec):
+    wire_format = "converse"
+    default_base_url = "https://bedrock-runtime.us-east-1.amazonaws.com"
+
+    check = staticmethod(_request.check)
+    encode = staticmethod(_request.encode)
+    decode = staticmethod(_response.decode)
+    assembler = staticmethod(_stream.BlockAssembler)
+    # Bedrock holds every model's native output to the subset that Claude takes.
+    adapt_schema = staticmethod(claude.DIALECT.adapt)
+
+    def path(self, model: str, streaming: bool) -> str:
+        return f"/model/{path_segment(model)}/{'converse-stream' if streaming else 'converse'}"
+
+    def named_event(self, name: str, payload: Json) -> Json:
+        return {name: payload}
+
+    def capabilities(self, model: str) -> Capabilities:
+        if family_named(model).native_output:
+            return claude.capabilities(model)  # the defaults, for any other model
+        return Capabilities(native_structured_output=False)
+
+    def output_strategies(self, request: Request) -> Sequence[Strategy]:
+        # Not "tool": many of Bedrock's models can't be forced to call one.
+        return [strategy for strategy in claude.strategies(request) if strategy != "tool"]
+
+    def probe_paths(self, model: str) -> Sequence[str]:
+        return ()  # models are listed by another service, with its own permissions
+
+    def encode_count(self, request: Request) -> tuple[str, Json]:
+        counted = {k: v for k, v in self.encode(request).items() if k in _COUNTED}
+        path = f"/model/{path_segment(request.provider.model)}/count-tokens"
+        return path, {"input": {"converse": counted}}
+
+    def decode_count(self, body: Json) -> int:
+        return token_count(body, "inputTokens")

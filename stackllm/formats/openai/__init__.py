@@ -1,0 +1,70 @@
+"""OpenAI's Chat Completions API, and the servers that copy it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from ..._records.request import Request
+from ..._records.response import Response, Strategy
+from ..._util.json import Json
+from ...providers.hosts._profiles import quirks_of, recognise
+from .._codec import Assembler, Codec
+from .._mapping.environment import openai_headers
+from .._mapping.strict_schema import DIALECT
+from .._quirks import Quirks
+from . import _errors, _request, _response, _stream
+
+
+@dataclass(frozen=True)
+class OpenAICodec(Codec):
+    max_tokens_field: str | None
+    reasoning_field: str | None
+
+    wire_format = "openai"
+    default_base_url = "https://api.openai.com/v1"
+    base_url_variable = "OPENAI_BASE_URL"
+    key_variables = ("OPENAI_API_KEY",)
+    url_endings = ("/chat/completions",)
+
+    recognise = staticmethod(recognise)
+    environment_headers = staticmethod(openai_headers)
+    check = staticmethod(_request.check)
+    error = staticmethod(_errors.error)
+
+    def path(self, model: str, streaming: bool) -> str:
+        return "/chat/completions"
+
+    def encode(self, request: Request) -> Json:
+        return _request.encode(request, self._quirks(request), self.reasoning_field)
+
+    def decode(self, request: Request, body: Json) -> Response:
+        return _response.decode(request, body, self._quirks(request).think_tags)
+
+    def assembler(self, request: Request) -> Assembler:
+        return _stream.ChunkAssembler(request, self._quirks(request).think_tags)
+
+    def reports_error(self, payload: Json) -> bool:
+        return _errors.holder(payload) is not None
+
+    def output_strategies(self, request: Request) -> Sequence[Strategy]:
+        can, quirks = request.provider.capabilities, self._quirks(request)
+        if "native_structured_output" in can.model_fields_set:  # the caller's word stands
+            native = can.native_structured_output
+        else:
+            native = quirks.json_schema and (quirks.json_schema_with_tools or not request.tools)
+        return ("native", "prompt") if native else ("prompt",)
+
+    def adapt_schema(self, schema: Json) -> Json:
+        # What can't be made strict still works natively, as a schema that isn't enforced.
+        return DIALECT.adapt(schema) or schema
+
+    def _quirks(self, request: Request) -> Quirks:
+        provider = request.provider
+        quirks = quirks_of(provider.host, provider.base_url)
+        return _resolved(quirks, provider.model, self.max_tokens_field)
+
+
+@lru_cache(maxsize=256)
+def _resolved(quirks: Quirks, model: str, max_tokens_field: str | None) -> Quirks:
+    quirks = quirks.for_model(model)
+    return replace(quirks, max_tokens_field=max_tokens_field or quirks.max_tokens_field)

@@ -1,0 +1,43 @@
+"""OpenAI's Responses API."""
+
+from collections.abc import Sequence
+
+from ..._records.request import Request
+from ..._records.response import Strategy
+from ..._util.json import Json
+from ...providers.hosts._profiles import recognise
+from .._codec import Codec
+from .._mapping.environment import openai_headers
+from .._mapping.strict_schema import DIALECT
+from . import _errors, _request, _response, _stream
+
+
+class ResponsesCodec(Codec):
+    wire_format = "responses"
+    vendor = "openai"
+    default_base_url = "https://api.openai.com/v1"
+    base_url_variable = "OPENAI_BASE_URL"
+    key_variables = ("OPENAI_API_KEY",)
+    url_endings = ("/responses",)
+    binds_reasoning_to_account = True
+
+    environment_headers = staticmethod(openai_headers)
+    recognise = staticmethod(recognise)
+    check = staticmethod(_request.check)
+    encode = staticmethod(_request.encode)
+    encode_count = staticmethod(_request.encode_count)
+    decode = staticmethod(_response.decode)
+    assembler = staticmethod(_stream.ItemAssembler)
+    reports_error = staticmethod(_errors.reports_error)
+    error = staticmethod(_errors.error)
+
+    def path(self, model: str, streaming: bool) -> str:
+        return "/responses"
+
+    def output_strategies(self, request: Request) -> Sequence[Strategy]:
+        native = request.provider.capabilities.native_structured_output
+        return ("native", "prompt") if native else ("prompt",)
+
+    def adapt_schema(self, schema: Json) -> Json:
+        # What can't be made strict still works natively, as a schema that isn't enforced.
+        return DIALECT.adapt(schema) or schema
