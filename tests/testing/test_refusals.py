@@ -1,5 +1,6 @@
 """Raw requests, since our own client wouldn't send most of these."""
 
+import base64
 import copy
 
 import httpx
@@ -7,7 +8,7 @@ import pytest
 
 from stackllm import Anthropic, InvalidRequestError
 from stackllm.middleware import ToolLoop, default_layers
-from stackllm.testing import Simulator, call, forever, think
+from stackllm.testing import Simulator, call, forever, say, think
 from tests.testing.vendors import ask, both_modes, client_for, post, weather
 
 TURN = think("Hm.") + think(redacted=True) + call("weather", city="Oslo") + call("weather")
@@ -169,7 +170,7 @@ REFUSED = [
     (Messages, lambda s: s.turn[0].update(signature=None), "Invalid `signature`"),
     (Messages, lambda s: s.turn[0].update(signature="x" + s.turn[0]["signature"][1:]), "Invalid"),
     (Messages, lambda s: s.turn[0].update(thinking="Ha."), "Invalid `signature`"),
-    (Messages, lambda s: s.turn[1].update(data="x"), "Invalid `data`"),
+    (Messages, lambda s: s.turn[1].update(data=s.turn[1]["data"][:-4]), "Invalid `data`"),
     (Messages, lambda s: s.turn.pop(0), "cannot be modified"),
     (Messages, lambda s: s.turn.pop(1), "cannot be modified"),
     (Messages, field(system="New."), "bound to a different conversation"),
@@ -250,7 +251,7 @@ REFUSED = [
     (Generate, lambda s: s.results.pop(), "number of function response parts"),
     (Generate, lambda s: s.messages.pop(1), "immediately after a function call"),
     (Generate, lambda s: s.turn[1].pop("thoughtSignature"), "missing a thought_signature"),
-    (Generate, lambda s: s.turn[1].update(thoughtSignature="eA=="), "Corrupted"),
+    (Generate, lambda s: s.turn[1]["functionCall"].update(name="other"), "Corrupted"),
     (Generate, declare(name="1st"), "Invalid function name"),
     (Generate, declare(name="f", parameters=CLOSED), "additionalProperties"),
 ]
@@ -292,11 +293,15 @@ def dropping_stale_thinking(s):
     s.body.update(system="New.", thinking=DROP_BLOCK)
 
 
+REAL = base64.b64encode(bytes(range(90, 186))).decode()
 ACCEPTED = [
     *((service, field()) for service in (Messages, Chat, Generate)),
     (Messages, split_results),
     (Messages, another_model),
     (Messages, with_beta),
+    (Messages, lambda s: s.turn[0].update(signature=REAL)),
+    (Messages, lambda s: s.turn[1].update(data=REAL)),
+    (Generate, lambda s: s.turn[1].update(thoughtSignature=REAL)),
     (Messages, dropping_stale_thinking),
     (Messages, field(system="New.", model="claude-opus-4-6")),
     (
@@ -322,10 +327,21 @@ def test_it_takes_what_the_service_takes(service, change):
     assert reply.status_code == 200, reply.text
 
 
-def test_a_lenient_simulator_takes_signatures_that_it_did_not_make():
+def test_a_lenient_simulator_takes_altered_thinking():
     service = Messages(strict=False)
-    service.turn[0]["signature"] = "from-the-real-service"
+    service.turn[0]["thinking"] = "Ha."
     assert service.send().status_code == 200
+
+
+def test_responses_verifies_only_the_ciphertexts_that_it_issued():
+    simulator = Simulator(forever(think("Hm.") + say("Yes.")))
+    body = {"model": "m", "input": [{"role": "user", "content": "Hi"}]}
+    thought, answer = post(simulator, "/v1/responses", body).json()["output"]
+    body["input"] += [thought, answer, {"role": "user", "content": "Sure?"}]
+    thought["id"] = "rs_other"
+    assert "could not be verified" in post(simulator, "/v1/responses", body).text
+    thought["encrypted_content"] = "gAAAAA" + REAL
+    assert post(simulator, "/v1/responses", body).status_code == 200
 
 
 @pytest.mark.parametrize("strict", [True, False])

@@ -27,6 +27,9 @@ Events = Iterator[Json | str | None]
 """A stream's payloads. None marks where a fault may come: after the opening, and each piece."""
 
 _WORD = re.compile(r"\s*\S+|\s+")
+SEAL_LENGTH = 32
+_BASE64 = re.compile(rf"[A-Za-z0-9]{{{SEAL_LENGTH}}}")
+_DIGEST = re.compile(rb"[0-9a-f]+")
 _FRAGMENT = re.compile(r".{1,8}", re.DOTALL)
 
 
@@ -161,3 +164,12 @@ def seal(*signed: object) -> str:
     """A signature that can be verified later without stored state: 32 characters of base64."""
     digest = hashlib.sha256(json.dumps(signed, sort_keys=True).encode()).hexdigest()
     return base64.b64encode(digest[:24].encode()).decode()
+
+
+def is_simulated(signature: str) -> bool:
+    """Whether a simulator issued this signature: it starts or ends with a `seal`.
+
+    A real service's signature can't be verified, so the rules let it pass.
+    """
+    ends = (signature[:SEAL_LENGTH], signature[-SEAL_LENGTH:])
+    return any(_BASE64.fullmatch(end) and _DIGEST.fullmatch(base64.b64decode(end)) for end in ends)

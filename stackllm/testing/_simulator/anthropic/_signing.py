@@ -5,10 +5,9 @@ from typing import Any
 
 from ...._util.json import Json
 from ..steps import Thought
-from ..vendor import Turn, seal
+from ..vendor import SEAL_LENGTH, Turn, is_simulated, seal
 from ._reading import blocks_of
 
-_SEAL = 32
 _AFTER_THOUGHTS = re.compile(r"toolu_\d+_\d+_t(\d+)(\w{6})")
 
 
@@ -19,11 +18,13 @@ def signature(text: str, body: Json, position: int) -> str:
 
 
 def is_genuine(text: str, signed: str) -> bool:
-    return signed[_SEAL:] == seal(text, signed[:_SEAL])
+    if not is_simulated(signed):
+        return bool(signed)
+    return signed[SEAL_LENGTH:] == seal(text, signed[:SEAL_LENGTH])
 
 
 def is_bound_to(signed: str, body: Json, position: int) -> bool:
-    return signed[:_SEAL] == _conversation(body, position)
+    return not is_simulated(signed) or signed[:SEAL_LENGTH] == _conversation(body, position)
 
 
 def redacted_data(number: int) -> str:

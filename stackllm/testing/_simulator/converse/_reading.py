@@ -61,7 +61,7 @@ def _block(block: Json) -> Json:
             signed = {"signature": thought["signature"]} if "signature" in thought else {}
             return {"type": "thinking", "thinking": thought["text"], **signed}
         case "reasoningContent", {"redactedContent": data}:
-            return {"type": "redacted_thinking", "data": base64.b64decode(data).decode()}
+            return {"type": "redacted_thinking", "data": base64.b64decode(data).decode("latin-1")}
         case "image", {"format": str(extension), "source": {"bytes": data}}:
             source = {"type": "base64", "media_type": f"image/{extension}", "data": data}
             return {"type": "image", "source": source}

@@ -1,12 +1,11 @@
 """What generateContent refuses."""
 
-import base64
 import itertools
 import re
 from collections.abc import Collection
 
 from ...._util.json import Json
-from ..vendor import Route, reject, schema_nodes
+from ..vendor import Route, is_simulated, reject, schema_nodes
 from ._reading import turns_in
 from ._reply import signature
 
@@ -24,8 +23,6 @@ _GENERATION_FIELDS = {
 _NOT_IN_OPENAPI = {"additionalProperties", "const", "$schema"}
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_.:-]{0,127}")
 _BEFORE_GEMINI_3 = re.compile(r"gemini-[12]\b")
-_PLACEHOLDER = "skip_thought_signature_validator"
-_UNCHECKED = (_PLACEHOLDER, base64.b64encode(_PLACEHOLDER.encode()).decode())
 
 
 def check(route: Route, body: Json) -> None:
@@ -129,13 +126,13 @@ def _check_pairing(contents: list[Json]) -> None:
 def _check_signatures(contents: list[Json], required: bool) -> None:
     for part in (part for content in contents for part in content["parts"]):
         genuine = signature(part.get("functionCall", {}).get("name", ""))
-        if part.get("thoughtSignature", genuine) not in (genuine, *_UNCHECKED):
+        if (given := part.get("thoughtSignature") or "") != genuine and is_simulated(given):
             reject("Corrupted thought signature.")
     for content in reversed(contents) if required else ():
         if content.get("role") != "model" and not _parts(content, "functionResponse"):
             return  # only the steps since the latest user message are checked
         for first in _parts(content, "functionCall")[:1]:
-            if "thoughtSignature" not in first:
+            if not first.get("thoughtSignature"):
                 name = first["functionCall"]["name"]
                 reject(f"Function call `{name}` is missing a thought_signature.")
 

@@ -5,7 +5,7 @@ import re
 
 from ...._util.json import Json
 from ..steps import Rejection
-from ..vendor import RefusedError, reject
+from ..vendor import RefusedError, is_simulated, reject
 from ._reading import items_of, parts_of
 from ._reply import AFTER_REASONING, ciphertext
 
@@ -51,7 +51,7 @@ def _check_item(where: str, item: Json, *, is_stored: bool) -> None:
         if "summary" not in item:
             reject(f"Missing required parameter: '{where}.summary'.", "missing_required_parameter")
         given = item.get("encrypted_content")
-        if given and given != ciphertext(item["id"]):
+        if given and is_simulated(given) and given != ciphertext(item["id"]):
             problem = f"The encrypted content for item {item['id']} could not be verified."
             reject(problem, "invalid_encrypted_content")
         if not (given or is_stored):
