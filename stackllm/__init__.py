@@ -4,9 +4,8 @@ from typing import TYPE_CHECKING
 
 from ._chain import Handler, Layer
 from ._client.client import Client
-from ._client.stream import Stream
+from ._client.stream import Stream, SyncStream
 from ._client.sync import SyncClient
-from ._client.sync_stream import SyncStream
 from ._records.approval import Defer, Deny
 from ._records.blocks import OpaqueBlock, RedactedThinkingBlock, TextBlock, ThinkingBlock, ToolCall
 from ._records.config import Reasoning, RuntimeConfig

@@ -24,10 +24,9 @@ from .._records.request import Request
 from .._records.response import Parsed, Response
 from .._records.schema import with_parsed
 from .._records.tools import ToolChoice, Tools
-from .._stack import Stack, check_layers
+from .._stack import Stack, check_layers, explain
 from .._util.fork_guard import ForkGuard
 from ..providers import Provider
-from .explain import explain
 from .keywords import unknown_keyword
 from .stream import Stream
 
@@ -262,8 +261,7 @@ class Client:
         return {name: value for name, value in self.__dict__.items() if name not in rebuilt}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        layers = state.pop("layers") if "layers" in state else state["_layers"]  # the old name
-        self.__dict__.update(state, _layers=layers, _handler=compose(layers), _named_providers={})
+        self.__dict__.update(state, _handler=compose(state["_layers"]), _named_providers={})
 
     def _request(
         self,

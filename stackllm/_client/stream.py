@@ -1,19 +1,59 @@
-"""A streamed call, as an async iterator of its events."""
+"""A streamed call, as an async or a plain iterator of its events."""
 
 from __future__ import annotations
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from typing import Any, Generic, Self
 
-from .._records.events import Event
+from .._records.events import Event, Sink
 from .._records.messages import Message
 from .._records.response import Parsed, Response
 from .._util.cancellation import wait_through_cancellation
-from .background_loop import UNWIND_SECONDS
+from .background_loop import UNWIND_SECONDS, Job, new_queue
 from .partial_answer import PartialAnswer
-from .streamed_call import Call, StreamedCall
+
+Call = Callable[[Sink], Coroutine[Any, Any, Response[Parsed]]]
+
+
+class StreamedCall(Generic[Parsed]):
+    """Keeps `new_messages` up to date as events are sent, whether or not anyone reads them."""
+
+    def __init__(self, call: Call[Parsed]) -> None:
+        self._call = call
+        self.new_messages: tuple[Message, ...] = ()
+        # A turn is held here until all its calls have results, as every vendor requires.
+        self._open_turn: list[Message] = []
+        self._unanswered: set[str] = set()
+
+    async def run(self, deliver: Callable[[Event], None]) -> Response[Parsed]:
+        async def sink(event: Event) -> None:
+            if event.type != "text_delta":
+                self._record(event)
+            deliver(event)
+
+        try:
+            response = await self._call(sink)
+        except BaseException as error:
+            # The error's list is fuller: ToolLoop adds the interrupted turn, with every result.
+            kept = getattr(error, "new_messages", ())
+            if isinstance(kept, tuple) and len(kept) >= len(self.new_messages):
+                self.new_messages = kept
+            raise
+        self.new_messages = response.new_messages
+        return response
+
+    def _record(self, event: Event) -> None:
+        if event.type == "turn_end" and event.response.problem is None:
+            self._open_turn = list(event.response.new_messages)
+            self._unanswered = {call.id for call in event.response.tool_calls}
+        elif event.type == "tool_result":
+            self._open_turn.append(event.result)
+            self._unanswered.discard(event.call.id)
+        if self._open_turn and not self._unanswered:
+            self.new_messages += tuple(self._open_turn)
+            self._open_turn = []
 
 
 class Stream(Generic[Parsed]):
@@ -117,3 +157,71 @@ def _mark_as_seen(task: asyncio.Task[Any]) -> None:
     """Retrieve the exception, so that asyncio doesn't log one that came after the reader left."""
     if not task.cancelled():
         task.exception()
+
+
+class SyncStream(Generic[Parsed]):
+    """`Stream`, for a `with` block and a `for` loop."""
+
+    def __init__(self, call: Call[Parsed]) -> None:
+        self._call = StreamedCall(call)
+        self._job: Job[Response[Parsed]] | None = None
+        self._queue = new_queue()  # holds the events, and then None for the end
+        self._first: Event | None = None
+
+    def __enter__(self) -> Self:
+        if self._job is not None:
+            raise RuntimeError("a stream runs once; call client.stream() again")
+        self._job = Job(self._call.run(self._queue.put), lambda: self._queue.put(None))
+        try:
+            self._first = next(self, None)
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Event:
+        job = self._running()
+        job.check_process()
+        event: Event | None = self._first or self._queue.get()
+        self._first = None
+        if event is None:
+            self._queue.put(None)  # so that the next read ends too
+            job.result()
+            raise StopIteration
+        return event
+
+    def text(self) -> Iterator[str]:
+        """Yield only the pieces of visible text."""
+        return (event.text for event in self if event.type == "text_delta")
+
+    def partial(self) -> Iterator[Any]:
+        """See `Stream.partial`."""
+        answer = PartialAnswer()
+        for event in self:
+            yield from answer.read(event)
+        yield from answer.finish()
+
+    @property
+    def new_messages(self) -> tuple[Message, ...]:
+        """See `Stream.new_messages`."""
+        return self._call.new_messages
+
+    def response(self) -> Response[Parsed]:
+        """Wait for the end of the call. Events not yet read stay readable."""
+        return self._running().result()
+
+    def close(self) -> None:
+        """Cancel the call if it is still running, and wait for it to end."""
+        if self._job is not None:
+            self._job.cancel()
+
+    def _running(self) -> Job[Response[Parsed]]:
+        if self._job is None:
+            raise RuntimeError("enter the stream first: `with client.stream(...) as stream`")
+        return self._job

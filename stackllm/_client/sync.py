@@ -23,10 +23,9 @@ from .._records.response import Parsed, Response
 from .._records.tools import ToolChoice, Tools
 from .._stack import Stack
 from ..providers import Provider
-from .background_loop import Job, cancel_all
-from .caller_thread import iterate, run_calling_back
+from .background_loop import Job, cancel_all, iterate, run_calling_back
 from .client import CallOptions, Client, refuse_new_layers
-from .sync_stream import SyncStream
+from .stream import SyncStream
 
 
 class SyncClient:

@@ -1,9 +1,12 @@
 """`MCPServer`: where a server is, and its tools as `ToolLoop` takes them."""
 
 import contextlib
+import hashlib
 import os
+import re
 import sys
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -13,16 +16,17 @@ import httpx2
 from mcp import StdioServerParameters, stdio_client, types
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, RequestTimeoutError
+from pydantic_core import from_json, to_json
 
+from .._records.blocks import TextBlock
 from .._records.errors import InvalidRequestError, ToolError, ToolLoopError
+from .._records.media import PDF, DocumentBlock, ImageBlock, InlineSource
 from .._records.request import Request
 from .._records.tools import FunctionTool, Tool
 from .._records.wire import parse_headers
 from .._util.loop_local import LoopLocal
-from ._connection import Transport, describe
-from ._names import portable_names
-from ._results import Block, content_of
-from ._session import Session
+from ..providers import Capabilities
+from ._session import Session, Transport, describe
 
 
 class MCPServer:
@@ -176,3 +180,79 @@ async def _http(url: str, headers: dict[str, str], connect_timeout: float) -> As
         streamable_http_client(url, http_client=client, keep_open_on_network_error=True) as streams,
     ):
         yield streams
+
+
+_MAX_LENGTH = 64
+_REFUSED = re.compile(r"[^A-Za-z0-9_-]")
+
+
+def portable_names(names: Collection[str], prefix: str) -> dict[str, str]:
+    """The name to offer for each of `names`. It is the same in every process.
+
+    MCP allows dots, slashes and 128 characters. A name that would be too long, or the same as
+    another once those are replaced, ends in a hash of the original.
+    """
+    if prefix[-1:].isalnum():
+        prefix += "_"
+    cleaned = {name: _cleaned(prefix + name) for name in names}
+    uses = Counter(cleaned.values())
+    for name, offered in cleaned.items():
+        if len(offered) > _MAX_LENGTH or (uses[offered] > 1 and offered != prefix + name):
+            digest = hashlib.sha256(ascii(prefix + name).encode()).hexdigest()[:8]
+            cleaned[name] = f"{offered[: _MAX_LENGTH - 9]}_{digest}"
+    return cleaned
+
+
+def _cleaned(name: str) -> str:
+    name = _REFUSED.sub("_", name)
+    return name if re.match(r"[A-Za-z_]", name) else f"_{name}"  # Gemini refuses a leading digit
+
+
+Block = TextBlock | ImageBlock | DocumentBlock
+
+_IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+
+
+def content_of(result: types.CallToolResult, takes: Capabilities) -> str | list[Block]:
+    """The result as text or blocks. For `isError` it raises `ToolError`, with the server's text."""
+    parts = [_part(item, takes) for item in result.content]
+    if (value := result.structured_content) is not None:
+        # The SDK wraps any value that isn't an object, and repeats it as text for older clients.
+        value = value["result"] if isinstance(value, dict) and list(value) == ["result"] else value
+        copies = [result.structured_content, value, *(value if isinstance(value, list) else ())]
+        parts = [part for part in parts if not (isinstance(part, str) and _is_among(part, copies))]
+        parts.append(value if isinstance(value, str) else to_json(value).decode())
+    texts = [part for part in parts if isinstance(part, str)]
+    if result.is_error:
+        raise ToolError("\n".join(texts) or "The tool failed, and gave no reason.")
+    if len(texts) == len(parts):
+        return "\n".join(texts)
+    return [TextBlock(text=part) if isinstance(part, str) else part for part in parts]
+
+
+def _part(item: types.ContentBlock, takes: Capabilities) -> str | Block:
+    if isinstance(item, types.TextContent):
+        return item.text
+    if isinstance(item, types.ImageContent | types.AudioContent):
+        return _media(item.data, item.mime_type, takes)
+    if isinstance(item, types.ResourceLink):
+        return " ".join(filter(None, [f"[resource {item.name}: {item.uri}]", item.description]))
+    if isinstance(item.resource, types.TextResourceContents):
+        return item.resource.text
+    return _media(item.resource.blob, item.resource.mime_type, takes)
+
+
+def _media(data: str, media_type: str | None, takes: Capabilities) -> str | Block:
+    """A block, or a note in place of media that the model can't take and the service refuses."""
+    if data and media_type in _IMAGE_TYPES and takes.images:
+        return ImageBlock(source=InlineSource(base64_data=data), media_type=media_type)
+    if data and media_type == PDF and takes.documents:
+        return DocumentBlock(source=InlineSource(base64_data=data))
+    return f"[{media_type or 'binary'} content, which can't be shown to this model]"
+
+
+def _is_among(text: str, values: list[Any]) -> bool:
+    try:
+        return text in values or from_json(text) in values
+    except ValueError:
+        return False

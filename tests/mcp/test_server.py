@@ -15,7 +15,7 @@ from mcp import types
 
 from stackllm import Capabilities, InvalidRequestError, SyncClient, ToolLoopError
 from stackllm.mcp import MCPServer
-from stackllm.mcp._results import content_of
+from stackllm.mcp._server import content_of
 from stackllm.middleware import ToolLoop
 from stackllm.testing import Simulator, call
 from tests.calls import client_for, each_vendor

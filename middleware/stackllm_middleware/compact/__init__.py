@@ -16,10 +16,8 @@ from stackllm import (
 from .._shared.per_process import PerProcess
 from .._shared.settings import require_positive
 from ..stores import Store, open_store
-from ._recent_windows import RecentWindows
-from ._size import fixed_tokens
 from ._summarizer import Spend, Summarizer
-from ._window import Window
+from ._window import RecentWindows, Window, fixed_tokens
 
 _MAX_ATTEMPTS = 4
 _MAX_SUMMARY_TOKENS = 2000

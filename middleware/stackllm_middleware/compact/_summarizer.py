@@ -26,8 +26,7 @@ from stackllm import (
 from .._shared.per_process import PerProcess
 from ..stores import MemoryStore, Store
 from ..stores._outage import Outages
-from ._size import BYTES_PER_TOKEN, message_tokens
-from ._window import Window
+from ._window import BYTES_PER_TOKEN, Window, message_tokens
 
 _INSTRUCTIONS = (
     "The user will give you the older part of a conversation, which is about to be removed from an "

@@ -1,13 +1,15 @@
 """Deciding where to cut a history."""
 
+import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from stackllm import Message
+from pydantic_core import to_json
+
+from stackllm import Message, Request, Schema
 
 from .._shared.correction import is_correction
-from ._size import message_tokens
 
 _KEPT_SHARE = 3
 """A cut keeps a third of the room that the pinned messages leave, so the next cut is far off."""
@@ -124,3 +126,74 @@ class Window:
     def _pinned_tokens(self) -> int:
         question = self._pinned_question()
         return self._fixed + (question.tokens if question else 0)
+
+
+_MAX_CONVERSATIONS = 1024
+
+
+class _Kept(NamedTuple):
+    last: "weakref.ref[Message]"
+    earlier: tuple[Message, ...]
+    settings: Hashable
+    window: Window
+
+
+class RecentWindows:
+    """Finds a window by the identity of the last message that it has seen.
+
+    An entry is removed when that message is garbage collected, so it keeps no history alive.
+    """
+
+    def __init__(self) -> None:
+        self._kept: dict[int, _Kept] = {}
+
+    def take(self, messages: tuple[Message, ...], settings: Hashable) -> Window | None:
+        """Remove and return the window of a history that `messages` extends."""
+        for position in reversed(range(len(messages))):
+            if kept := self._kept.pop(id(messages[position]), None):
+                fits = kept.last() is messages[position] and kept.settings == settings
+                return kept.window if fits and kept.earlier == messages[:position] else None
+        return None
+
+    def keep(self, messages: tuple[Message, ...], settings: Hashable, window: Window) -> None:
+        kept, key = self._kept, id(messages[-1])
+        if len(kept) >= _MAX_CONVERSATIONS:
+            for oldest in list(kept)[: _MAX_CONVERSATIONS // 2]:
+                kept.pop(oldest, None)
+        last = weakref.ref(messages[-1], lambda _: kept.pop(key, None))
+        kept[key] = _Kept(last, messages[:-1], settings, window)
+
+
+BYTES_PER_TOKEN = 4
+_FRAMING = 20  # tokens for the role, ids and punctuation around a message or a block
+_ATTACHMENT = 1600  # tokens for an image or a PDF: about the most that one image costs
+
+
+def message_tokens(message: Message) -> int:
+    tokens = _FRAMING
+    if message.role == "assistant":
+        tokens += _tokens_in([message.reasoning, message.extras])
+    if isinstance(message.content, str):
+        return tokens + _tokens_in(message.content)
+    for block in message.content:
+        if (block.type == "image" or block.type == "document") and block.source.type != "text":
+            tokens += _ATTACHMENT
+        else:
+            tokens += _FRAMING + _tokens_in([value for value in vars(block).values() if value])
+    return tokens
+
+
+def fixed_tokens(request: Request) -> int:
+    """The tokens of what is sent besides the messages: the tools and the answer's schema."""
+    tokens = _FRAMING + sum(_tokens_in(tool) + _FRAMING for tool in request.tools)
+    if request.response_schema is not None:
+        schema = Schema(request.response_schema, "response_schema", request.provider.limits)
+        tokens += _tokens_in(schema.json()) + _FRAMING
+    return tokens
+
+
+def _tokens_in(value: object) -> int:
+    try:
+        return len(to_json(value, fallback=str)) // BYTES_PER_TOKEN + 1
+    except ValueError:  # the provider can't encode this value either, and will report it
+        return len(ascii(value)) // BYTES_PER_TOKEN

@@ -1,7 +1,10 @@
 """The turns of one call: ask the model, answer its tool calls, and ask again."""
 
+from collections.abc import Collection, Sequence
+
 from stackllm import (
     Handler,
+    InvalidRequestError,
     InvalidToolCallError,
     MalformedToolCallError,
     Message,
@@ -19,9 +22,7 @@ from stackllm import (
 
 from .._shared.correction import after_corrections, correction, problem_of, refused_turn
 from .._shared.declared_tools import declares
-from ._approval import calls_to_resume
-from ._callbacks import isolated
-from ._runner import Runner
+from ._runner import Runner, isolated
 
 
 class Loop:
@@ -132,3 +133,48 @@ def _why_stuck(response: Response, max_turns: int) -> str:
         return f"the call to {name!r} was cut off, so nothing was run; raise max_tokens"
     botched = f"; it had botched its last call: {response.problem!r}" if response.problem else ""
     return f"the model was still working after max_turns={max_turns}{botched}"
+
+
+def calls_to_resume(request: Request, own_tools: Collection[str]) -> list[ToolCall]:
+    """This loop's unanswered calls in the history's last turn.
+
+    Raises unless `request.approvals` decides every unanswered call, and names no other turn's.
+    """
+    calls, answered = _last_turn(request.messages)
+    unanswered = [call for call in calls if call.id not in answered]
+    if not unanswered and not request.approvals:
+        return []
+    digests = {call.digest for call in calls}
+    for key in request.approvals:
+        if key not in digests:
+            raise InvalidRequestError(
+                f"approvals has the key {key!r}, which is the digest of no call in the history's "
+                "last turn; the call has changed, or the conversation has moved on since"
+            )
+    for call in unanswered:
+        described = f"the history's last turn makes tool call {call.id!r} to {call.name!r}"
+        if call.name not in own_tools and declares(request, call):
+            raise InvalidRequestError(
+                f"{described}, which has no result; that tool is the caller's, so follow the turn "
+                "with a ToolMessage for it"
+            )
+        if call.digest not in request.approvals:
+            raise InvalidRequestError(
+                f"{described}, which has no result; decide it with approvals={{call.digest: True}} "
+                "or False, or follow the turn with a ToolMessage for it"
+            )
+    # Any other call may be an inner ToolLoop's. If it isn't, Validate refuses the request.
+    return [call for call in unanswered if call.name in own_tools]
+
+
+def _last_turn(messages: Sequence[Message]) -> tuple[Sequence[ToolCall], set[str]]:
+    """The last turn's calls, and the ids that have a result. A user's reply ends that turn."""
+    answered: set[str] = set()
+    for message in reversed(messages):
+        if message.role == "assistant":
+            return message.tool_calls, answered
+        if message.role == "user":
+            break
+        if message.role == "tool":
+            answered.add(message.tool_call_id)
+    return (), answered

@@ -1,11 +1,14 @@
 """Answering one turn's tool calls: check, approve, run, and keep every result."""
 
 import asyncio
+import inspect
 import logging
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+import re
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
+from enum import Enum
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from stackllm import (
     Defer,
@@ -17,12 +20,12 @@ from stackllm import (
     ToolError,
     ToolMessage,
     ToolResult,
+    run_in_thread,
 )
 
-from ._approval import Verdict, as_verdict
-from ._callbacks import invoke, isolated
 from ._results import error_result, result_of
 
+Verdict = bool | Deny | Defer
 Approval = Callable[[ToolCall, Request], Verdict | Awaitable[Verdict]]
 OnError = Callable[[ToolCall, BaseException], str | Awaitable[str]]
 _Plan = Callable[[], Any] | ToolMessage | Defer
@@ -178,3 +181,54 @@ def _not_run(call: ToolCall, request: Request, outcome: str, reason: str) -> Too
     with request.observer.tool_span(call, not_run=outcome) as record:
         record(result)
     return result
+
+
+_T = TypeVar("_T")
+
+
+async def invoke(function: Callable[[], Any]) -> Any:
+    """Await an async function, or run a plain one in a thread. A generator becomes a list."""
+    if inspect.iscoroutinefunction(function):
+        return await function()
+    # Not a daemon, so that the end of the process doesn't stop a tool half way.
+    result = await run_in_thread(_exhaust, function, daemon=False)
+    if isinstance(result, AsyncIterator):
+        return [item async for item in result]
+    return await result if inspect.isawaitable(result) else result
+
+
+async def isolated(callback: Awaitable[_T]) -> _T:
+    """Await a callback whose exception will end the loop.
+
+    If that exception comes from a model call of the callback's own, its `new_messages` belong to
+    another conversation, and must not be appended to this one.
+    """
+    try:
+        return await callback
+    except BaseException as error:
+        if isinstance(vars(error).get("new_messages"), tuple):
+            del vars(error)["new_messages"]
+        raise
+
+
+def _exhaust(function: Callable[[], Any]) -> Any:
+    """Call `function`. A generator is read in this thread too, since its body may block."""
+    result = function()
+    return list(result) if isinstance(result, Iterator) else result
+
+
+def as_verdict(answer: object) -> Verdict:
+    """What `approve` returned, as a verdict. Raises TypeError unless its truth is its meaning.
+
+    Most objects are truthy even when they say no: "Too risky", `(False, "why")`, `Decision.DENY`,
+    `Review(approved=False)`, or `Deny` without its brackets.
+    """
+    if isinstance(answer, Deny | Defer):
+        return answer
+    is_condition = hasattr(answer, "__bool__") or isinstance(answer, re.Match | Set)
+    if not is_condition or isinstance(answer, Enum | type):
+        raise TypeError(
+            "ToolLoop's approve must return True, False, Deny('why') or Defer(), "
+            f"not {type(answer).__name__}; nothing was run"
+        )
+    return bool(answer)
