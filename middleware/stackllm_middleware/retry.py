@@ -15,8 +15,8 @@ from stackllm import (
     keep_progress,
 )
 
+from ._shared.partial_result import drop_traceback
 from ._shared.settings import require_callable, require_positive
-from ._shared.tracebacks import drop_traceback
 
 
 def full_jitter(attempt: int) -> float:

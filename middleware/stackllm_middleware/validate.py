@@ -4,7 +4,7 @@ from typing import Literal
 
 from stackllm import Handler, InvalidToolCallError, Request, Response, Tool, ToolCall
 
-from ._shared.declared_tools import declares
+from ._shared.correction import declares
 from ._shared.large_checks import run_check
 
 

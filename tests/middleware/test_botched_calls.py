@@ -12,7 +12,7 @@ from stackllm import (
 )
 from stackllm.middleware import Reask, ToolLoop
 from stackllm.testing import Simulator, answer, call, fail, forever, say, think
-from stackllm_middleware._shared.call_markup import is_call_markup
+from stackllm_middleware._shared.correction import is_call_markup
 from tests.calls import ask, client_for, each_mode, each_vendor, schema_of
 
 TAGGED = '<tool_call>\n{"name": "stock", "arguments": {"part": "hinge"}}\n</tool_call>'

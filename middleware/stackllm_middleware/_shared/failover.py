@@ -17,7 +17,7 @@ from stackllm import (
     keep_progress,
 )
 
-from .tracebacks import drop_traceback
+from .partial_result import drop_traceback
 
 
 def providers_from(layer: str, given: Sequence[Provider | str]) -> tuple[Provider, ...]:

@@ -1,4 +1,4 @@
-"""Reading what `keep_progress` left on an exception, and passing it on."""
+"""What a failed attempt leaves on its exception: progress to pass on, and memory to release."""
 
 from collections.abc import Sequence
 
@@ -19,3 +19,15 @@ def carry_tokens(outcome: Response | BaseException, interruption: BaseException)
     if interruption is not outcome:
         used = outcome.total_tokens if isinstance(outcome, Response) else progress_of(outcome)[1]
         keep_progress(interruption, tokens=used)
+
+
+def drop_traceback(error: BaseException) -> None:
+    """Call this on an error that was handled and won't be raised again.
+
+    Its traceback holds the attempt's frames, and so the request's body. Frames often refer back to
+    the error, and such a cycle would keep megabytes alive until the next full garbage collection.
+    """
+    link: BaseException | None = error
+    while link is not None and link.__traceback__ is not None:
+        link.__traceback__ = None
+        link = link.__cause__

@@ -20,8 +20,7 @@ from stackllm import (
     replay,
 )
 
-from .._shared.correction import after_corrections, correction, problem_of, refused_turn
-from .._shared.declared_tools import declares
+from .._shared.correction import after_corrections, correction, declares, problem_of, refused_turn
 from ._runner import Runner, isolated
 
 

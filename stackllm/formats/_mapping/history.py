@@ -2,21 +2,30 @@
 
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
 
 from ..._records.blocks import TextBlock, ToolCall
 from ..._records.media import DocumentBlock
 from ..._records.messages import AssistantBlock, AssistantMessage, Message, SystemMessage
 from ..._records.request import Request
 from ..._records.wire import dumps
-from .call_names import with_valid_call_names
-from .origins import Mark, is_same_format
-from .outline import outline_of
+from .runs import runs_of
 
 _DIRECTIVE = (
     "Answer with one JSON object that matches the JSON Schema below, and with nothing else: "
     "no explanation and no code fence.\n"
 )
+
+# An origin that is a format's name implies that format, so such turns need no `wire_format`.
+_FORMAT_ORIGINS = ("anthropic", "openai", "gemini")
+# Turns in any other format may have been stored before `wire_format` existed.
+_ALWAYS_MARKED = ("converse", "responses")
+
+_UNSAFE = re.compile(r"[^A-Za-z0-9_-]")
+_MAX_NAME_LENGTH = 64
 
 
 def history(request: Request, valid_id: re.Pattern[str] | None = None) -> list[Message]:
@@ -166,3 +175,112 @@ def titled_text(document: DocumentBlock) -> str:
     """A text document, for vendors that take one only as ordinary text."""
     assert document.source.type == "text"
     return f"{document.title}\n\n{document.source.text}" if document.title else document.source.text
+
+
+class Mark(NamedTuple):
+    """What a turn says about where it came from."""
+
+    origin: str | None
+    wire_format: str | None
+
+
+def marked(turn: AssistantMessage, request: Request) -> AssistantMessage:
+    """A decoded turn with its provider's origin, and its format where that isn't implied."""
+    provider = request.provider
+    origin = provider.origin_for(request)
+    if origin == provider.name and provider.wire_format not in _ALWAYS_MARKED:
+        return turn  # as the codec marked it
+    wire_format = None if origin == provider.wire_format else provider.wire_format
+    if (turn.origin, turn.wire_format) == (origin, wire_format):
+        return turn
+    return turn.model_copy(update={"origin": origin, "wire_format": wire_format})
+
+
+def is_same_format(turn: AssistantMessage | Mark, request: Request) -> bool:
+    """Whether a turn of the provider's own origin also arrived in the provider's wire format."""
+    provider = request.provider
+    if turn.wire_format is not None:
+        return turn.wire_format == provider.wire_format
+    if turn.origin == provider.wire_format or turn.origin is None:
+        return True
+    if turn.origin == provider.name:
+        return provider.wire_format not in _ALWAYS_MARKED
+    return turn.origin not in _FORMAT_ORIGINS
+
+
+@dataclass(slots=True)
+class Outline:
+    ids: list[str] = field(default_factory=list)
+    """Of the tool results. Each call has one result, so these are the calls' ids too."""
+    names: set[str] = field(default_factory=set)
+    """Of the tools that were called."""
+    marks: set[tuple[str | None, str | None]] = field(default_factory=set)
+    """The `origin` and `wire_format` of the assistant turns."""
+    has_invalid_id: bool = False
+    has_system_to_rearrange: bool = False
+    """A system message has several sections, or comes just before a tool result."""
+
+    def add(self, other: "Outline") -> None:
+        self.ids += other.ids
+        self.names |= other.names
+        self.marks |= other.marks
+        self.has_invalid_id |= other.has_invalid_id
+        self.has_system_to_rearrange |= other.has_system_to_rearrange
+
+
+def outline_of(messages: Sequence[Message], valid_id: re.Pattern[str] | None) -> Outline:
+    *earlier, last = runs_of(messages)
+    outline = _scan(last.messages, valid_id)
+    for run in earlier:
+        outline.add(run.once((_scan, valid_id), partial(_scan, run.messages, valid_id)))
+    return outline
+
+
+def _scan(run: Sequence[Message], valid_id: re.Pattern[str] | None) -> Outline:
+    outline, after_system = Outline(), False
+    for message in run:
+        if message.role == "tool":
+            outline.ids.append(message.tool_call_id)
+            outline.has_system_to_rearrange |= after_system
+        elif message.role == "assistant":
+            outline.marks.add((message.origin, message.wire_format))
+            for block in () if isinstance(content := message.content, str) else content:
+                if block.type == "tool_use":
+                    outline.names.add(block.name)
+        elif message.role == "system" and message.sections:
+            outline.has_system_to_rearrange = True
+        after_system = message.role == "system"
+    if valid_id:
+        outline.has_invalid_id = not all(map(valid_id.fullmatch, outline.ids))
+    return outline
+
+
+def with_valid_call_names(
+    messages: list[Message], names: Iterable[str], valid_name: re.Pattern[str]
+) -> list[Message]:
+    """`messages`, with each of its calls' `names` that doesn't match `valid_name` respelled.
+
+    Models invent names such as `warehouse.stock`, and another vendor may have allowed one.
+    A service that checks its history would then refuse every later turn of the conversation.
+    """
+    respelled = {name: _portable_name(name) for name in names if not valid_name.fullmatch(name)}
+    if not respelled:
+        return messages
+    return [
+        message.replace(content=[_with_name(block, respelled) for block in message.blocks])
+        if message.role == "assistant" and any(c.name in respelled for c in message.tool_calls)
+        else message
+        for message in messages
+    ]
+
+
+def _portable_name(name: str) -> str:
+    """A spelling that every service takes: a letter, then letters, digits, `_` and `-`."""
+    safe = _UNSAFE.sub("_", name)
+    return (safe if safe[:1].isalpha() else f"tool_{safe}")[:_MAX_NAME_LENGTH]
+
+
+def _with_name(block: AssistantBlock, names: dict[str, str]) -> AssistantBlock:
+    if block.type == "tool_use" and block.name in names:
+        return block.replace(name=names[block.name])
+    return block

@@ -7,8 +7,7 @@ from ..._records.request import Request
 from ..._records.wire import parse_headers
 from ..._util.json import Json
 from .._codec import Codec
-from .._mapping.claude import output
-from .._mapping.claude.thinking import betas
+from .._mapping import claude
 from .._mapping.environment import custom_headers
 from .._mapping.listing import path_segment
 from . import _request, _response, _stream
@@ -35,9 +34,9 @@ class AnthropicCodec(Codec):
     encode = staticmethod(_request.encode)
     decode = staticmethod(_response.decode)
     assembler = staticmethod(_stream.MessageAssembler)
-    capabilities = staticmethod(output.capabilities)
-    output_strategies = staticmethod(output.strategies)
-    adapt_schema = staticmethod(output.DIALECT.adapt)
+    capabilities = staticmethod(claude.capabilities)
+    output_strategies = staticmethod(claude.strategies)
+    adapt_schema = staticmethod(claude.DIALECT.adapt)
 
     def path(self, model: str, streaming: bool) -> str:
         return "/v1/messages"
@@ -49,7 +48,7 @@ class AnthropicCodec(Codec):
         return custom_headers("ANTHROPIC_CUSTOM_HEADERS")
 
     def request_headers(self, request: Request) -> Mapping[str, str]:
-        needed = betas(request)
+        needed = claude.betas(request)
         return {"anthropic-beta": ",".join(needed)} if needed else {}
 
     def named_event(self, name: str, payload: Json) -> Json:

@@ -6,20 +6,27 @@ from ..._records.errors import InvalidRequestError
 from ..._records.request import Request
 from ..._records.tools import NamedTool, ServerTool, Tool
 from ..._util.json import Json
-from .._mapping.claude.models import is_claude
-from .._mapping.claude.output import DIALECT, OUTPUT_TOOL, output_tool
-from .._mapping.claude.parameter_names import ParameterAliases
-from .._mapping.claude.rules import check_cache_order, check_settings
-from .._mapping.claude.thinking import must_strip_thinking, thinking_fields, without_thinking
+from .._mapping.claude import (
+    DIALECT,
+    OUTPUT_TOOL,
+    check_cache_order,
+    check_settings,
+    is_claude,
+    must_strip_thinking,
+    output_tool,
+    thinking_fields,
+    without_thinking,
+)
 from .._mapping.extras import merge_config_extras, merge_extras
 from .._mapping.history import history, is_hosted
 from .._mapping.media import with_media_after_results
+from .._mapping.parameter_names import ParameterAliases
 from .._mapping.rules import refuse
 from .._mapping.tool_schema import ToolSchemaRules
-from ._container import container_field
 from ._content import (
     cache_control,
     cache_hints,
+    container_field,
     encode_system,
     encode_turns,
     encode_turns_reusing,

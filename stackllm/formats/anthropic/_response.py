@@ -9,15 +9,21 @@ from ..._records.blocks import (
 )
 from ..._records.messages import AssistantBlock, AssistantMessage
 from ..._records.request import Request
-from ..._records.response import FinishReason, Response
+from ..._records.response import FinishReason, Response, Usage
+from ..._records.tokens import Tokens
 from ..._records.wire import dumps
 from ..._util.json import Json
-from .._mapping.claude.output import OUTPUT_TOOL, is_coerced
-from .._mapping.claude.parameter_names import ParameterAliases
-from .._mapping.finish import MALFORMED_CALL
-from .._mapping.reading import CallIds, label, read_arguments, unknown_fields
-from ._container import container_extras
-from ._usage import read_usage
+from .._mapping.claude import OUTPUT_TOOL, is_coerced
+from .._mapping.parameter_names import ParameterAliases
+from .._mapping.reading import (
+    MALFORMED_CALL,
+    CallIds,
+    counter,
+    label,
+    read_arguments,
+    unknown_fields,
+)
+from ._content import container_extras
 
 _PAUSES = ("pause_turn", "compaction")
 _FINISH_REASONS: dict[str | None, FinishReason] = {
@@ -35,6 +41,9 @@ _FINISH_REASONS: dict[str | None, FinishReason] = {
 }
 NATURAL_ENDS = ("tool_use", "end_turn", "stop", "tool_calls", *_PAUSES)
 """The stop reasons that mean that the model itself ended its last block."""
+
+_IN_TOP_LEVEL_COUNTS = ("message", "fallback_message")
+"""Any other kind of iteration, such as a compaction or an advisor's run, is billed on top."""
 
 
 def decode(request: Request, body: Json) -> Response:
@@ -112,3 +121,29 @@ def _coerced_answer(content: list[Json], blocks: list[AssistantBlock]) -> str | 
             # A cut-off input must not be read as the answer, even if the server closed its JSON.
             return wire["input"] if isinstance(wire.get("input"), str) else ""
     return None
+
+
+def read_usage(usage: object) -> tuple[Usage, Tokens]:
+    fresh, output = counter(usage, "input_tokens"), counter(usage, "output_tokens")
+    total = None if fresh is None or output is None else fresh + output
+    tokens = _tokens(usage)
+    iterations = usage.get("iterations") if isinstance(usage, dict) else None
+    for iteration in iterations if isinstance(iterations, list) else ():
+        if isinstance(iteration, dict) and iteration.get("type") not in _IN_TOP_LEVEL_COUNTS:
+            tokens += _tokens(iteration).as_part(label(iteration.get("model")))
+    return Usage(prompt_tokens=fresh, completion_tokens=output, total_tokens=total), tokens
+
+
+def _tokens(usage: object) -> Tokens:
+    fresh = counter(usage, "input_tokens")
+    read = counter(usage, "cache_read_input_tokens") or 0
+    written = counter(usage, "cache_creation_input_tokens") or 0
+    return Tokens(
+        input=None if fresh is None else fresh + read + written,
+        output=counter(usage, "output_tokens"),
+        cache_read=read,
+        cache_write=written,
+        reasoning=counter(usage, "output_tokens_details", "thinking_tokens") or 0,
+        cache_write_1h=counter(usage, "cache_creation", "ephemeral_1h_input_tokens") or 0,
+        web_searches=counter(usage, "server_tool_use", "web_search_requests") or 0,
+    )

@@ -8,7 +8,7 @@ from ..._records.events import Event, TextDelta, ThinkingDelta, ToolCallDelta, T
 from ..._records.request import Request
 from ..._util.json import Json
 from .._codec import Assembler
-from .._mapping.claude.output import OUTPUT_TOOL, is_coerced
+from .._mapping.claude import OUTPUT_TOOL, is_coerced
 from .._mapping.reading import CallIds, string, whole_object
 from ._response import NATURAL_ENDS
 

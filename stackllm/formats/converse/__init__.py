@@ -7,7 +7,7 @@ from ..._records.response import Strategy
 from ..._util.json import Json
 from .._capabilities import Capabilities
 from .._codec import Codec
-from .._mapping.claude import output as claude
+from .._mapping import claude
 from .._mapping.listing import path_segment
 from .._mapping.reading import token_count
 from . import _request, _response, _stream

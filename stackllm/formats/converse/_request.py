@@ -8,19 +8,24 @@ from ..._records.request import Request
 from ..._records.tools import NamedTool, ServerTool, Tool
 from ..._records.wire import dumps
 from ..._util.json import Json
-from .._mapping.claude.output import DIALECT
-from .._mapping.claude.parameter_names import ParameterAliases
-from .._mapping.claude.rules import check_cache_order, check_settings
-from .._mapping.claude.thinking import betas, must_strip_thinking, thinking_fields, without_thinking
+from .._mapping.claude import (
+    DIALECT,
+    betas,
+    check_cache_order,
+    check_settings,
+    must_strip_thinking,
+    thinking_fields,
+    without_thinking,
+)
 from .._mapping.extras import merge_extras
 from .._mapping.history import history
 from .._mapping.media import is_media, with_media_after_results
+from .._mapping.parameter_names import ParameterAliases
 from .._mapping.rules import inputs_of, refuse, refuse_block, refuse_citations
 from .._mapping.strict_schema import named_schema
 from .._mapping.tool_schema import ToolSchemaRules
-from ._content import BlockEncoder
+from ._content import BlockEncoder, encode_system, encode_turns, mark_end, with_calls_as_text
 from ._families import CLAUDE, Family, family_of
-from ._turns import encode_system, encode_turns, mark_end, with_calls_as_text
 
 _CALL_ID = re.compile(r"[A-Za-z0-9_.:-]{1,64}")
 _CLAUDE_CALL_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")

@@ -14,9 +14,16 @@ from ..._records.request import Request
 from ..._records.response import FinishReason, Response, Usage
 from ..._records.tokens import Tokens
 from ..._util.json import Json
-from .._mapping.claude.parameter_names import ParameterAliases
-from .._mapping.finish import MALFORMED_CALL
-from .._mapping.reading import CallIds, counter, listed, read_arguments, string, unknown_fields
+from .._mapping.parameter_names import ParameterAliases
+from .._mapping.reading import (
+    MALFORMED_CALL,
+    CallIds,
+    counter,
+    listed,
+    read_arguments,
+    string,
+    unknown_fields,
+)
 from ._families import CLAUDE, family_of
 
 _FINISH_REASONS: dict[str | None, FinishReason] = {

@@ -8,7 +8,7 @@ from ..._util.json import Json
 from .._codec import Codec
 from .._mapping.listing import path_segment
 from .._mapping.reading import token_count
-from . import _output, _request, _response, _stream
+from . import _request, _response, _stream
 
 
 class GeminiCodec(Codec):
@@ -25,9 +25,9 @@ class GeminiCodec(Codec):
     encode = staticmethod(_request.encode)
     decode = staticmethod(_response.decode)
     assembler = staticmethod(_stream.CandidateAssembler)
-    capabilities = staticmethod(_output.capabilities)
-    output_strategies = staticmethod(_output.strategies)
-    adapt_schema = staticmethod(_output.DIALECT.adapt)
+    capabilities = staticmethod(_request.capabilities)
+    output_strategies = staticmethod(_request.strategies)
+    adapt_schema = staticmethod(_request.DIALECT.adapt)
 
     def path(self, model: str, streaming: bool) -> str:
         method = "streamGenerateContent?alt=sse" if streaming else "generateContent"

@@ -7,8 +7,11 @@ from ..._records.config import Reasoning
 from ..._records.errors import InvalidRequestError
 from ..._records.messages import UserBlock, UserMessage
 from ..._records.request import Request
+from ..._records.response import Strategy
 from ..._records.tools import NamedTool, ServerTool, Tool
 from ..._util.json import Json
+from .._capabilities import Capabilities
+from .._mapping.dialect import Dialect
 from .._mapping.extras import merge_extras
 from .._mapping.history import history
 from .._mapping.media import is_media, with_media_after_results
@@ -37,6 +40,17 @@ _ROOT_FIELDS = {
     *("serviceTier", "labels", "store"),
 }
 _NESTED = ("generationConfig", "thinkingConfig", "toolConfig")
+
+DIALECT = Dialect(
+    keywords=frozenset(
+        {"type", "properties", "required", "additionalProperties", "items", "prefixItems"}
+        | {"anyOf", "oneOf", "$ref", "$defs", "$id", "$anchor", "title", "description", "format"}
+        | {"minimum", "maximum", "minItems", "maxItems", "propertyOrdering"}
+    ),
+    conditions={"enum": lambda values: all(type(value) in (str, int, float) for value in values)},
+    closed=False,
+    recursion=False,  # a cycle is refused in a required property, and cut short in any other
+)
 
 
 def check(request: Request) -> None:
@@ -146,3 +160,15 @@ def _thinking(reasoning: Reasoning, model: str) -> Json:
 
 def _camel_case(name: str) -> str:
     return re.sub(r"(?<=[a-z0-9])_([a-z])", lambda match: match[1].upper(), name)
+
+
+def capabilities(model: str) -> Capabilities:
+    return Capabilities(native_structured_output=not is_early_gemma(model))
+
+
+def strategies(request: Request) -> tuple[Strategy, ...]:
+    provider = request.provider
+    forces_a_call = request.tool_choice not in (None, "auto", "none")
+    conflicts = forces_a_call or (request.tools and is_before_gemini_3(provider.model))
+    native = provider.capabilities.native_structured_output and not conflicts
+    return ("native", "prompt") if native else ("prompt",)

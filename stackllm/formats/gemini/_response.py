@@ -6,8 +6,14 @@ from ..._records.request import Request
 from ..._records.response import FinishReason, Response, Usage
 from ..._records.tokens import Tokens
 from ..._util.json import Json
-from .._mapping.finish import MALFORMED_CALL
-from .._mapping.reading import CallIds, counter, label, read_arguments, unknown_fields
+from .._mapping.reading import (
+    MALFORMED_CALL,
+    CallIds,
+    counter,
+    label,
+    read_arguments,
+    unknown_fields,
+)
 from ._models import is_before_gemini_3
 
 _FILTERED = (

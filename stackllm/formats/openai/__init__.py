@@ -12,7 +12,7 @@ from .._codec import Assembler, Codec
 from .._mapping.environment import openai_headers
 from .._mapping.strict_schema import DIALECT
 from .._quirks import Quirks
-from . import _errors, _request, _response, _stream
+from . import _request, _response, _stream
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class OpenAICodec(Codec):
     recognise = staticmethod(recognise)
     environment_headers = staticmethod(openai_headers)
     check = staticmethod(_request.check)
-    error = staticmethod(_errors.error)
+    error = staticmethod(_response.error)
 
     def path(self, model: str, streaming: bool) -> str:
         return "/chat/completions"
@@ -44,7 +44,7 @@ class OpenAICodec(Codec):
         return _stream.ChunkAssembler(request, self._quirks(request).think_tags)
 
     def reports_error(self, payload: Json) -> bool:
-        return _errors.holder(payload) is not None
+        return _response.holder(payload) is not None
 
     def output_strategies(self, request: Request) -> Sequence[Strategy]:
         can, quirks = request.provider.capabilities, self._quirks(request)

@@ -14,8 +14,7 @@ from .._mapping.rules import inputs_of, refuse_block, refuse_citations
 from .._mapping.strict_schema import DIALECT, named_schema
 from .._mapping.tool_schema import OPENAI_TOOL_SCHEMAS
 from .._quirks import Quirks
-from ._content import encode_turns
-from ._order import in_accepted_order
+from ._content import encode_turns, in_accepted_order
 
 _SAMPLING = ("temperature", "top_p", "seed", "frequency_penalty", "presence_penalty")
 

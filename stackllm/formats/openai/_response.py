@@ -2,15 +2,20 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import Literal
 
 from ..._records.blocks import OpaqueBlock, TextBlock, ToolCall
+from ..._records.errors import ProviderError
+from ..._records.events import TextDelta, ThinkingDelta
 from ..._records.messages import AssistantBlock, AssistantMessage
 from ..._records.request import Request
 from ..._records.response import FinishReason, Response, Usage
 from ..._records.tokens import Tokens
 from ..._util.json import Json
-from .._mapping.finish import MALFORMED_CALL
+from .._failure import Failure, failed_base_resp
 from .._mapping.reading import (
+    MALFORMED_CALL,
     CallIds,
     counter,
     label,
@@ -19,7 +24,6 @@ from .._mapping.reading import (
     unknown_fields,
     whole_object,
 )
-from ._think_tags import split_think_tags
 
 _FINISH_REASONS: dict[str | None, FinishReason] = {
     "stop": "stop",
@@ -41,6 +45,8 @@ _CALL_FIELDS = ("id", "type", "function", "index", "custom")
 _CACHE_READS = ("prompt_cache_hit_tokens", "cached_tokens", "num_cached_tokens")
 UNFINISHED = "unfinished"
 """The assembler's mark on the calls of a stream that broke off."""
+
+_OPEN, _CLOSE = "<think>", "</think>"
 
 
 def decode(request: Request, body: Json, think_tags: bool) -> Response:
@@ -180,3 +186,83 @@ def _usage(usage: object) -> tuple[Usage, Tokens]:
             image_output=counter(usage, "completion_tokens_details", "image_tokens") or 0,
         ),
     )
+
+
+def holder(payload: Json) -> Json | None:
+    """The object that holds an error sent under status 200: the body, or its first choice."""
+    if payload.get("error") or ("base_resp" in payload and failed_base_resp(payload)):
+        return payload
+    if choices := payload.get("choices"):
+        first = choices[0] if type(choices) is list else None
+        return first if type(first) is dict and first.get("error") else None
+    # vLLM and Mistral put no envelope around an error.
+    return payload if payload.get("object") == "error" or _is_bare_error(payload) else None
+
+
+def error(failure: Failure) -> ProviderError:
+    inner = holder(failure.body) if isinstance(failure.body, dict) else None
+    result = replace(failure, body=inner or failure.body).error()
+    result.raw = failure.body
+    return result
+
+
+def _is_bare_error(payload: Json) -> bool:
+    coded = payload.get("code") or payload.get("status_code") or payload.get("type") == "error"
+    return bool(payload.get("detail") or (coded and payload.get("message")))
+
+
+class ThinkTagSplitter:
+    """Takes text in pieces that may break anywhere. Tags later in the answer are ordinary text."""
+
+    def __init__(self) -> None:
+        self._state: Literal["start", "opened", "thinking", "closed", "answer"] = "start"
+        self._held = ""
+        """Text that may turn out to be part of a tag, or the white space around one."""
+
+    def feed(self, piece: str) -> Iterator[TextDelta | ThinkingDelta]:
+        text, self._held = self._held + piece, ""
+        if self._state == "start":
+            opening = text.lstrip()
+            if opening.startswith(_OPEN):
+                self._state, text = "opened", opening.removeprefix(_OPEN)
+            elif _OPEN.startswith(opening):
+                self._held = text
+                return
+            else:
+                self._state = "answer"
+        if self._state == "opened" and (text := text.lstrip()):
+            self._state = "thinking"
+        if self._state == "thinking":
+            inside, closed, text = text.partition(_CLOSE)
+            thought = (inside if closed else _without_partial_tag(inside)).rstrip()
+            if closed:
+                self._state = "closed"
+            else:
+                self._held = inside[len(thought) :]
+            if thought:
+                yield ThinkingDelta(thought)
+        if self._state == "closed" and (text := text.lstrip()):
+            self._state = "answer"
+        if text:
+            yield TextDelta(text)
+
+    def flush(self) -> Iterator[TextDelta | ThinkingDelta]:
+        """What was held back, once the text has ended."""
+        held, self._held = self._held, ""
+        if held:
+            yield TextDelta(held) if self._state == "start" else ThinkingDelta(held)
+
+
+def split_think_tags(text: str) -> tuple[str, str]:
+    """The reasoning and the answer of a whole text. With no closing tag, it is all reasoning."""
+    splitter = ThinkTagSplitter()
+    pieces = [*splitter.feed(text), *splitter.flush()]
+    return (
+        "".join(piece.text for piece in pieces if isinstance(piece, ThinkingDelta)),
+        "".join(piece.text for piece in pieces if isinstance(piece, TextDelta)),
+    )
+
+
+def _without_partial_tag(text: str) -> str:
+    start = text.rfind("<")
+    return text[:start] if start >= 0 and _CLOSE.startswith(text[start:]) else text

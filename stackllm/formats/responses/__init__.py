@@ -9,7 +9,7 @@ from ...providers.hosts._profiles import recognise
 from .._codec import Codec
 from .._mapping.environment import openai_headers
 from .._mapping.strict_schema import DIALECT
-from . import _errors, _request, _response, _stream
+from . import _request, _response, _stream
 
 
 class ResponsesCodec(Codec):
@@ -28,8 +28,8 @@ class ResponsesCodec(Codec):
     encode_count = staticmethod(_request.encode_count)
     decode = staticmethod(_response.decode)
     assembler = staticmethod(_stream.ItemAssembler)
-    reports_error = staticmethod(_errors.reports_error)
-    error = staticmethod(_errors.error)
+    reports_error = staticmethod(_response.reports_error)
+    error = staticmethod(_response.error)
 
     def path(self, model: str, streaming: bool) -> str:
         return "/responses"

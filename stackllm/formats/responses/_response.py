@@ -1,13 +1,16 @@
 """A Responses body as our response. Each output item becomes blocks that can be sent back."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ..._records.blocks import OpaqueBlock, TextBlock, ThinkingBlock, ToolCall
+from ..._records.errors import ProviderError
 from ..._records.messages import AssistantBlock, AssistantMessage
 from ..._records.request import Request
 from ..._records.response import FinishReason, Response, Usage
 from ..._records.tokens import Tokens
 from ..._util.json import Json
+from .._failure import Failure
 from .._mapping.reading import (
     CallIds,
     counter,
@@ -157,3 +160,17 @@ def _usage(usage: object, searches: int) -> tuple[Usage, Tokens]:
         ),
         Tokens(prompt, output, read or 0, written or 0, reasoning or 0, web_searches=searches),
     )
+
+
+def reports_error(payload: Json) -> bool:
+    failed = payload.get("type") in ("error", "response.failed")
+    return failed or payload.get("status") == "failed" or bool(payload.get("error"))
+
+
+def error(failure: Failure) -> ProviderError:
+    body = failure.body
+    if isinstance(body, dict) and body.get("type") == "response.failed":
+        body = body.get("response")
+    result = replace(failure, body=body).error()
+    result.raw = failure.body
+    return result

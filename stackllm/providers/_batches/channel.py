@@ -11,9 +11,8 @@ from ..._records.errors import InvalidResponseError, UnavailableError
 from ..._records.wire import Wire
 from ..._util.json import Json, loads
 from .._http.exchange import Exchange
-from .._http.reply import Reply
+from .._http.reply import MALFORMED, Reply
 from .._http.secrets import public_headers
-from .._http.streamed import MALFORMED
 from .._provider import Provider
 
 _T = TypeVar("_T")

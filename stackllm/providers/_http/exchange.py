@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import ssl
 import zlib
@@ -20,9 +21,7 @@ from ..._records.errors import (
 )
 from ..._util.json import excerpt
 from ...formats._failure import request_id_in
-from .auth import send_with_auth
-from .gzip import Inflater
-from .secrets import SECRETS, Secrets
+from .secrets import AUTH_STEP, SECRET_PARAMETERS, SECRETS, Secrets
 
 if TYPE_CHECKING:
     from .._provider import Provider
@@ -34,6 +33,14 @@ RETRY_AFTER = "stackllm.retry_after"
 _FAULTS = (httpx.HTTPError, httpx.InvalidURL, OSError)
 _QUOTED_BYTES = 8192
 _url = lru_cache(maxsize=256)(httpx.URL)
+
+_MAX_STEPS = 20  # httpx's own limit
+_NEVER_SECRET = re.compile(
+    r"host|accept.*|content-.*|user-agent|connection|(.*-)?date|x-goog-user-project"
+)
+
+_GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
+_STEP_BYTES = 256 * 1024
 
 
 class Exchange:
@@ -271,3 +278,90 @@ def _causes(error: BaseException | None) -> list[BaseException]:
         causes.append(error)
         error = error.__cause__ or error.__context__
     return causes
+
+
+async def send_with_auth(
+    exchange: Exchange, auth: httpx.Auth, request: httpx.Request, kept: Mapping[str, str]
+) -> None:
+    """Send each request that `auth` yields. The last reply stays open on `exchange`.
+
+    `kept` are the call's own credentials, which win over what `auth` puts in the same headers.
+    """
+    # `auth` changes the request in place, so what it looked like is noted first.
+    url, headers, timeout = request.url, dict(request.headers), request.extensions["timeout"]
+    response: httpx.Response | None = None
+    async with contextlib.aclosing(auth.async_auth_flow(request)) as flow:
+        for _ in range(_MAX_STEPS):
+            try:
+                step = await flow.asend(response)  # type: ignore[arg-type]
+                await step.aread()
+            except StopAsyncIteration:
+                if response is not None:
+                    return
+                failure: ProviderError = AuthenticationError("auth ended without a request")
+            except Exception as error:
+                exchange.secrets.add(_added_headers(request, headers))
+                failure = exchange.credential_failure(error)
+            else:
+                parameters = _added_parameters(step, url)
+                exchange.secrets.add([*_added_headers(step, headers), *parameters.values()])
+                is_ours = step is request or (step.url.netloc, step.url.path) == (
+                    url.netloc,
+                    url.path,
+                )
+                if is_ours:
+                    step.headers.update(kept)
+                step.extensions.setdefault("timeout", timeout)
+                step.extensions |= {
+                    SECRETS: exchange.secrets,
+                    SECRET_PARAMETERS: tuple(parameters),
+                    AUTH_STEP: not is_ours,
+                }
+                await exchange.aclose()
+                await exchange.send(step)
+                # Our own reply is left unread unless `auth` wants it, so that it still streams.
+                whole = auth.requires_response_body or not is_ours or exchange.status != 200
+                response = await exchange.as_httpx(step, whole=whole)
+                continue
+            raise failure  # outside the handler, so that no unscrubbed context goes with it
+    raise AuthenticationError(f"auth sent {_MAX_STEPS} requests without finishing")
+
+
+def _added_headers(request: httpx.Request, before: Mapping[str, str]) -> list[str]:
+    return [
+        value
+        for name, value in request.headers.multi_items()
+        if before.get(name) != value and not _NEVER_SECRET.fullmatch(name)
+    ]
+
+
+def _added_parameters(request: httpx.Request, before: httpx.URL) -> dict[str, str]:
+    if request.url.query == before.query:
+        return {}
+    return dict(set(request.url.params.multi_items()) - set(before.params.multi_items()))
+
+
+class Inflater:
+    def __init__(self) -> None:
+        self._member = zlib.decompressobj(_GZIP_OR_ZLIB)
+        self._input = b""
+
+    @property
+    def finished(self) -> bool:
+        return self._member.eof
+
+    def feed(self, data: bytes) -> None:
+        self._input += data
+
+    def take(self) -> bytes:
+        """Some output, or none if more input is needed. Raises zlib.error for bad input."""
+        while True:
+            if self._member.eof:
+                if not self._input:
+                    return b""
+                self._member = zlib.decompressobj(_GZIP_OR_ZLIB)  # a body may have several
+            member = self._member
+            output = member.decompress(self._input, _STEP_BYTES)
+            self._input = member.unused_data if member.eof else member.unconsumed_tail
+            if output or not self._input:
+                return output

@@ -1,27 +1,46 @@
-"""Turning the reply of an open exchange into a response or an error."""
+"""Turning the reply of an open exchange, buffered or streamed, into a response or an error."""
 
 from __future__ import annotations
 
+import asyncio
 import codecs
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ..._records.errors import ProviderError
-from ..._records.events import replay
+from ..._records.errors import (
+    IncompleteStreamError,
+    InvalidRequestError,
+    ProviderError,
+    UnavailableError,
+)
+from ..._records.events import Event, Sink, ToolCallEnd, replay
 from ..._records.request import Request
 from ..._records.response import Response
 from ..._util.json import Json, loads
+from ...formats._codec import Assembler
 from ...formats._failure import Failure
-from ...formats._mapping.finish import finish_by_content
-from ...formats._mapping.origins import marked
-from .streamed import MALFORMED, StreamedReply
+from ...formats._mapping.history import marked
+from ...formats._mapping.reading import finish_by_content
+from .sse import Frame
 
 if TYPE_CHECKING:
     from .._provider import Provider
     from ..hosts._host import Host
     from .exchange import Exchange
 
+
 _T = TypeVar("_T")
+MALFORMED = (
+    LookupError,
+    TypeError,
+    ValueError,
+    AttributeError,
+    OverflowError,
+    InvalidRequestError,
+)
+"""What a codec raises when it indexes a malformed reply, or builds a record from one."""
+_DRAIN_SECONDS = 0.25
 
 
 class Reply:
@@ -99,3 +118,135 @@ class Reply:
             except ProviderError:
                 data = b""  # the status still says what went wrong
             raise self.failure(data)
+
+
+class StreamedReply:
+    def __init__(self, reply: Reply, request: Request, assembler: Assembler, sink: Sink) -> None:
+        self._reply = reply
+        self._exchange = reply.exchange
+        self._request = request
+        self._assembler = assembler
+        self._sink = sink
+        self._depth = reply.provider.limits.max_json_depth
+        self._reports_error = reply.provider.codec.reports_error
+        self._lost: UnavailableError | None = None
+
+    async def read(self) -> Response:
+        splitter = self._reply.host.framing(self._reply.provider, self._exchange.headers)
+        assembler, sink, started = self._assembler, self._sink, False
+        while not assembler.closed:
+            try:
+                chunk = await self._exchange.next_chunk()
+            except UnavailableError as error:
+                chunk, self._lost = None, error  # it matters only if the reply isn't whole
+            if chunk is None:
+                break
+            if batch := self._readable(splitter.feed, chunk):
+                started = True
+                # The sink is awaited outside every handler: its exceptions are the user's own.
+                for event in self._events(batch):
+                    await sink(event)
+
+        unterminated, stray = self._readable(splitter.finish)
+        name, last = unterminated or (None, b"")
+        if assembler.closed:
+            await self._drain()
+        elif stray and not (started or last or self._lost or _opens_a_field(stray)):
+            # Not a stream at all: a server that ignores `stream`, or a proxy's page.
+            return await self._reply.unstreamed(self._request, stray)
+        elif last.strip() == b"[DONE]" or _object_in(last) or (name or b"").strip() == b"error":
+            for event in self._events([(name, last)]):  # the last event lacks only its blank line
+                await sink(event)
+        if stray:
+            self._raise_for_stray(stray)
+        if not assembler.complete:
+            raise self._incomplete()
+        response = self._readable(self._assembled)
+        for call in response.tool_calls:
+            await sink(ToolCallEnd(call))
+        return response
+
+    def _events(self, batch: list[Frame]) -> Iterator[Event]:
+        assembler, depth, reports_error = self._assembler, self._depth, self._reports_error
+        codec = self._reply.provider.codec
+        for label, data in batch:
+            if assembler.closed:
+                return
+            name = label.strip().decode(errors="replace") if label else ""
+            failure: ProviderError | None = None
+            try:
+                payload = loads(data, depth)
+                if not reports_error(payload):
+                    if name != "error":
+                        yield from assembler.feed(
+                            codec.named_event(name, payload) if name else payload
+                        )
+                        continue
+                    assembler.feed(payload)  # it may raise an error of its own choosing
+            except MALFORMED as error:
+                if data.strip() == b"[DONE]":
+                    assembler.done()
+                if name != "error":
+                    if data.strip() in (b"[DONE]", b"") or (name and not codec.needs_event(name)):
+                        continue
+                    failure = self._exchange.unreadable(error, data)
+            failure = failure or self._reply.failure(data.strip())
+            failure.response = failure.response or self._partial()
+            raise failure  # outside the handler, so that no unscrubbed context goes with it
+
+    def _raise_for_stray(self, stray: bytes) -> None:
+        """Some servers report an error outside any event, and may then end as if all were well."""
+        words = stray.removeprefix(b"error:")
+        if words != stray or self._readable(lambda: self._reports_error(_object_in(stray))):
+            failure = self._reply.failure(words)
+            failure.response = failure.response or self._partial()
+            raise failure
+
+    def _readable(self, read: Callable[..., _T], *arguments: bytes) -> _T:
+        try:
+            return read(*arguments)
+        except MALFORMED as error:
+            failure = self._exchange.unreadable(error)
+        raise failure
+
+    def _assembled(self) -> Response:
+        return self._reply.decode(self._request, self._assembler.body())
+
+    def _partial(self) -> Response | None:
+        try:
+            return self._assembled().replace(finish_reason="error")
+        except MALFORMED:
+            return None
+
+    def _incomplete(self) -> IncompleteStreamError:
+        error = IncompleteStreamError(
+            f"{self._reply.provider.name}'s stream ended before the reply did"
+            + (f" ({self._lost})" if self._lost else ""),
+            status=self._exchange.status,
+            request_id=self._exchange.request_id,
+            response=self._partial(),
+        )
+        error.__cause__ = self._lost.__cause__ if self._lost else None
+        return error
+
+    async def _drain(self) -> None:
+        """Read to the end, so that the connection can be reused, unless the server lingers."""
+        with contextlib.suppress(ProviderError, TimeoutError):
+            async with asyncio.timeout(_DRAIN_SECONDS):
+                while await self._exchange.next_chunk() is not None:
+                    pass
+
+
+def _object_in(data: bytes) -> Json:
+    """Empty unless `data` is a whole JSON object."""
+    try:
+        value = loads(data)
+    except ValueError:
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+def _opens_a_field(stray: bytes) -> bool:
+    """Whether a stream was cut inside the name of its very first field, or opens with an error."""
+    names = (b"data", b"event", b"id", b"retry")
+    return stray.startswith(b"error:") or any(name.startswith(stray) for name in names)

@@ -12,8 +12,15 @@ from urllib.parse import parse_qsl, quote
 from ..._records.errors import InvalidRequestError
 from ..._util.threads import run_in_thread
 from ...formats._mapping.listing import path_segment
-from ._bearer import BearerAuth
-from ._cloud import Cloud, dns_label, from_environment, import_extra, require_strings, required
+from ._cloud import (
+    BearerAuth,
+    Cloud,
+    dns_label,
+    from_environment,
+    import_extra,
+    require_strings,
+    required,
+)
 
 if TYPE_CHECKING:
     import httpx

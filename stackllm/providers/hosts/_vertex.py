@@ -11,8 +11,15 @@ from urllib.parse import quote
 from ..._records.errors import InvalidRequestError
 from ..._util.json import Json
 from ..._util.threads import run_in_thread
-from ._bearer import BearerAuth
-from ._cloud import Cloud, dns_label, from_environment, import_extra, require_strings, required
+from ._cloud import (
+    BearerAuth,
+    Cloud,
+    dns_label,
+    from_environment,
+    import_extra,
+    require_strings,
+    required,
+)
 
 if TYPE_CHECKING:
     import httpx

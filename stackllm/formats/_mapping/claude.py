@@ -1,15 +1,30 @@
-"""A request's `reasoning`, as the `thinking` and `output_config` fields that Claude takes."""
+"""Claude's own rules, which hold in every wire format and on every host that serves it."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
 from itertools import takewhile
 from typing import Any, NoReturn
 
-from ...._records.errors import InvalidRequestError
-from ...._records.messages import Message
-from ...._records.request import Request
-from ...._util.json import Json
-from ..history import is_hosted
-from .models import claude_model
+from ..._records.errors import InvalidRequestError
+from ..._records.messages import Message
+from ..._records.request import Request
+from ..._records.response import Strategy
+from ..._records.tools import Tool
+from ..._util.json import Json
+from .._capabilities import Capabilities
+from .dialect import Dialect, is_plain_pattern
+from .history import is_hosted
+from .rules import inputs_of
+
+# Finds the name inside a host's id too: us.anthropic.claude-opus-4-5-20251101-v1:0,
+# claude-sonnet-4@20250514, anthropic/claude-3.7-sonnet. A date is not a minor version.
+_NAME = re.compile(
+    r"claude-(?:(?P<family>opus|sonnet|haiku|fable|mythos|instant)-)?"
+    r"(?:v?(?P<major>\d{1,2})(?!\d)(?:[-.](?P<minor>\d{1,2})(?!\d))?|preview)"
+)
+_FRONTIER_FAMILIES = ("fable", "mythos")
 
 _BINDING_BETA = "thinking-binding-controls-2026-08-01"
 _MODES_WITH_BINDING = ("adaptive", "enabled")
@@ -25,6 +40,70 @@ _BUDGETS = {
     "xhigh": (32768, 0.8),
     "max": (63000, 0.9),
 }
+
+OUTPUT_TOOL = "structured_output"
+"""The synthetic tool whose input is the answer, under the `tool` strategy."""
+
+_FORMATS = {
+    *("date-time", "time", "date", "duration"),
+    *("email", "hostname", "uri", "ipv4", "ipv6", "uuid"),
+}
+
+DIALECT = Dialect(
+    keywords=frozenset(
+        {"type", "properties", "required", "additionalProperties", "items", "const"}
+        | {"anyOf", "allOf", "$ref", "$defs", "definitions", "title", "description", "default"}
+    ),
+    conditions={
+        "minItems": lambda count: count in (0, 1),
+        "format": lambda name: name in _FORMATS,
+        "pattern": is_plain_pattern,
+        "enum": lambda values: not any(isinstance(value, dict | list) for value in values),
+    },
+    recursion=False,
+    max_unions=16,
+    max_optional=24,
+)
+
+
+@dataclass(frozen=True)
+class ClaudeModel:
+    family: str | None
+    version: tuple[int, int]
+
+    @property
+    def has_native_output(self) -> bool:
+        return self.version >= (4, 5)
+
+    @property
+    def takes_forced_tools(self) -> bool:
+        return self.family not in _FRONTIER_FAMILIES and self.version < (5, 5)
+
+    @property
+    def has_adaptive_thinking(self) -> bool:
+        """Earlier models take only a budget of tokens."""
+        return self.version >= (4, 6)
+
+    @property
+    def binds_thinking(self) -> bool:
+        """Whether it refuses a thinking block after anything before that block has changed."""
+        return self.version >= ((5, 1) if self.family in _FRONTIER_FAMILIES else (5, 5))
+
+
+@lru_cache(maxsize=256)
+def claude_model(name: str) -> ClaudeModel | None:
+    """None for a name that doesn't say: another vendor's model, a deployment or an ARN."""
+    found = _NAME.search(name.lower())
+    if found is None:
+        return None
+    # Mythos Preview has no number. It came between 4.6 and 4.7.
+    version = (int(found["major"]), int(found["minor"] or 0)) if found["major"] else (4, 6)
+    return ClaudeModel(found["family"], version)
+
+
+def is_claude(request: Request) -> bool:
+    """Whether a Messages request goes to Claude, and not to another model behind that format."""
+    return is_hosted(request) or claude_model(request.provider.model) is not None
 
 
 def thinking_fields(request: Request) -> Json:
@@ -154,3 +233,66 @@ def _check_budget(request: Request, budget: int) -> None:
 
 def _refuse(setting: str, fix: str) -> NoReturn:
     raise InvalidRequestError(f"Claude doesn't take reasoning with {setting}; {fix}")
+
+
+def check_settings(request: Request) -> None:
+    config, model = request.config, claude_model(request.provider.model)
+    if model is None:  # other models behind the same format have no such rules
+        return
+    if any(not stop.strip() for stop in config.stop_sequences or ()):
+        raise InvalidRequestError(
+            "stop_sequences has an entry that is only white space, which Claude refuses; remove it"
+        )
+
+
+def check_cache_order(model: str, ttls: Sequence[object]) -> None:
+    """`ttls` has each cache hint's lifetime, in the order of tools, system and messages."""
+    hour_long = [ttl == "1h" for ttl in ttls]
+    if hour_long != sorted(hour_long, reverse=True) and claude_model(model):
+        raise InvalidRequestError(
+            "a '1h' cache hint comes after a shorter one, which Claude refuses; make the earlier "
+            "hints '1h' too (the order is tools, system, messages, prompt_cache)"
+        )
+
+
+def capabilities(model: str) -> Capabilities:
+    claude = claude_model(model)
+    if claude is None:
+        return Capabilities()
+    return Capabilities(
+        native_structured_output=claude.has_native_output,
+        forced_tool_choice=claude.takes_forced_tools,
+    )
+
+
+def strategies(request: Request) -> list[Strategy]:
+    can = request.provider.capabilities
+    has_tools = request.tools or request.tool_choice == "none" or "tools" in request.config.extras
+    usable: dict[Strategy, bool] = {
+        "native": can.native_structured_output and not _asks_for_citations(request),
+        "tool": can.forced_tool_choice and not has_tools and thinking_mode(request) != "enabled",
+        "prompt": True,
+    }
+    return [strategy for strategy, works in usable.items() if works]
+
+
+def is_coerced(request: Request) -> bool:
+    """Whether the answer comes as the input of a forced call to `OUTPUT_TOOL`."""
+    return request.output is not None and request.output.strategy == "tool"
+
+
+def output_tool(schema: Json) -> Tool:
+    description = "Give your final answer by calling this tool."
+    return Tool(name=OUTPUT_TOOL, description=description, parameters=schema)
+
+
+def _asks_for_citations(request: Request) -> bool:
+    """Citations split the text into blocks, so the service refuses them beside native output."""
+    for _, message in inputs_of(request.messages):
+        for block in message.blocks:
+            if block.type == "document" and block.citations:
+                return True
+            setting = block.data.get("citations") if block.type == "opaque" else None
+            if isinstance(setting, dict) and setting.get("enabled"):  # such as a search result's
+                return True
+    return False
