@@ -1,11 +1,12 @@
 """The base of all records: frozen, validated, and wrong only by way of `InvalidRequestError`."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from .._schema.problems import describe
 from .errors import InvalidRequestError
 from .tokens import Tokens
 
@@ -85,21 +86,3 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Tokens):
         return value.to_dict()
     return value.to_dict() if isinstance(value, Record) else value
-
-
-def describe(error: ValidationError, value: object, where: str) -> str:
-    """Each of pydantic's complaints, at the path by which the caller would reach the field."""
-    problems = []
-    for problem in error.errors(include_url=False)[:5]:
-        path, node = where, value
-        for position, step in enumerate(problem["loc"], 1):
-            missing = problem["type"] == "missing" and position == len(problem["loc"])
-            # Any other step names a branch of a union, which the caller never wrote.
-            if isinstance(step, int):
-                path += f"[{step}]"
-                node = node[step] if isinstance(node, list | tuple) and step < len(node) else None
-            elif missing or (isinstance(node, Mapping) and step in node):
-                path += f".{step}"
-                node = node.get(step) if isinstance(node, Mapping) else None
-        problems.append(f"{path.lstrip('.')}: {problem['msg'].removeprefix('Value error, ')}")
-    return "; ".join(dict.fromkeys(problems))

@@ -177,7 +177,11 @@ def with_parsed(request: Request, response: Response) -> Response:
 
 def tool_schema(parameters: Json, where: str, limits: Limits | None) -> Schema:
     """A tool's arguments are always an object, so its schema need not say so. Many don't."""
-    return Schema({"type": "object"} | corrected(parameters, where), where, limits)
+    try:
+        schema = corrected(parameters, where)
+    except ValueError as error:
+        raise InvalidRequestError(str(error)) from None
+    return Schema({"type": "object"} | schema, where, limits)
 
 
 def check_tool_schemas(tools: bytes, max_depth: int) -> None:

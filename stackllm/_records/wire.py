@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, Self
 
@@ -13,7 +13,6 @@ from .errors import InvalidRequestError
 _NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
 _VALUE = re.compile(r"[\t\x20-\x7e]*")
 _FRAMING = ("content-length", "transfer-encoding")
-_STREAM_FIELDS = ("stream", "stream_options")
 _NONE: Mapping[str, str] = MappingProxyType({})
 
 
@@ -25,8 +24,6 @@ class Wire:
     """Follows the provider's base URL."""
     headers: Mapping[str, str]
     body: bytes
-    _stream_fields: Json | None = field(default=None, init=False, repr=False, compare=False)
-    """The body's fields that ask for a stream. None unless we serialised the body ourselves."""
 
     def json(self) -> Json:
         """The body as a new dict."""
@@ -40,25 +37,6 @@ class Wire:
         if "headers" in changes:
             changes["headers"] = dict(parse_headers(changes["headers"]))
         return dataclasses.replace(self, **changes)
-
-
-def serialised_wire(path: str, headers: Mapping[str, str], body: Json, data: bytes) -> Wire:
-    """A wire whose `data` is `dumps(body)`, which spares `unstreamed_body` from parsing it."""
-    wire = Wire(path, headers, data)
-    vars(wire)["_stream_fields"] = {name: body[name] for name in _STREAM_FIELDS if name in body}
-    return wire
-
-
-def unstreamed_body(wire: Wire) -> bytes:
-    """The body as `dumps` would write it, less the fields that ask for a stream."""
-    if (fields := wire._stream_fields) is not None:
-        data, members = wire.body, [b"," + dumps({k: v}, k)[1:-1] for k, v in fields.items()]
-        # A member is cut from the bytes only if it can't be mistaken for one of a nested object.
-        if not data.startswith(b'{"stream') and all(data.count(each) == 1 for each in members):
-            for member in members:
-                data = data.replace(member, b"")
-            return data
-    return dumps({k: v for k, v in wire.json().items() if k not in _STREAM_FIELDS}, "body")
 
 
 def dumps(value: Any, where: str) -> bytes:

@@ -7,8 +7,7 @@ a schema that another program wrote.
 import copy
 from typing import Any
 
-from .._records.wire import dumps
-from .._util.json import Json, loads
+from .._util.json import Json, loads, serialise
 from .cache import CACHE
 from .well_formed import DEFINITIONS, SCHEMA_MAPS, TYPES, nodes
 
@@ -21,7 +20,7 @@ _NEVER_NULL = (
 
 def corrected(schema: Json, where: str = "parameters") -> Json:
     """`schema` itself if it has no such mistake, or else a corrected copy, which is shared."""
-    data = dumps(schema, where)
+    data = serialise(schema, where)
 
     def correct() -> list[Json]:
         try:

@@ -1,26 +1,20 @@
-"""Importing a package's larger exports at their first use, to keep start-up short."""
+"""Importing a package's exports at their first use, to keep start-up short."""
 
-import sys
-from collections.abc import Callable, Mapping
-from importlib import import_module
+from collections.abc import Callable
+
+import lazy_loader
 
 from .fork_guard import ForkGuard
 
 
 def lazy_exports(
-    package: str, modules: Mapping[str, str]
-) -> tuple[Callable[[str], object], Callable[[], list[str]]]:
-    """The package's `__getattr__` and `__dir__`. `modules` says which module defines each name."""
-    namespace = vars(sys.modules[package])
+    package: str, file: str
+) -> tuple[Callable[[str], object], Callable[[], list[str]], list[str]]:
+    """The package's `__getattr__`, `__dir__` and `__all__`, from the stub beside `file`."""
+    load, listing, names = lazy_loader.attach_stub(package, file)
 
-    def load(name: str) -> object:
+    def load_without_forking(name: str) -> object:
         with ForkGuard():
-            if name in modules:
-                namespace[name] = getattr(import_module(modules[name], package), name)
-            elif f".{name}" in modules.values():  # a submodule, as in `providers.openai`
-                import_module(f".{name}", package)
-            else:
-                raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        return namespace[name]
+            return load(name)
 
-    return load, lambda: sorted({*namespace, *modules})
+    return load_without_forking, listing, names

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from .._records.errors import InvalidRequestError
 from .._records.request import Request
-from .._records.wire import Wire, dumps, serialised_wire, unstreamed_body
+from .._records.wire import Wire, dumps
 from .._util.json import Json
 from ..formats._mapping.serialised_turns import dumps_body
 from ._http.secrets import public_headers, secret_headers
@@ -17,6 +17,8 @@ from .hosts._host import Host, Purpose
 
 if TYPE_CHECKING:
     from ._provider import Provider
+
+_STREAM_FIELDS = ("stream", "stream_options")
 
 
 def encode_call(endpoint: Endpoint, request: Request) -> Wire:
@@ -55,13 +57,11 @@ def fingerprint(endpoint: Endpoint, request: Request, wire: Wire) -> str:
     streamed = call_path(endpoint, provider, streaming=True)
     path = wire.path.replace(streamed, call_path(endpoint, provider, streaming=False))
     headers = sorted({**wire.headers, **secret_headers(request.headers)}.items())
-    digest = hashlib.sha256(dumps([provider.key, provider.name, path, headers], "headers")[:-1])
-    digest.update(b",")
-    digest.update(unstreamed_body(wire))
+    body = {name: value for name, value in wire.json().items() if name not in _STREAM_FIELDS}
+    parts = [provider.key, provider.name, path, headers, body]
     if provider.origin != provider.name:  # a cached reply carries the origin that it was given
-        digest.update(b"," + dumps(provider.origin, "origin"))
-    digest.update(b"]")
-    return digest.hexdigest()
+        parts.append(provider.origin)
+    return hashlib.sha256(dumps(parts, "request")).hexdigest()
 
 
 def _wire(endpoint: Endpoint, request: Request, path: str, body: Json, purpose: Purpose) -> Wire:
@@ -72,7 +72,7 @@ def _wire(endpoint: Endpoint, request: Request, path: str, body: Json, purpose: 
             _add_headers(headers, public_headers(more), codec.list_headers)
     body = host.body(provider, body, headers, purpose)
     path = host.path(provider, path, purpose)
-    return serialised_wire(path, headers, body, _serialise(body, request))
+    return Wire(path, headers, _serialise(body, request))
 
 
 def _add_headers(headers: dict[str, str], more: Mapping[str, str], lists: tuple[str, ...]) -> None:

@@ -192,7 +192,7 @@ def test_constructing_a_client_loads_nothing_heavy():
 def test_a_program_loads_only_the_formats_and_layers_that_it_uses():
     program = "import sys, stackllm as s; s.Client(s.Gemini('m')); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
-    formats = {f"stackllm.providers.{name}" for name in ("anthropic", "openai", "gemini")}
+    formats = {f"stackllm.formats.{name}" for name in ("anthropic", "openai", "gemini")}
     assert formats & {*loaded} == {"stackllm.formats.gemini"}
     assert "stackllm_middleware.tool_loop" not in loaded
 
@@ -201,7 +201,7 @@ def test_a_name_that_is_not_loaded_yet_is_listed_and_found():
     program = """if True:
         import stackllm as s
         assert {*s.__all__} <= {*dir(s)} and not hasattr(s, "Claude")
-        assert s.providers.openai.OpenAI is s.OpenAI
+        assert s.providers.OpenAI is s.OpenAI
     """
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
 
