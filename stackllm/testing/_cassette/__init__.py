@@ -11,8 +11,7 @@ import httpx
 from ..._transports import pooled_transport
 from ...providers._http.exchange import RETRY_AFTER
 from ...providers._http.secrets import AUTH_STEP
-from ._file import FAULTS, Body, CassetteError, Exchange, Reply, load
-from ._matching import explain_mismatch, is_same
+from ._file import FAULTS, Body, CassetteError, Exchange, Reply, explain_mismatch, is_same, load
 from ._recording import Outcome, Recording, outcome_of
 from ._scrubbing import Scrubber, as_sent
 

@@ -8,8 +8,7 @@ from pathlib import Path
 
 from ..._records.errors import AuthenticationError
 from ...formats._failure import Failure
-from ._file import CassetteError, Exchange, save, to_bytes
-from ._matching import is_same
+from ._file import CassetteError, Exchange, is_same, save, to_bytes
 
 # An error in a reply whose status was 200: an event, Gemini's bare JSON, or one of AWS's frames.
 _STREAM_ERROR = re.compile(

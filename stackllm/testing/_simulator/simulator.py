@@ -14,11 +14,16 @@ from ..._util.clock import Clock
 from ...providers._http.connection import Connection
 from ...providers._http.exchange import RETRY_AFTER
 from .._httpx import is_from_sdk
+from .anthropic import AnthropicService
 from .batches import Batches, Submission
-from .playback import ReplyAction, answered, play, rejected
-from .player import Player
+from .clouds import AzureDeploymentService, BedrockInvokeService, VertexClaudeService
+from .converse import ConverseService
+from .embeddings import AzureEmbeddingService, GeminiEmbeddingService, OpenAIEmbeddingService
+from .gemini import GeminiService
+from .openai import OpenAIService
+from .playback import Player, ReplyAction, answered, play, rejected
 from .received import ReceivedCall, input_tokens, prompted_schema
-from .routing import find_service
+from .responses import ResponsesService
 from .script import Forever, Script, StepLike, as_step
 from .steps import Rejection, Step
 from .vendor import RefusedError, Route, Vendor, reject, to_bytes
@@ -31,6 +36,21 @@ _ANY_MODEL = "simulated"
 _patches: list["Simulator"] = []
 """The simulators whose `patch()` blocks are open. The latest answers."""
 _patches_lock = threading.Lock()
+_ANTHROPIC = AnthropicService()
+# The first to claim a request gets it, so a cloud's longer path comes before its vendor's.
+_SERVICES = (
+    BedrockInvokeService(),
+    ConverseService(),
+    VertexClaudeService(),
+    AzureDeploymentService(),
+    _ANTHROPIC,
+    GeminiService(),
+    OpenAIService(),
+    ResponsesService(),
+    AzureEmbeddingService(),
+    OpenAIEmbeddingService(),
+    GeminiEmbeddingService(),
+)
 
 
 @dataclass
@@ -190,7 +210,7 @@ class Simulator(httpx.AsyncBaseTransport, httpx.BaseTransport):
             )
 
     def _route(self, request: httpx.Request) -> _Pending | list[ReplyAction]:
-        vendor, route = find_service(request)
+        vendor, route = _find_service(request)
         if route is None:
             return rejected(vendor, Rejection(404, f"Not found: {request.method} at this path"))
         try:
@@ -282,3 +302,11 @@ def _play(pending: _Pending, given: object) -> list[ReplyAction]:
 def _is_remote(request: httpx.Request) -> bool:
     """Whether errors must be HTTP replies: on a socket, or for an SDK, which retries exceptions."""
     return SERVED in request.extensions or is_from_sdk(request)
+
+
+def _find_service(request: httpx.Request) -> tuple[Vendor, Route | None]:
+    """The service and its route. For an unknown path, no route and a service to word the 404."""
+    for service in _SERVICES:
+        if route := service.route(request):
+            return service, route
+    return _ANTHROPIC, None

@@ -3,17 +3,17 @@
 import itertools
 import re
 
-from ...._util.json import Json
-from ..steps import Rejection
-from ..vendor import RefusedError, is_simulated, reject
-from ._reading import items_of, parts_of
-from ._reply import AFTER_REASONING, ciphertext
+from ..._util.json import Json
+from .steps import Rejection
+from .vendor import RefusedError, is_simulated, reject, seal
 
 _CHAT_ONLY = (
     *("messages", "max_tokens", "max_completion_tokens", "response_format", "reasoning_effort"),
     *("stop", "seed", "n"),
 )
 _NAME = re.compile(r"[a-zA-Z0-9_-]+")
+AFTER_REASONING = "r"
+"""Ends the id of an item that follows reasoning, so that the reasoning's absence shows later."""
 _NEEDS_REASONING = re.compile(rf"(fc|msg)_\d+_\d+{AFTER_REASONING}")
 _MIN_OUTPUT_TOKENS = 16
 _MAX_ID = 64
@@ -86,3 +86,18 @@ def _check_pairing(items: list[Json]) -> None:
             waiting.remove(item["call_id"])
     if waiting:
         reject(f"No tool output found for function call {waiting[0]}.")
+
+
+def ciphertext(item_id: str) -> str:
+    return "gAAAAA" + seal("reasoning", item_id)
+
+
+def items_of(body: Json) -> list[Json]:
+    """The input as items that each have a type."""
+    given = body["input"]
+    items = [{"role": "user", "content": given}] if isinstance(given, str) else given
+    return [{"type": "message", **item} for item in items]
+
+
+def parts_of(content: str | list[Json]) -> list[Json]:
+    return [{"type": "input_text", "text": content}] if isinstance(content, str) else content

@@ -3,9 +3,8 @@
 import itertools
 import re
 
-from ...._util.json import Json
-from ..vendor import reject
-from ._reading import is_claude
+from ..._util.json import Json
+from .vendor import reject
 
 _TOOL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
 _PROPERTY_NAME = re.compile(r"[a-zA-Z0-9_.-]{1,64}")
@@ -121,3 +120,7 @@ def _check_results(model: str, turns: list[tuple[str, list[Json]]]) -> None:
             )
         if results and _all("document", blocks) and is_claude(model):
             reject("Document blocks and tool result blocks cannot be provided in the same turn.")
+
+
+def is_claude(model: str) -> bool:
+    return "anthropic." in model or "claude" in model

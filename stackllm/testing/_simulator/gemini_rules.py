@@ -4,10 +4,8 @@ import itertools
 import re
 from collections.abc import Collection
 
-from ...._util.json import Json
-from ..vendor import Route, is_simulated, reject, schema_nodes
-from ._reading import turns_in
-from ._reply import signature
+from ..._util.json import Json
+from .vendor import Route, is_simulated, reject, schema_nodes, seal
 
 _ROOT_FIELDS = {
     *("model", "contents", "systemInstruction", "tools", "toolConfig", "generationConfig"),
@@ -139,3 +137,19 @@ def _check_signatures(contents: list[Json], required: bool) -> None:
 
 def _parts(content: Json, kind: str) -> list[Json]:
     return [part for part in content["parts"] if kind in part]
+
+
+def turns_in(contents: list[Json]) -> list[Json]:
+    """A run of the model's contents is one turn. Google's SDK keeps a stream's chunks apart."""
+    turns: list[Json] = []
+    for content in contents:
+        if turns and content.get("role") == turns[-1].get("role") == "model":
+            turns[-1] = {"role": "model", "parts": turns[-1]["parts"] + content["parts"]}
+        else:
+            turns.append(content)
+    return turns
+
+
+def signature(subject: str) -> str:
+    """A part's signature. `subject` is the name of the function that it calls, or else empty."""
+    return seal("thought", subject)
