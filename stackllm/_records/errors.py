@@ -59,10 +59,11 @@ class StackLLMError(Exception):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The default calls the class with `args` alone, which keyword-only arguments break.
-        return _restore, (type(self), self.args), self.__dict__
+        return type(self).__new__, (type(self), *self.args), self.__dict__
 
 
 def _restore(cls: type[StackLLMError], args: tuple[Any, ...]) -> StackLLMError:
+    """0.1's and 0.2's pickles of an error call this."""
     return cls.__new__(cls, *args)
 
 

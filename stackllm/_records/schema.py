@@ -23,8 +23,7 @@ from .._schema.python_types import (
 )
 from .._schema.well_formed import check_type_names
 from .._util.json import Json, loads
-from .answer import answer_in, is_json
-from .answer_wrapper import WRAPPER_KEY, UnwrappingSink, unwrap, wrap
+from .answer import WRAPPER_KEY, UnwrappingSink, answer_in, is_json, unwrap, wrap
 from .errors import InvalidRequestError, StructuredOutputError
 from .limits import Limits
 from .wire import dumps

@@ -11,9 +11,18 @@ from typing import Annotated, Any, NoReturn
 
 from pydantic import BaseModel, PydanticUserError, ValidationError
 
-from .._schema.arguments_model import argument, further_keywords, model_of, why_unusable
-from .._schema.callables import docstring_of, hint_of, open_parameters, parameter_names, unwrapped
-from .._schema.docstring import split_docstring
+from .._schema.functions import (
+    argument,
+    docstring_of,
+    further_keywords,
+    hint_of,
+    model_of,
+    open_parameters,
+    parameter_names,
+    split_docstring,
+    unwrapped,
+    why_unusable,
+)
 from .._schema.problems import raise_problems
 from .._util.json import PARSER_DEPTH, Json
 from .blocks import ToolCall

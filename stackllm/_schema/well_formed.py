@@ -60,14 +60,20 @@ def nodes(schema: Any) -> Iterator[Json]:
     pending = [schema]
     while pending:
         node = pending.pop()
-        if type(node) is not dict:
-            continue
-        yield node
-        for keyword, value in node.items():
-            if keyword in SCHEMA_MAPS:
-                pending += value.values() if type(value) is dict else ()
-            elif keyword in _LISTS or keyword in _SINGLES:
-                pending += value if type(value) is list else [value]
+        if type(node) is dict:
+            yield node
+            pending += children(node)
+
+
+def children(node: Json) -> list[Any]:
+    """The values that stand where a node's own subschemas belong."""
+    found: list[Any] = []
+    for keyword, value in node.items():
+        if keyword in SCHEMA_MAPS:
+            found += value.values() if type(value) is dict else ()
+        elif keyword in _LISTS or keyword in _SINGLES:
+            found += value if type(value) is list else [value]
+    return found
 
 
 def modernise(schema: Json) -> None:

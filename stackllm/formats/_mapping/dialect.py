@@ -1,13 +1,13 @@
 """Fitting a JSON Schema to the subset that a vendor's constrained decoding takes."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..._records.errors import InvalidRequestError
 from ..._records.wire import dumps
-from ..._schema.well_formed import DEFINITIONS
+from ..._schema.well_formed import DEFINITIONS, children, nodes
 from ..._util.json import Json
 
 _MAPS = ("properties", *DEFINITIONS)
@@ -67,7 +67,7 @@ class Dialect:
 
     def for_strict_tool(self, name: str, schema: Json) -> Json:
         """The schema of a tool marked `strict`: adapted, if any of its objects is left open."""
-        if not any(self._is_open(node) for node, _ in subschemas(schema)):
+        if not any(self._is_open(node) for node in nodes(schema)):
             return schema
         if (adapted := self.adapt(schema)) is None:
             raise InvalidRequestError(
@@ -141,16 +141,6 @@ def is_object(schema: Json) -> bool:
     return "object" in (kind if isinstance(kind, list) else [kind])
 
 
-def subschemas(schema: Any, depth: int = 0) -> Iterator[tuple[Json, int]]:
-    """The schema and all those inside it, each with the number of objects around it."""
-    if isinstance(schema, dict):
-        yield schema, depth
-        children = [child for key in _MAPS for child in schema.get(key, {}).values()]
-        children += [child for key in _LISTS for child in schema.get(key, ())]
-        for child in (*children, *map(schema.get, _SINGLES)):
-            yield from subschemas(child, depth + is_object(schema))
-
-
 def is_plain_pattern(pattern: str) -> bool:
     """Constrained decoders take no lookaround, backreference or word boundary."""
     return not re.search(r"\(\?<?[=!]|\\[1-9bB]", pattern)
@@ -180,7 +170,7 @@ def _total(schema: Json, count: Callable[[Json], int]) -> int:
             used = {k: v for k, v in targets.get(target, {}).items() if k not in DEFINITIONS}
             totals[target] = sum(
                 count(node) + (total_of(node["$ref"]) if "$ref" in node else 0)
-                for node, _ in subschemas(used)
+                for node in nodes(used)
             )
         return totals[target]
 
@@ -197,7 +187,7 @@ def _targets(schema: Json) -> dict[str, Any]:
 def _is_recursive(schema: Json) -> bool:
     """Whether the schema has a cycle. A `$ref` into the middle of a definition counts as one."""
     uses = {
-        target: {node["$ref"] for node, _ in subschemas(child) if "$ref" in node}
+        target: {node["$ref"] for node in nodes(child) if "$ref" in node}
         for target, child in _targets(schema).items()
     }
     # A topological sort: whatever is left unsorted is part of a cycle, or refers to one.
@@ -205,3 +195,53 @@ def _is_recursive(schema: Json) -> bool:
     while leaves := {target for target, used in uses.items() if used <= acyclic} - acyclic:
         acyclic |= leaves
     return len(acyclic) < len(uses)
+
+
+_FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid"}
+_MAX_PROPERTIES = 5000
+_MAX_LEVELS = 10
+
+DIALECT = Dialect(
+    keywords=frozenset(
+        {"type", "properties", "required", "additionalProperties", "items", "enum", "const"}
+        | {"anyOf", "$ref", "$defs", "definitions", "title", "description"}
+        | {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
+        | {"minItems", "maxItems"}
+    ),
+    conditions={"format": lambda name: name in _FORMATS, "pattern": is_plain_pattern},
+    all_required=True,
+)
+_ALSO_STRICT = {"$schema", "minLength", "maxLength"}
+
+
+def named_schema(schema: Json) -> Json:
+    """The `name`, `schema` and `strict` fields that ask for an answer in this schema."""
+    name = re.sub(r"[^A-Za-z0-9_-]", "_", schema.get("title") or "response")[:64]
+    return {"name": name, "schema": schema, "strict": _allows_strict(schema)}
+
+
+def _allows_strict(schema: Json) -> bool:
+    properties = sum(len(node.get("properties", ())) for node in nodes(schema))
+    return (
+        "anyOf" not in schema
+        and properties <= _MAX_PROPERTIES
+        and all(map(_is_strict, nodes(schema)))
+        and _levels(schema) <= _MAX_LEVELS
+    )
+
+
+def _levels(schema: Json) -> int:
+    """The most objects around any of the schema's subschemas."""
+    inner = [_levels(child) for child in children(schema) if type(child) is dict]
+    return max(inner) + is_object(schema) if inner else 0
+
+
+def _is_strict(node: Json) -> bool:
+    if not all(key in _ALSO_STRICT or DIALECT.takes(key, value) for key, value in node.items()):
+        return False
+    if "$ref" in node:
+        return len(node) == 1
+    if is_object(node):
+        everything_required = set(node.get("required", ())) == set(node.get("properties", ()))
+        return everything_required and node.get("additionalProperties") is False
+    return "anyOf" in node or ("type" in node and (node["type"] != "array" or "items" in node))

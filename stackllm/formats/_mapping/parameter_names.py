@@ -13,9 +13,9 @@ from typing import TypeVar
 from ..._records.messages import AssistantBlock, Message
 from ..._records.request import Request
 from ..._records.tools import Tool
+from ..._schema.repair import ToolSchemaRules
 from ..._util.json import Json
 from .claude import is_claude
-from .tool_schema import ToolSchemaRules
 
 _V = TypeVar("_V")
 _VALID = re.compile(r"[A-Za-z0-9_.-]{1,64}")

@@ -5,6 +5,7 @@ import re
 from ..._records.errors import InvalidRequestError
 from ..._records.request import Request
 from ..._records.tools import NamedTool, ServerTool, Tool
+from ..._schema.repair import ToolSchemaRules
 from ..._util.json import Json
 from .._mapping.claude import (
     DIALECT,
@@ -22,7 +23,6 @@ from .._mapping.history import history, is_hosted
 from .._mapping.media import with_media_after_results
 from .._mapping.parameter_names import ParameterAliases
 from .._mapping.rules import refuse
-from .._mapping.tool_schema import ToolSchemaRules
 from ._content import (
     cache_control,
     cache_hints,

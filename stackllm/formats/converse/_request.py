@@ -7,6 +7,7 @@ from ..._records.messages import Message
 from ..._records.request import Request
 from ..._records.tools import NamedTool, ServerTool, Tool
 from ..._records.wire import dumps
+from ..._schema.repair import ToolSchemaRules
 from ..._util.json import Json
 from .._mapping.claude import (
     DIALECT,
@@ -17,13 +18,12 @@ from .._mapping.claude import (
     thinking_fields,
     without_thinking,
 )
+from .._mapping.dialect import named_schema
 from .._mapping.extras import merge_extras
 from .._mapping.history import history
 from .._mapping.media import is_media, with_media_after_results
 from .._mapping.parameter_names import ParameterAliases
 from .._mapping.rules import inputs_of, refuse, refuse_block, refuse_citations
-from .._mapping.strict_schema import named_schema
-from .._mapping.tool_schema import ToolSchemaRules
 from ._content import BlockEncoder, encode_system, encode_turns, mark_end, with_calls_as_text
 from ._families import CLAUDE, Family, family_of
 

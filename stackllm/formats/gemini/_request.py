@@ -9,6 +9,7 @@ from ..._records.messages import UserBlock, UserMessage
 from ..._records.request import Request
 from ..._records.response import Strategy
 from ..._records.tools import NamedTool, ServerTool, Tool
+from ..._schema.repair import ToolSchemaRules
 from ..._util.json import Json
 from .._capabilities import Capabilities
 from .._mapping.dialect import Dialect
@@ -16,7 +17,6 @@ from .._mapping.extras import merge_extras
 from .._mapping.history import history
 from .._mapping.media import is_media, with_media_after_results
 from .._mapping.rules import refuse_citations
-from .._mapping.tool_schema import ToolSchemaRules
 from ._content import encode_contents
 from ._models import is_before_gemini_3, is_early_gemma
 

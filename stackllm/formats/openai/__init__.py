@@ -9,8 +9,8 @@ from ..._records.response import Response, Strategy
 from ..._util.json import Json
 from ...providers.hosts._profiles import quirks_of, recognise
 from .._codec import Assembler, Codec
+from .._mapping.dialect import DIALECT
 from .._mapping.environment import openai_headers
-from .._mapping.strict_schema import DIALECT
 from .._quirks import Quirks
 from . import _request, _response, _stream
 

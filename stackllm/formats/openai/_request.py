@@ -6,13 +6,13 @@ from ..._records.errors import InvalidRequestError
 from ..._records.request import Request
 from ..._records.tools import NamedTool, ServerTool, Tool
 from ..._schema.corrections import corrected
+from ..._schema.repair import OPENAI_TOOL_SCHEMAS
 from ..._util.json import Json
+from .._mapping.dialect import DIALECT, named_schema
 from .._mapping.extras import merge_config_extras, merge_extras
 from .._mapping.history import history
 from .._mapping.media import with_media_after_results
 from .._mapping.rules import inputs_of, refuse_block, refuse_citations
-from .._mapping.strict_schema import DIALECT, named_schema
-from .._mapping.tool_schema import OPENAI_TOOL_SCHEMAS
 from .._quirks import Quirks
 from ._content import encode_turns, in_accepted_order
 

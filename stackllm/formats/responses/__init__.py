@@ -7,8 +7,8 @@ from ..._records.response import Strategy
 from ..._util.json import Json
 from ...providers.hosts._profiles import recognise
 from .._codec import Codec
+from .._mapping.dialect import DIALECT
 from .._mapping.environment import openai_headers
-from .._mapping.strict_schema import DIALECT
 from . import _request, _response, _stream
 
 

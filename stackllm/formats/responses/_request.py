@@ -7,12 +7,12 @@ from ..._records.errors import InvalidRequestError
 from ..._records.messages import Message
 from ..._records.request import Request
 from ..._records.tools import NamedTool, ServerTool, Tool
+from ..._schema.repair import OPENAI_TOOL_SCHEMAS
 from ..._util.json import Json
+from .._mapping.dialect import DIALECT, named_schema
 from .._mapping.extras import merge_config_extras, merge_extras
 from .._mapping.history import history, is_hosted
 from .._mapping.rules import refuse_citations
-from .._mapping.strict_schema import DIALECT, named_schema
-from .._mapping.tool_schema import OPENAI_TOOL_SCHEMAS
 from ._input import encode_input
 
 _CALL_ID = re.compile(r"[\x21-\x7e]{1,64}")

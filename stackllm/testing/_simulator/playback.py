@@ -10,7 +10,7 @@ from typing import Literal
 
 import httpx
 
-from ..._records.answer_wrapper import WRAPPER_KEY, WRAPPER_TITLE
+from ..._records.answer import WRAPPER_KEY, WRAPPER_TITLE
 from ..._records.tokens import Tokens
 from ..._records.tools import NamedTool
 from ..._util.clock import Clock

@@ -1,8 +1,11 @@
-"""A function's parameters as a pydantic model, which gives their schema and converts values."""
+"""Reading a callable's parameters and docstring into a pydantic model of its arguments."""
 
+import functools
 import inspect
+import re
+import types
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Annotated, Any, Required, Unpack
 
 import typing_extensions
@@ -11,6 +14,102 @@ from pydantic.fields import FieldInfo
 
 from .._util.json import Json
 from .python_types import DescribedSchema, add_descriptions, support_typed_dicts
+
+
+def open_parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    """The parameters less those that a partial has bound, which aren't the model's to choose."""
+    bound: Json = {}
+    if isinstance(function, functools.partial):
+        bound = function.keywords
+        # Made anew, since update_wrapper would point inspect past the bound arguments.
+        function = functools.partial(function.func, *function.args, **bound)
+    return [p for p in inspect.signature(function).parameters.values() if p.name not in bound]
+
+
+def hint_of(parameter: inspect.Parameter, function: Callable[..., Any]) -> Any:
+    """One evaluated annotation. The others, and the return type, needn't exist at run time."""
+    if parameter.annotation is parameter.empty:
+        return Any
+    holder = types.SimpleNamespace(__annotations__={"hint": parameter.annotation})
+    scope = getattr(_annotated(function), "__globals__", {})
+    return typing.get_type_hints(holder, scope, include_extras=True)["hint"]
+
+
+def docstring_of(function: Any) -> str:
+    """A callable object is described by its class and by its `__call__` together."""
+    method = type(function).__call__
+    docs = [inspect.getdoc(function), inspect.isfunction(method) and method.__doc__]
+    return "\n\n".join(dict.fromkeys(inspect.cleandoc(doc) for doc in docs if doc))
+
+
+def unwrapped(function: Callable[..., Any]) -> Any:
+    """The function inside any partials and decorators."""
+    while isinstance(function := inspect.unwrap(function), functools.partial):
+        function = function.func
+    return function
+
+
+def _annotated(function: Callable[..., Any]) -> Any:
+    """The routine that holds a callable's annotations."""
+    target = unwrapped(function)
+    return target if inspect.isroutine(target) else type(target).__call__
+
+
+def parameter_names(function: Callable[..., Any]) -> set[str]:
+    """The names that a keyword can't give to `**kwargs`: its own, and those a partial has bound."""
+    bound = function.keywords if isinstance(function, functools.partial) else {}
+    parameters = inspect.signature(unwrapped(function)).parameters.values()
+    return {*bound, *(p.name for p in parameters if p.kind is not p.VAR_KEYWORD)}
+
+
+_SECTIONS = "Args|Arguments|Parameters|Returns|Raises|Yields"
+_FIRST_SECTION = re.compile(
+    rf"^(?:(?:{_SECTIONS})(?::|\n-+)$|:(?:param|return|raise))", re.MULTILINE
+)
+_HEADING = r"(?:(?:Keyword|Other) )?(?:Args|Arguments|Parameters)"
+_GOOGLE_SECTION = re.compile(rf"^({_HEADING}:\n)((?:(?: +.*)?\n)*)", re.MULTILINE)
+_NUMPY_SECTION = re.compile(rf"^({_HEADING}\n-+\n)((?:(?!.+\n-+\n).*\n)*)", re.MULTILINE)
+# Each entry captures its text with the more deeply indented lines that continue it.
+_GOOGLE_ENTRY = re.compile(
+    r"^(?P<indent> +)\*{0,2}(?P<names>\w+)(?: ?\(.*?\))?:(?P<text>.*(?:\n+(?P=indent) +\S.*)*)\n",
+    re.MULTILINE,
+)
+_NUMPY_ENTRY = re.compile(
+    r"^\*{0,2}(?P<names>\w+(?:, ?\w+)*)(?: ?:.*)?(?P<text>(?:\n+ +\S.*)*)\n", re.MULTILINE
+)
+_SPHINX_ENTRY = re.compile(
+    r"^:param (?:[^:\n]+ )?(?P<names>\w+):(?P<text>.*(?:\n+ +\S.*)*)\n", re.MULTILINE
+)
+_SPHINX_TYPE = re.compile(r"^:(?:type \w+|rtype):.*\n", re.MULTILINE)
+
+
+def split_docstring(doc: str, parameters: Collection[str]) -> tuple[str, dict[str, str]]:
+    """The docstring less its entries for `parameters`, and those entries by name.
+
+    It reads the Google, NumPy and Sphinx styles. Whatever it can't place stays in the first part,
+    so that the model still sees it.
+    """
+    first = _FIRST_SECTION.search(doc)
+    if first is None:
+        return doc.strip(), {}
+    described: dict[str, str] = {}
+
+    def take(entry: re.Match[str]) -> str:
+        names = re.findall(r"\w+", entry["names"])
+        if any(name not in parameters or name in described for name in names):
+            return entry[0]
+        described.update(dict.fromkeys(names, " ".join(entry["text"].split())))
+        return ""
+
+    def without_entries(section: re.Match[str], entry: re.Pattern[str]) -> str:
+        left = entry.sub(take, section[2])
+        return section[1] + left if left.strip() else ""
+
+    rest = _SPHINX_TYPE.sub("", _SPHINX_ENTRY.sub(take, doc[first.start() :] + "\n"))
+    rest = _GOOGLE_SECTION.sub(lambda section: without_entries(section, _GOOGLE_ENTRY), rest)
+    rest = _NUMPY_SECTION.sub(lambda section: without_entries(section, _NUMPY_ENTRY), rest)
+    return f"{doc[: first.start()].strip()}\n\n{rest.strip()}".strip(), described
+
 
 Parameters = Sequence[tuple[inspect.Parameter, Any]]
 """Each parameter with its evaluated annotation."""
