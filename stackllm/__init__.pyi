@@ -1,8 +1,8 @@
 from ._chain import Handler as Handler
 from ._chain import Layer as Layer
 from ._client.client import Client as Client
-from ._client.embedding.embedder import Embedder as Embedder
-from ._client.embedding.sync import SyncEmbedder as SyncEmbedder
+from ._client.embedder import Embedder as Embedder
+from ._client.embedder import SyncEmbedder as SyncEmbedder
 from ._client.stream import Stream as Stream
 from ._client.stream import SyncStream as SyncStream
 from ._client.sync import SyncClient as SyncClient

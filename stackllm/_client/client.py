@@ -12,9 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, Unpack, overload
 from typing_extensions import TypeForm
 
 from .._chain import Handler, Layer, compose
-from .._jobs.map_runner import MapRunner, map_in_order
-from .._jobs.progress import Progress
-from .._jobs.row_arguments import Id, Input, Outcome, as_pairs
+from .._jobs.map import Id, Input, MapRunner, Outcome, Progress, as_pairs, map_in_order
 from .._records.approval import Approvals
 from .._records.blocks import TextBlock
 from .._records.config import DECLARED, ConfigFields, ConfigLike, RuntimeConfig, parse_config

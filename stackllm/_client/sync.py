@@ -13,9 +13,7 @@ from typing import Any, Literal, Self, Unpack, overload
 from typing_extensions import TypeForm
 
 from .._chain import Layer
-from .._jobs.map_runner import MapRunner
-from .._jobs.progress import Progress, reporter
-from .._jobs.row_arguments import Id, Input, Outcome, as_pairs
+from .._jobs.map import Id, Input, MapRunner, Outcome, Progress, as_pairs, reporter
 from .._records.config import ConfigLike, RuntimeConfig
 from .._records.events import Event
 from .._records.messages import Messages

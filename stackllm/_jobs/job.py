@@ -19,15 +19,12 @@ from .._records.errors import (
 )
 from .._records.request import Request
 from .._records.response import Response
-from .batch.dispatcher import Dispatcher
-from .batch.entries import RowEntries
-from .batch.journal import Journal
-from .batch.sender import BatchSender, Mode, check_batchable
 from .checkpoint import Checkpoint
-from .map_runner import as_async, window_for
-from .progress import Progress, reporter
-from .row_arguments import Outcome
+from .dispatcher import Dispatcher
+from .journal import Journal
+from .map import Outcome, Progress, as_async, reporter, window_for
 from .rows import Row, RowReader, Snapshot
+from .sender import BatchSender, Mode, RowEntries, check_batchable
 
 Finished = tuple[Any, Outcome]
 

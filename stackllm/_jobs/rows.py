@@ -10,7 +10,7 @@ from .._records.request import Request
 from .._records.response import Response
 from . import stored
 from .checkpoint import Checkpoint
-from .row_arguments import Outcome, SharedArguments
+from .map import Outcome, SharedArguments
 
 _NOT_SETTINGS = {"messages", "system", "context", "headers"}
 

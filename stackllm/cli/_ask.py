@@ -16,8 +16,18 @@ from .._records.response import Response
 from .._util.json import Json
 from . import _dry_run, _options
 from ._inputs import STDIN, read_attachment, read_stdin, read_text
-from ._models import BaseUrl, Model, provider_for
-from ._options import MaxTokens, Reasoning, SchemaFile, Strategy, System, Temperature, option
+from ._options import (
+    BaseUrl,
+    MaxTokens,
+    Model,
+    Reasoning,
+    SchemaFile,
+    Strategy,
+    System,
+    Temperature,
+    option,
+    provider_for,
+)
 from ._terminal import UNFINISHED, console, tell, visible, write, write_json
 from ._waterfall import traced
 

@@ -1,9 +1,13 @@
+"""`stackllm bulk`: a bulk job over the rows of a file."""
+
 import asyncio
 import hashlib
 import math
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import aclosing
+from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,17 +15,105 @@ import typer
 
 from .._client.client import Client
 from .._records.errors import BudgetExceededError, UnknownPriceError
+from .._records.response import Response
 from .._records.tokens import Tokens
 from .._util.json import Json
 from ..middleware import Budget, Cost, SQLiteStore
-from ..providers._batches import batch_api_for
+from ..providers._batches import batch_format_for
 from . import _dry_run, _options
-from ._models import BaseUrl, Model, provider_for
-from ._options import MaxTokens, Reasoning, SchemaFile, Strategy, System, Temperature, option
-from ._results import Results
-from ._tables import JSONL_SUFFIXES, read_table, write_table
-from ._template import Template
-from ._terminal import CommandError, console, dollars, tell, write
+from ._options import (
+    BaseUrl,
+    MaxTokens,
+    Model,
+    Reasoning,
+    SchemaFile,
+    Strategy,
+    System,
+    Temperature,
+    option,
+    provider_for,
+)
+from ._tables import JSONL_SUFFIXES, Table, as_text, folded, read_table, unique, write_table
+from ._terminal import UNFINISHED, CommandError, console, dollars, tell, write
+
+# Not str.format, which would follow `.` and `[` in a column's name. Braces around a quote are
+# left alone, so that an example of JSON needs no escaping.
+_PLACEHOLDER = re.compile(r"""\{\{|\}\}|\{([^{}"'\n]+)\}""")
+
+
+class Template:
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self.fields = [name for name in dict.fromkeys(_PLACEHOLDER.findall(text)) if name]
+        if not self.fields:
+            raise typer.BadParameter(
+                'it must name a column in braces, as in "Classify: {text}"', param_hint="--prompt"
+            )
+
+    def prompts(self, columns: Sequence[str], rows: Sequence[Json]) -> list[str | None]:
+        """Each row's prompt, or None for a row whose named columns are all empty."""
+        by_field = {field: _column_for(field, columns) for field in self.fields}
+        return [self._fill({f: as_text(row.get(c)) for f, c in by_field.items()}) for row in rows]
+
+    def _fill(self, values: dict[str, str]) -> str | None:
+        if not any(value.strip() for value in values.values()):
+            return None
+        return _PLACEHOLDER.sub(lambda m: values[m[1]] if m[1] else m[0][0], self._text)
+
+
+def _column_for(field: str, columns: Sequence[str]) -> str:
+    alike = [column for column in columns if folded(column) == folded(field)]
+    if not alike:
+        raise CommandError(
+            f"the prompt names {{{field}}}, but the columns are {list(columns)}; "
+            "write {{ and }} for literal braces"
+        )
+    return field if field in alike else alike[0]
+
+
+class Results:
+    """`table` starts with every row marked as not run, and `record()` fills rows in."""
+
+    def __init__(self, source: Table, schema: Json | None) -> None:
+        columns = list(source.columns)
+
+        def add(name: str) -> str:
+            taken = folded(name) in map(folded, columns)
+            columns.append(unique(f"answer_{name}" if taken else name, columns))
+            return columns[-1]
+
+        self._fields = {field: add(field) for field in (schema or {}).get("properties", ())}
+        self._answer = None if self._fields else add("answer")
+        self._error, self._cost = add("error"), add("cost")
+        blank = dict.fromkeys(columns[len(source.columns) :]) | {self._error: "not run"}
+        self._has_schema = schema is not None
+        self.table = Table(columns, [row | blank for row in source.rows])
+        self.answered = 0
+        self.cost: Decimal | None = None
+
+    def record(self, index: int, outcome: Response | Exception) -> None:
+        row = self.table.rows[index]
+        if isinstance(outcome, Response):
+            if self._answer:
+                row[self._answer] = outcome.parsed if self._has_schema else outcome.text
+            elif isinstance(outcome.parsed, dict):
+                row |= {column: outcome.parsed.get(f) for f, column in self._fields.items()}
+            row[self._error] = UNFINISHED.get(outcome.finish_reason)
+            self.answered += row[self._error] is None
+        else:
+            row[self._error] = str(outcome) or type(outcome).__name__
+        if (cost := getattr(outcome, "total_cost", None)) is not None:
+            row[self._cost] = float(cost)
+            self.cost = (self.cost or 0) + cost
+
+    def answered_in(self, earlier_output: Path) -> int:
+        """How many rows of an earlier run's output have no error. 0 if it isn't such a file."""
+        try:
+            rows = read_table(earlier_output, [self._error]).rows
+        except CommandError:
+            return 0
+        return sum(self._error in row and not row[self._error] for row in rows)
+
 
 # Lower than ask's, since --budget must reserve this much for each row in flight.
 _ANTHROPIC_MAX_TOKENS = 1024
@@ -63,7 +155,7 @@ def bulk(
     if budget == math.inf:
         raise typer.BadParameter("it must be finite", param_hint="--budget")
     if batch:
-        batch_api_for(provider)  # raises, so that a dry run quotes no price that can't be had
+        batch_format_for(provider)  # raises, so that a dry run quotes no price that can't be had
     call: dict[str, Any] = _options.settings(
         provider,
         schema,

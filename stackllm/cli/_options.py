@@ -1,4 +1,4 @@
-"""The options that `ask` and `bulk` share, and the settings and layers that they stand for."""
+"""The options that commands share, and the providers, settings and layers that they stand for."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, get_args
 import typer
 
 from .._records.config import Effort
+from .._records.errors import InvalidRequestError
 from .._stack import Stack
 from .._util.json import Json
 from ..middleware import Cost, StructuredOutput, default_layers
@@ -88,3 +89,24 @@ def _reasoning(given: str | None) -> str | int | None:
     raise typer.BadParameter(
         f"use a number of tokens, or one of {efforts}", param_hint="--reasoning"
     )
+
+
+FORMS = "anthropic:NAME, openai:NAME, bedrock:NAME, groq:NAME and so on"
+
+Model = Annotated[
+    str,
+    typer.Option("--model", "-m", metavar="VENDOR:NAME", envvar="STACKLLM_MODEL", help=f"{FORMS}."),
+]
+BaseUrl = Annotated[
+    str | None,
+    typer.Option(metavar="URL", help="Another server than the vendor's. For openai, include /v1."),
+]
+
+
+def provider_for(model: str, base_url: str | None) -> Provider:
+    try:
+        return Provider.from_string(model, base_url=base_url)
+    except InvalidRequestError as error:
+        if str(error).startswith(repr(model)):  # the string itself is wrong, and not a setting
+            raise typer.BadParameter(str(error), param_hint="--model") from None
+        raise

@@ -3,7 +3,7 @@ import time
 
 from .._client.client import Client
 from ..providers import Provider
-from ._models import BaseUrl, Model, provider_for
+from ._options import BaseUrl, Model, provider_for
 from ._terminal import write
 
 _TIMEOUT_SECONDS = 30

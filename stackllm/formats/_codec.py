@@ -12,6 +12,7 @@ from .._records.events import Event
 from .._records.request import Request
 from .._records.response import Response, Strategy
 from .._util.json import Json
+from ._batch import BatchFormat
 from ._capabilities import Capabilities
 from ._failure import Failure
 from ._mapping.listing import check_listing
@@ -65,6 +66,8 @@ class Codec(ABC):
     operation: ClassVar[str] = "chat"
     binds_reasoning_to_account: ClassVar[bool] = False
     """Only the account that got a piece of reasoning can send it back, so each is an origin."""
+    batches: ClassVar[BatchFormat | None] = None
+    """The bodies of the vendor's batch API, if it has one."""
 
     @abstractmethod
     def path(self, model: str, streaming: bool) -> str:

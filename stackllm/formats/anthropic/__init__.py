@@ -11,6 +11,7 @@ from .._mapping import claude
 from .._mapping.environment import custom_headers
 from .._mapping.listing import path_segment
 from . import _request, _response, _stream
+from ._batch import AnthropicBatches
 
 _COUNTED = (
     *("model", "messages", "system", "tools", "tool_choice", "thinking", "output_config"),
@@ -27,6 +28,7 @@ class AnthropicCodec(Codec):
     base_url_variable = "ANTHROPIC_BASE_URL"
     key_variables = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")
     url_endings = ("/v1/messages", "/v1")
+    batches = AnthropicBatches()
     list_headers = ("anthropic-beta",)
     tool_name = _request.IDENTIFIER
 

@@ -9,6 +9,7 @@ from .._codec import Codec
 from .._mapping.listing import path_segment
 from .._mapping.reading import token_count
 from . import _request, _response, _stream
+from ._batch import GeminiBatches
 
 
 class GeminiCodec(Codec):
@@ -19,6 +20,7 @@ class GeminiCodec(Codec):
     base_url_variable = "GOOGLE_GEMINI_BASE_URL"
     key_variables = ("GOOGLE_API_KEY", "GEMINI_API_KEY")
     url_endings = ("/v1beta/models", "/v1beta", "/v1")
+    batches = GeminiBatches()
     tool_name = re.compile(r"[A-Za-z_][A-Za-z0-9_.:-]{0,127}")
 
     check = staticmethod(_request.check)

@@ -11,6 +11,7 @@ from ...providers.hosts._profiles import quirks_of, recognise
 from .._codec import Assembler, Codec
 from .._mapping.dialect import DIALECT
 from .._mapping.environment import openai_headers
+from .._mapping.openai_batch import OpenAIBatches
 from .._quirks import Quirks
 from . import _request, _response, _stream
 
@@ -25,6 +26,7 @@ class OpenAICodec(Codec):
     base_url_variable = "OPENAI_BASE_URL"
     key_variables = ("OPENAI_API_KEY",)
     url_endings = ("/chat/completions",)
+    batches = OpenAIBatches()
 
     recognise = staticmethod(recognise)
     environment_headers = staticmethod(openai_headers)

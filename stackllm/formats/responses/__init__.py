@@ -9,6 +9,7 @@ from ...providers.hosts._profiles import recognise
 from .._codec import Codec
 from .._mapping.dialect import DIALECT
 from .._mapping.environment import openai_headers
+from .._mapping.openai_batch import OpenAIBatches
 from . import _request, _response, _stream
 
 
@@ -19,6 +20,7 @@ class ResponsesCodec(Codec):
     base_url_variable = "OPENAI_BASE_URL"
     key_variables = ("OPENAI_API_KEY",)
     url_endings = ("/responses",)
+    batches = OpenAIBatches()
     binds_reasoning_to_account = True
 
     environment_headers = staticmethod(openai_headers)

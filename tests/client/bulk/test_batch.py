@@ -29,8 +29,10 @@ from stackllm import (
     UnavailableError,
     Vertex,
 )
-from stackllm._jobs import job
-from stackllm._jobs.batch import dispatcher, polling, submitter
+from stackllm._jobs import dispatcher, job, polling, submitter
+from stackllm.formats._mapping.openai_batch import OpenAIBatches
+from stackllm.formats.anthropic._batch import AnthropicBatches
+from stackllm.formats.gemini._batch import GeminiBatches
 from stackllm.middleware import (
     Budget,
     Cache,
@@ -42,9 +44,6 @@ from stackllm.middleware import (
     Timeout,
     ToolLoop,
 )
-from stackllm.providers._batches.anthropic import AnthropicBatches
-from stackllm.providers._batches.gemini import GeminiBatches
-from stackllm.providers._batches.openai import OpenAIBatches
 from stackllm.testing import FakeClock, Simulator, answer, fail, forever, say, stall
 from tests.calls import client_for
 from tests.client.outcomes import collect, each_client

@@ -13,7 +13,7 @@ KILLED_RUNS = """
 import asyncio, json, os, signal, sys
 import httpx
 from stackllm import Anthropic, Client, Gemini, OpenAI
-from stackllm._client.bulk.batch import polling, submitter
+from stackllm._jobs import polling, submitter
 from stackllm.middleware import Budget, Cost, Price, Reask, default_layers
 
 url, folder = sys.argv[1:]

@@ -1,80 +1,23 @@
-"""What all embedding providers and their codecs share."""
+"""Providers that turn texts into vectors. They use the chat providers' hosts and HTTP path."""
 
 from __future__ import annotations
 
-from abc import abstractmethod
-from collections.abc import Sequence
-from typing import Any, ClassVar, Self, Unpack
+from collections.abc import Mapping
+from typing import Any, Self, Unpack
 
-from ..._records.embeddings import EmbeddingRequest, require_count
-from ..._records.errors import InvalidRequestError, InvalidResponseError
-from ..._records.messages import AssistantMessage
-from ..._records.request import Request
-from ..._records.response import Response, Usage
-from ..._records.tokens import Tokens
-from ..._util.json import Json
-from ...formats._codec import Codec
-from ...formats._mapping.reading import label
-from .._provider import Provider, ProviderOptions
-from ._vectors import Row, as_message, width_of
+from .._records.embeddings import EmbeddingRequest, require_count
+from .._records.errors import InvalidRequestError
+from .._records.request import Request
+from .._records.response import Response
+from ..formats._embeddings import EmbeddingCodec
+from ..formats.gemini._embeddings import GeminiEmbeddingCodec, VertexGeminiCodec, VertexPredictCodec
+from ..formats.openai._embeddings import OpenAIEmbeddingCodec
+from ._provider import Provider, ProviderOptions
+from .hosts._azure import Azure
+from .hosts._profiles import find_profile, profile_names
+from .hosts._vertex import Vertex
 
 _DIMENSIONS_KEYS = ("dimensions", "output_dimension", "outputDimensionality")
-
-
-class EmbeddingCodec(Codec):
-    """Goes before a vendor's chat codec in a class's bases, to keep its address and errors."""
-
-    operation = "embeddings"
-    rows_key: ClassVar[str]
-    """The key of a reply's body that holds the vectors."""
-
-    @abstractmethod
-    def encode_texts(self, request: EmbeddingRequest, texts: list[str]) -> Json: ...
-
-    @abstractmethod
-    def rows(self, items: Any) -> Sequence[Row]:
-        """The vectors in the texts' order, given what a reply has under `rows_key`."""
-
-    @abstractmethod
-    def input_tokens(self, body: Json) -> int | None: ...
-
-    @abstractmethod
-    def batch_limits(self, provider: Provider) -> tuple[int, int]:
-        """The most texts, and the most tokens, that the service takes in one request."""
-
-    def encode(self, request: Request) -> Json:
-        assert isinstance(request, EmbeddingRequest)
-        return self.encode_texts(request, [message.text for message in request.messages])
-
-    def decode(self, request: Request, body: Json) -> Response:
-        assert isinstance(request, EmbeddingRequest)
-        rows, used = self.rows(body[self.rows_key]), self.input_tokens(body)
-        response = Response(
-            message=AssistantMessage(),
-            usage=Usage(prompt_tokens=used, total_tokens=used),
-            tokens=Tokens(used, 0),
-            model=label(body.get("model")),
-        )
-        if problem := mismatch(request, [width_of(row) for row in rows]):
-            # The reply has been paid for, so the error carries its usage.
-            raise InvalidResponseError(
-                f"{request.provider.name} returned {problem}", status=200, response=response
-            )
-        return response.replace(message=as_message(rows))
-
-
-def mismatch(request: EmbeddingRequest, widths: Sequence[int]) -> str | None:
-    """What is wrong with vectors of these sizes as the answer to `request`, if anything is."""
-    if len(widths) != len(request.messages):
-        return f"{len(widths)} vector(s) for {len(request.messages)} text(s)"
-    if len(set(widths)) > 1:
-        return f"vectors of different sizes: {sorted(set(widths))}"
-    if widths and request.dimensions not in (None, widths[0]):
-        return (
-            f"vectors of {widths[0]} dimensions, not the {request.dimensions} asked for; "
-            "this model or server can't shorten them, so leave dimensions out"
-        )
-    return None
 
 
 class EmbeddingProvider(Provider):
@@ -112,7 +55,7 @@ class EmbeddingProvider(Provider):
             raise InvalidRequestError(
                 f"config has {extra}; pass it with the call: embed(texts, dimensions=...)"
             )
-        most_texts, most_tokens = self.codec.batch_limits(self)
+        most_texts, most_tokens = self.codec.batch_limits(self.host.name, self.config.extras)
         self.batch_size = batch_size or most_texts
         self.batch_bytes = batch_bytes or most_tokens
         self.vector_model = (same_as or model).removeprefix("models/")
@@ -121,9 +64,7 @@ class EmbeddingProvider(Provider):
     @staticmethod
     def from_string(text: str, /, **options: Any) -> EmbeddingProvider:
         """The provider for a string such as "ollama:all-minilm". `options` are its keywords."""
-        from ._model_strings import from_string  # late, because it imports our subclasses
-
-        return from_string(text, options)
+        return _from_string(text, options)
 
     async def __call__(self, request: Request) -> Response:
         if request.on_event is not None:  # a layer is listening, but vectors don't stream
@@ -152,3 +93,57 @@ class EmbeddingProvider(Provider):
         if changes.get("model", self.model) != self.model and self._keywords.get("same_as"):
             changes.setdefault("same_as", None)
         return super().replace(**changes)
+
+
+class OpenAIEmbeddings(EmbeddingProvider):
+    """OpenAI's embeddings, a compatible server's, or Azure's with `host=Azure(...)`.
+
+    `base_url` includes the `/v1`. This format has no field for a call's `task`, so none is sent.
+    """
+
+    codec = OpenAIEmbeddingCodec(None, None)
+
+
+class GeminiEmbeddings(EmbeddingProvider):
+    """Google's embeddings, by the Gemini API, or by Vertex AI with `host=Vertex(...)`."""
+
+    def __init__(
+        self,
+        model: str,
+        *,
+        batch_size: int | None = None,
+        batch_bytes: int | None = None,
+        same_as: str | None = None,
+        **options: Unpack[ProviderOptions],
+    ) -> None:
+        if not isinstance(options.get("host"), Vertex):
+            self.codec = GeminiEmbeddingCodec()
+        else:
+            self.codec = VertexGeminiCodec() if "gemini" in str(model) else VertexPredictCodec()
+        super().__init__(
+            model, batch_size=batch_size, batch_bytes=batch_bytes, same_as=same_as, **options
+        )
+
+
+_FORMATS: dict[str, type[EmbeddingProvider]] = {
+    "openai": OpenAIEmbeddings,
+    "gemini": GeminiEmbeddings,
+    "azure": OpenAIEmbeddings,
+    "vertex": GeminiEmbeddings,
+}
+_CLOUDS = {"azure": Azure, "vertex": Vertex}
+
+
+def _from_string(text: str, options: Mapping[str, Any]) -> EmbeddingProvider:
+    if not isinstance(text, str):
+        raise InvalidRequestError(f"a model string must be text, not {type(text).__name__}")
+    prefix, _, model = text.partition(":")
+    prefix, model = prefix.strip().lower(), model.strip()
+    profile = find_profile(prefix)
+    if not model or not (profile or prefix in _FORMATS):
+        raise InvalidRequestError(
+            f"{text!r} names no service with embeddings; write openai:NAME, or a model's name "
+            f"after another prefix: {', '.join([*list(_FORMATS)[1:], *profile_names()])}"
+        )
+    host = options.get("host") or (_CLOUDS[prefix]() if prefix in _CLOUDS else profile)
+    return _FORMATS.get(prefix, OpenAIEmbeddings)(model, **{**options, "host": host})

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 
 import httpx
 
-from ..._records.errors import InvalidModelError, InvalidRequestError, ProviderError, RateLimitError
-from ..._records.wire import Wire
-from ...providers._batches.api import BatchAPI
-from ...providers._batches.result import Result
+from .._records.errors import InvalidModelError, InvalidRequestError, ProviderError, RateLimitError
+from .._records.wire import Wire
+from ..formats._batch import Result
+from ..providers._batches import BatchAPI, error_for
 from .journal import StoredBatch
 from .polling import Backoff, Poller
 
@@ -45,7 +45,10 @@ class Submitter:
         self._queued_bytes = 0
         self._preparing: dict[str, bytes] = {}
         """The requests that have left the queue, and aren't yet a batch in the journal."""
-        self._max_requests, self._max_bytes = api.max_requests, api.max_bytes - _ENVELOPE_BYTES
+        self._max_requests, self._max_bytes = (
+            api.format.max_requests,
+            api.format.max_bytes - _ENVELOPE_BYTES,
+        )
         self._task: asyncio.Task[None] | None = None
         self._followers: set[asyncio.Task[None]] = set()
         self._one_at_a_time = False
@@ -55,11 +58,11 @@ class Submitter:
     def add(self, id: str, wire: Wire) -> None:
         if id in self._preparing:
             return
-        item = self.api.item(id, wire)
+        item = self.api.format.item(id, wire)
         if len(item) >= self._max_bytes:
             raise InvalidRequestError(
-                f"the request is {len(item):,} bytes, and a batch at {self.api.vendor} holds "
-                f"{self.api.max_bytes:,}; make it smaller, or send it without batch=True"
+                f"the request is {len(item):,} bytes, and a batch at {self.api.format.vendor} "
+                f"holds {self.api.format.max_bytes:,}; shorten it, or send it without batch=True"
             )
         self._queue[id] = item
         self._queued_bytes += len(item) + 1
@@ -107,7 +110,7 @@ class Submitter:
 
     async def _submit(self, items: dict[str, bytes]) -> None:
         api, tag = self.api, f"stackllm-{os.urandom(12).hex()}"
-        batch, may_exist = StoredBatch(tag, None, api.vendor, self._account, [*items]), False
+        batch, may_exist = StoredBatch(tag, None, api.format.vendor, self._account, [*items]), False
         self._preparing = items
         try:
             path, body = await api.prepare(tag, self._path, [*items.values()])
@@ -125,7 +128,9 @@ class Submitter:
             _log.warning("a batch may or may not have been submitted: %s", error)
         else:
             self._journal.confirm(tag, id)
-            _log.info("submitted %d requests to %s as the batch %s", len(items), api.vendor, id)
+            _log.info(
+                "submitted %d requests to %s as the batch %s", len(items), api.format.vendor, id
+            )
         self._dispatcher.follow(self, tag)
 
     def _after_refusal(self, batch: StoredBatch, error: ProviderError) -> Result | None:
@@ -135,13 +140,13 @@ class Submitter:
             return Result("over_quota", error.raw, error.status or 429)
         if error.status in (404, 405, 501) and not isinstance(error, InvalidModelError):
             self._last_error = InvalidRequestError(
-                f"{self.api.channel.provider!r} seems to have no batch API, so run the job "
+                f"{self.api.provider!r} seems to have no batch API, so run the job "
                 f"without batch=True: {error}",
                 status=error.status,
             )
         elif isinstance(error, InvalidRequestError) and error.status:
             refused = Result("errored", error.raw, error.status)
-            faulty = self.api.named_in(error, batch.requests)
+            faulty = self.api.format.named_in(error, batch.requests)
             self._journal.keep(batch.tag, [(id, refused) for id in faulty])
             return refused._replace(kind="skipped") if faulty else refused
         return None
@@ -159,7 +164,7 @@ class Submitter:
         elif rest.kind == "over_quota":
             self._journal.end(batch, None)
             if len(batch.requests) == 1:
-                raise rest.error(self.api.channel.provider)
+                raise error_for(rest, self.api.provider)
             self._max_requests = min(self._max_requests, (len(batch.requests) + 1) // 2)
             self._one_at_a_time |= rest.status == 429
         elif rest.kind == "skipped":

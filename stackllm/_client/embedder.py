@@ -1,26 +1,32 @@
-"""The async client for embeddings. Its calls go through the same layers as chat calls."""
+"""The clients for embeddings. Their calls go through the same layers as chat calls."""
 
 from __future__ import annotations
 
+import asyncio
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Self
 
-from ..._chain import Layer, name_of
-from ..._records.embeddings import (
+from .._chain import Handler, Layer, name_of
+from .._records.embeddings import (
     EmbeddingRequest,
     Embeddings,
+    parse_texts,
     require_count,
     require_same_vectors,
 )
-from ..._records.errors import InvalidResponseError
-from ..._records.tokens import Tokens
-from ..._stack import ORDER, Stack
-from ...providers.embeddings import EmbeddingProvider
-from ...providers.embeddings._base import mismatch
-from ...providers.embeddings._vectors import as_vector, rows_of
-from ..client import Client
-from .split import Split
+from .._records.errors import InvalidResponseError
+from .._records.messages import Message
+from .._records.progress import keep_progress
+from .._records.request import Request
+from .._records.response import Response
+from .._records.tokens import Tokens
+from .._stack import ORDER, Stack
+from ..formats._embeddings import as_message, as_vector, mismatch, rows_of
+from ..providers.embeddings import EmbeddingProvider
+from .background_loop import Job
+from .client import Client
 
 _FOR_CONVERSATIONS = ("ToolLoop", "Compact", "Reask")
 _TOKEN_LIMITS = ("tokens_per_minute", "input_tokens_per_minute")
@@ -160,3 +166,128 @@ def _with_split(layers: Stack, split: Split) -> Sequence[Layer]:
     inner = (index for index, (rank, _) in enumerate(layers._entries) if rank >= _SPLIT_RANK)
     index = next(inner, len(layers))
     return [*layers[:index], split, *layers[index:]]
+
+
+class SyncEmbedder:
+    """`Embedder` for code that isn't async. It takes the same layers, and threads can share it."""
+
+    def __init__(
+        self,
+        provider: EmbeddingProvider | str,
+        layers: Iterable[Layer] | None = None,
+        *,
+        concurrency: int = 4,
+    ) -> None:
+        self._embedder = Embedder(provider, layers, concurrency=concurrency)
+
+    @property
+    def provider(self) -> EmbeddingProvider:
+        return self._embedder.provider
+
+    @property
+    def layers(self) -> Stack:
+        return self._embedder.layers
+
+    def embed(
+        self,
+        texts: str | Iterable[str],
+        dimensions: int | None = None,
+        task: str | None = None,
+        *,
+        headers: Mapping[str, str] | None = None,
+        context: Mapping[str, Any] | None = None,
+    ) -> Embeddings:
+        """See `Embedder.embed`. The texts are read in this thread, so a database cursor will do."""
+        call = self._embedder.embed(
+            parse_texts(texts), dimensions, task, headers=headers, context=context
+        )
+        return Job(call).result()
+
+    def ready(self) -> None:
+        Job(self._embedder.ready()).result()
+
+    def close(self) -> None:
+        if not sys.is_finalizing():  # by then the exit hook has closed the connections
+            Job(self._embedder.aclose()).result()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Sync{self._embedder!r}"
+
+
+@dataclass(frozen=True)
+class Split:
+    """Sends the texts in batches, `concurrency` at a time, and joins the replies in order.
+
+    It sits where `ToolLoop` does in a chat stack. `CallSpan`, `Logging` and `Timeout` therefore see
+    the whole call, and each batch is cached, retried, limited and charged on its own.
+    """
+
+    batch_size: int
+    batch_bytes: int
+    concurrency: int
+
+    async def __call__(self, request: Request, call_next: Handler) -> Response:
+        batches = list(self._batches(request.messages))
+        if len(batches) == 1:
+            return await call_next(request)
+        waiting = iter(batches)
+        replies: dict[int, Response] = {}
+        errors: list[BaseException] = []
+
+        async def work() -> None:
+            # After a failure no batch starts. Those in flight are paid for, so they may finish.
+            while not errors and (batch := next(waiting, None)):
+                try:
+                    replies[batch.start] = await call_next(_part(request, batch))
+                except BaseException as error:
+                    error.add_note(f"This was the request for texts[{batch.start}:{batch.stop}].")
+                    errors.append(error)
+
+        try:
+            async with asyncio.TaskGroup() as group:
+                for _ in batches[: self.concurrency]:
+                    group.create_task(work())
+            if errors:
+                raise errors.pop(0)
+        except BaseException as error:
+            others = [each for each in errors if each is not error]
+            keep_progress(error, tokens=_spent([*replies.values(), *others]))
+            raise
+        return _joined([replies[batch.start] for batch in batches])
+
+    def _batches(self, messages: Sequence[Message]) -> Iterator[slice]:
+        """A text that is larger than `batch_bytes` goes alone, for the service to judge."""
+        start = used = 0
+        for position, message in enumerate(messages):
+            size = len(message.text.encode())
+            is_full = position - start == self.batch_size or used + size > self.batch_bytes
+            if is_full and position > start:
+                yield slice(start, position)
+                start, used = position, 0
+            used += size
+        yield slice(start, len(messages))
+
+
+def _part(request: Request, batch: slice) -> Request:
+    # `Balance` keeps the requests of one call on one member, so each batch gets an id of its own.
+    call_id = Request(request.provider, ()).call_id
+    return request.replace(messages=request.messages[batch], call_id=call_id)
+
+
+def _joined(replies: Sequence[Response]) -> Response:
+    return replies[-1].replace(
+        message=as_message([row for reply in replies for row in rows_of(reply)]),
+        earlier_tokens=_spent(replies[:-1]) + replies[-1].earlier_tokens,
+        cached=all(reply.cached for reply in replies),
+    )
+
+
+def _spent(outcomes: Sequence[Response | BaseException]) -> Tokens:
+    counts = (getattr(outcome, "total_tokens", None) for outcome in outcomes)
+    return sum((each for each in counts if isinstance(each, Tokens)), Tokens())

@@ -1,4 +1,4 @@
-"""The HTTP requests of a batch API, made with a provider's address, credential and transport."""
+"""Requests other than calls, made with a provider's address, credential and transport."""
 
 import re
 import sys
@@ -7,13 +7,13 @@ from contextlib import aclosing
 from typing import TypeVar
 from urllib.parse import urlencode
 
-from ..._records.errors import InvalidResponseError, UnavailableError
-from ..._records.wire import Wire
-from ..._util.json import Json, loads
-from .._http.exchange import Exchange
-from .._http.reply import MALFORMED, Reply
-from .._http.secrets import public_headers
-from .._provider import Provider
+from .._records.errors import InvalidResponseError, UnavailableError
+from .._records.wire import Wire
+from .._util.json import Json, loads
+from ._http.exchange import Exchange
+from ._http.reply import MALFORMED, Reply
+from ._http.secrets import public_headers
+from ._provider import Provider
 
 _T = TypeVar("_T")
 _MAX_REPLY_BYTES = 2**31

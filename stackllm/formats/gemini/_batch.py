@@ -1,12 +1,12 @@
 """The Gemini API's batch mode. Requests go inline, so nothing is uploaded or left behind."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import ClassVar
 
 from ..._records.wire import Wire
 from ..._util.json import Json
-from ...formats._mapping.listing import path_segment
-from .api import BatchAPI, Keep, RemoteBatch, text_in
-from .result import Kind, Result
+from .._batch import BatchFormat, Kind, RemoteBatch, Result, text_in
+from .._mapping.listing import path_segment
 
 _UNANSWERED: dict[str, Kind] = {
     "SUCCEEDED": "missing",
@@ -21,16 +21,20 @@ _GRPC_CANCELLED = 1
 _BATCH = b'{"batch":{"displayName":"%s","inputConfig":{"requests":{"requests":[%s]}}}}'
 
 
-class GeminiBatches(BatchAPI):
+class GeminiBatches(BatchFormat):
     vendor = "gemini"
     max_requests = 100_000
     max_bytes = 20_000_000
+    root = "/v1beta/batches"
+    page_size: ClassVar[Mapping[str, str]] = {"pageSize": "100"}
+    cursor = "pageToken"
 
-    @staticmethod
-    def item(id: str, wire: Wire) -> bytes:
+    def item(self, id: str, wire: Wire) -> bytes:
         return b'{"request":%s,"metadata":{"key":"%s"}}' % (wire.body, id.encode())
 
-    async def prepare(self, tag: str, path: str, items: Sequence[bytes]) -> tuple[str, bytes]:
+    def creation(
+        self, tag: str, path: str, items: Sequence[bytes], file: str | None
+    ) -> tuple[str, bytes]:
         path = path.replace(":generateContent", ":batchGenerateContent")
         return path, _BATCH % (tag.encode(), b",".join(items))
 
@@ -39,40 +43,36 @@ class GeminiBatches(BatchAPI):
         return RemoteBatch(text_in(body, "name"), ended, body)
 
     def path(self, id: str) -> str:
-        return f"/v1beta/batches/{path_segment(id.removeprefix('batches/'))}"
+        return f"{self.root}/{path_segment(id.removeprefix('batches/'))}"
 
-    async def cancel(self, id: str) -> None:
-        await self.channel.json(f"{self.path(id)}:cancel", dict, b"{}")
+    def cancel_path(self, id: str) -> str:
+        return f"{self.path(id)}:cancel"
 
-    async def candidates(self, tag: str, size: int) -> AsyncIterator[RemoteBatch]:
-        def read(page: Json) -> tuple[list[RemoteBatch], str | None]:
-            return [*map(self.read, page.get("operations", ()))], page.get("nextPageToken")
+    def read_page(self, page: Json) -> tuple[list[RemoteBatch], str | None]:
+        return [*map(self.read, page.get("operations", ()))], page.get("nextPageToken")
 
-        query = {"pageSize": "100"}
-        while True:
-            batches, token = await self.channel.json("/v1beta/batches", read, query=query)
-            for batch in batches:
-                if batch.body.get("metadata", {}).get("displayName") == tag:
-                    yield batch
-                    return
-            if not token or token == query.get("pageToken"):
-                return
-            query["pageToken"] = token
+    def may_be(self, batch: RemoteBatch, tag: str, size: int) -> bool:
+        return bool(batch.body.get("metadata", {}).get("displayName") == tag)
 
-    async def results(self, batch: RemoteBatch, ids: Sequence[str], keep: Keep) -> Result:
-        body = batch.body
-        output = body.get("metadata", {}).get("output") or body.get("response") or {}
-        if file := output.get("responsesFile"):
-            await self.channel.lines(
-                f"/v1beta/files/{path_segment(file.removeprefix('files/'))}:download?alt=media",
-                lambda line: keep(text_in(line, "key"), _result(line)),
-            )
-        inline = output.get("inlinedResponses", {}).get("inlinedResponses", ())
+    def result_paths(self, batch: RemoteBatch) -> Iterable[str]:
+        if file := _output(batch.body).get("responsesFile"):
+            yield f"/v1beta/files/{path_segment(file.removeprefix('files/'))}:download?alt=media"
+
+    def read_result(self, line: Json) -> tuple[str, Result]:
+        return text_in(line, "key"), _result(line)
+
+    def inline_results(
+        self, batch: RemoteBatch, ids: Sequence[str]
+    ) -> Iterable[tuple[str, Result]]:
+        inline = _output(batch.body).get("inlinedResponses", {}).get("inlinedResponses", ())
         for position, item in enumerate(inline):
             if key := item.get("metadata", {}).get("key"):
-                keep(key, _result(item))
+                yield key, _result(item)
             elif len(inline) == len(ids):  # a whole list is in the requests' order
-                keep(ids[position], _result(item))
+                yield ids[position], _result(item)
+
+    def unanswered(self, batch: RemoteBatch, ids: Sequence[str]) -> Result:
+        body = batch.body
         kind = _UNANSWERED.get(_state(body), "errored" if "error" in body else "missing")
         if kind == "errored":
             return _result({"error": body.get("error") or {"message": "The batch failed."}})
@@ -81,6 +81,10 @@ class GeminiBatches(BatchAPI):
 
 def _state(body: Json) -> str:
     return str(body.get("metadata", {}).get("state")).rpartition("_")[2]
+
+
+def _output(body: Json) -> Json:
+    return body.get("metadata", {}).get("output") or body.get("response") or {}
 
 
 def _result(item: Json) -> Result:

@@ -6,12 +6,12 @@ import time
 from collections.abc import Callable, Coroutine, Hashable, Iterable, Mapping
 from typing import Any
 
-from ..._records.errors import InvalidRequestError
-from ..._records.progress import Delivery
-from ..._records.request import Request
-from ...providers._batches import open_batch_api
-from ..rows import Row
+from .._records.errors import InvalidRequestError
+from .._records.progress import Delivery
+from .._records.request import Request
+from ..providers._batches import BatchAPI
 from .journal import Journal
+from .rows import Row
 from .submitter import Submitter
 
 _log = logging.getLogger("stackllm")
@@ -85,7 +85,7 @@ class Dispatcher:
         """Cancel the batches that none of this run's rows is in, with the job's own provider."""
         submitter = self._submitter(request, "", {})
         for tag in self.journal.open_batches():
-            if (vendor := self.journal.batch(tag).vendor) != submitter.api.vendor:
+            if (vendor := self.journal.batch(tag).vendor) != submitter.api.format.vendor:
                 raise InvalidRequestError(
                     f"the checkpoint has a batch at {vendor}, which {request.provider!r} can't "
                     "cancel; run again with the provider that submitted it"
@@ -132,7 +132,7 @@ class Dispatcher:
         headers = {**request.headers, **wire_headers}
         key = (request.provider.key, path, *sorted(headers.items()))
         if key not in self._submitters:
-            api = open_batch_api(request.provider, headers)
+            api = BatchAPI(request.provider, headers)
             self._submitters[key] = Submitter(self, api, path, request.provider.key_for(request))
         return self._submitters[key]
 

@@ -1,16 +1,14 @@
 """OpenAI's `/embeddings`, and the servers that copy it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..._records.embeddings import EmbeddingRequest
 from ..._util.json import Json
-from ...formats._mapping.extras import merge_extras
-from ...formats._mapping.reading import counter
-from ...formats.openai import OpenAICodec
-from .._provider import Provider
-from ._base import EmbeddingCodec, EmbeddingProvider
-from ._vectors import Row
+from .._embeddings import EmbeddingCodec, Row
+from .._mapping.extras import merge_extras
+from .._mapping.reading import counter
+from . import OpenAICodec
 
 # These tables are keyed by the host's name.
 _LIMITS = {"mistral": (64, 16_384), "google": (100, 300_000)}
@@ -35,7 +33,7 @@ class OpenAIEmbeddingCodec(EmbeddingCodec, OpenAICodec):
         if request.dimensions is not None:
             body[_DIMENSIONS_KEYS.get(service, "dimensions")] = request.dimensions
         merge_extras(body, request.config.extras)
-        if _asks_for_base64(request.provider):
+        if _asks_for_base64(service, request.provider.config.extras):
             body.setdefault("encoding_format", "base64")
         return body
 
@@ -54,20 +52,11 @@ class OpenAIEmbeddingCodec(EmbeddingCodec, OpenAICodec):
         prompt = counter(body, "usage", "prompt_tokens")
         return counter(body, "usage", "total_tokens") if prompt is None else prompt
 
-    def batch_limits(self, provider: Provider) -> tuple[int, int]:
-        usual = _OPENAI_LIMITS if _asks_for_base64(provider) else _LIMITS_WITHOUT_BASE64
-        return _LIMITS.get(provider.host.name or "", usual)
+    def batch_limits(self, service: str | None, extras: Mapping[str, Any]) -> tuple[int, int]:
+        usual = _OPENAI_LIMITS if _asks_for_base64(service, extras) else _LIMITS_WITHOUT_BASE64
+        return _LIMITS.get(service or "", usual)
 
 
-def _asks_for_base64(provider: Provider) -> bool:
-    chosen = provider.config.extras.get("encoding_format", "base64")
-    return chosen == "base64" and provider.host.name in _KNOWN_TO_TAKE_BASE64
-
-
-class OpenAIEmbeddings(EmbeddingProvider):
-    """OpenAI's embeddings, a compatible server's, or Azure's with `host=Azure(...)`.
-
-    `base_url` includes the `/v1`. This format has no field for a call's `task`, so none is sent.
-    """
-
-    codec = OpenAIEmbeddingCodec(None, None)
+def _asks_for_base64(service: str | None, extras: Mapping[str, Any]) -> bool:
+    chosen = extras.get("encoding_format", "base64")
+    return chosen == "base64" and service in _KNOWN_TO_TAKE_BASE64

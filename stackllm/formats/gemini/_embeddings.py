@@ -2,18 +2,15 @@
 
 import math
 import re
-from collections.abc import Sequence
-from typing import Any, Unpack
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from ..._records.embeddings import EmbeddingRequest
 from ..._util.json import Json
-from ...formats._mapping.extras import merge_extras
-from ...formats._mapping.reading import counter
-from ...formats.gemini import GeminiCodec
-from .._provider import Provider, ProviderOptions
-from ..hosts._vertex import Vertex
-from ._base import EmbeddingCodec, EmbeddingProvider
-from ._vectors import Row
+from .._embeddings import EmbeddingCodec, Row
+from .._mapping.extras import merge_extras
+from .._mapping.reading import counter
+from . import GeminiCodec
 
 # From gemini-embedding-2 on, the task is written before the text, and `taskType` isn't taken.
 _TAKES_PREFIXES = re.compile(r"gemini-embedding-[2-9]")
@@ -55,7 +52,7 @@ class GeminiEmbeddingCodec(EmbeddingCodec, GeminiCodec):
     def input_tokens(self, body: Json) -> int | None:
         return counter(body, "usageMetadata", "promptTokenCount")
 
-    def batch_limits(self, provider: Provider) -> tuple[int, int]:
+    def batch_limits(self, service: str | None, extras: Mapping[str, Any]) -> tuple[int, int]:
         return 100, 1_000_000  # no limit on tokens is published, and a text's own is 8,192
 
 
@@ -83,7 +80,7 @@ class VertexPredictCodec(GeminiEmbeddingCodec):
         are_known = all(isinstance(n, int | float) and 0 <= n < math.inf for n in counts)
         return sum(map(int, counts)) if are_known else None
 
-    def batch_limits(self, provider: Provider) -> tuple[int, int]:
+    def batch_limits(self, service: str | None, extras: Mapping[str, Any]) -> tuple[int, int]:
         return 250, 20_000
 
 
@@ -91,24 +88,3 @@ def _settings(request: EmbeddingRequest, **more: object) -> Json:
     given = {**more, "outputDimensionality": request.dimensions}
     settings = {key: value for key, value in given.items() if value is not None}
     return merge_extras(settings, request.config.extras)
-
-
-class GeminiEmbeddings(EmbeddingProvider):
-    """Google's embeddings, by the Gemini API, or by Vertex AI with `host=Vertex(...)`."""
-
-    def __init__(
-        self,
-        model: str,
-        *,
-        batch_size: int | None = None,
-        batch_bytes: int | None = None,
-        same_as: str | None = None,
-        **options: Unpack[ProviderOptions],
-    ) -> None:
-        if not isinstance(options.get("host"), Vertex):
-            self.codec = GeminiEmbeddingCodec()
-        else:
-            self.codec = VertexGeminiCodec() if "gemini" in str(model) else VertexPredictCodec()
-        super().__init__(
-            model, batch_size=batch_size, batch_bytes=batch_bytes, same_as=same_as, **options
-        )

@@ -7,9 +7,9 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import TypeVar
 
-from ..._records.errors import CheckpointError, InvalidRequestError, ProviderError
-from ...providers._batches.api import BatchAPI, RemoteBatch
-from ...providers._batches.result import Result
+from .._records.errors import CheckpointError, InvalidRequestError, ProviderError
+from ..formats._batch import RemoteBatch, Result
+from ..providers._batches import BatchAPI
 from .journal import Journal, StoredBatch
 
 _log = logging.getLogger("stackllm")
@@ -54,7 +54,7 @@ class Poller:
             if not isinstance(error, InvalidRequestError) and error.status not in (200, 404):
                 raise
             why = str(error)
-        problem = f"the batch {id or self._batch.tag} at {self._api.vendor} can't be read: {why}"
+        problem = f"the batch {id or self._batch.tag} at {self._batch.vendor} can't be read: {why}"
         if not cancel:
             raise CheckpointError(
                 f"{problem}. It may have been paid for, so it wasn't sent again. Run the job with "
@@ -72,7 +72,7 @@ class Poller:
             async for candidate in self._api.candidates(batch.tag, len(batch.requests)):
                 if candidate.id in others:
                     continue
-                if not (self._api.keeps_tags or candidate.ended):
+                if not (self._api.format.keeps_tags or candidate.ended):
                     candidate = await self._ended(candidate.id, cancel=False)
                 if await self._api.has_any(candidate, batch.requests):
                     return candidate.id

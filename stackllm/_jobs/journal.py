@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from ..._util.json import loads, serialise
-from ...providers._batches.result import Result
-from ..checkpoint import Checkpoint
+from .._util.json import loads, serialise
+from ..formats._batch import Result
+from .checkpoint import Checkpoint
 
 _CREATE = (
     """CREATE TABLE IF NOT EXISTS batches (

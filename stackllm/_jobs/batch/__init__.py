@@ -1,1 +1,0 @@
-"""Sending a bulk job's requests through a vendor's batch API."""
