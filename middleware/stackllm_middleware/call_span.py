@@ -3,9 +3,8 @@ from dataclasses import dataclass
 from stackllm import Handler, Request, Response
 
 from ._otel import attributes, content, names
-from ._otel.backend import find_instruments, find_tracer
 from ._otel.observer import RecordingObserver
-from ._otel.reporting import Reporting, custom_attributes, new_tally
+from ._otel.reporting import Reporting, custom_attributes, find_instruments, find_tracer, new_tally
 from ._otel.span import Span
 
 

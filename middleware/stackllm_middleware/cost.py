@@ -13,7 +13,7 @@ from stackllm import (
     keep_progress,
 )
 
-from ._accounting.metering import USUAL_OUTPUT, Usage, estimate_tokens
+from ._accounting.estimate import USUAL_OUTPUT, Usage, estimate_tokens
 from ._accounting.prices import NANO, Price, PriceList
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from stackllm import Stack
 
-from ._otel.capture import MAX_CONTENT_CHARS
+from ._otel.content import MAX_CONTENT_CHARS
 from ._otel.reporting import CustomAttributes
 from .call_span import CallSpan
 from .rate_limit import RateLimit

@@ -7,11 +7,9 @@ from dataclasses import dataclass
 from stackllm import Event, Handler, Request, Response, Sink
 
 from ._otel import attributes, content, names
-from ._otel.backend import find_instruments, find_tracer
-from ._otel.guard import guard
 from ._otel.observer import RecordingObserver
-from ._otel.reporting import Reporting, custom_attributes, new_tally
-from ._otel.span import Span
+from ._otel.reporting import Reporting, custom_attributes, find_instruments, find_tracer, new_tally
+from ._otel.span import Span, guard
 
 # The other events are produced by the client, so they say nothing of the server's pace.
 _CHUNKS = frozenset({"text_delta", "thinking_delta", "tool_call_start", "tool_call_delta"})

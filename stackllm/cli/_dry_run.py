@@ -3,7 +3,7 @@
 from contextlib import suppress
 from typing import Any
 
-from stackllm_middleware._accounting.metering import USUAL_OUTPUT, estimate_tokens
+from stackllm_middleware._accounting.estimate import USUAL_OUTPUT, estimate_tokens
 
 from .._chain import Handler
 from .._client.client import Client

@@ -16,7 +16,7 @@ from stackllm import (
 )
 from stackllm.middleware import ToolLoop, Tracing, default_layers
 from stackllm.testing import answer, call, fail, say, think
-from stackllm_middleware._otel.capture import as_json_list
+from stackllm_middleware._otel.content import as_json_list
 from tests.middleware.telemetry import Telemetry, events, scripted
 
 VARIABLE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"

@@ -11,8 +11,8 @@ from stackllm import Handler, Request, Response, Tokens
 from .._shared.partial_result import carry_tokens
 from ..stores import Entry, Shortfall, Ticket
 from .admission import Admission, peers_name
+from .estimate import Usage
 from .ledger import Ledger
-from .metering import Usage
 from .wait_queue import Obstacle
 
 _arrivals = itertools.count()

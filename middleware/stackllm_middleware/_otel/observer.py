@@ -9,9 +9,8 @@ from stackllm import Observer, ToolCall, ToolMessage
 
 from . import attributes, content, names
 from .attributes import Attributes, Outcome
-from .guard import guard
-from .operations import EVENTS_WITH_AN_AMOUNT, Operations
-from .span import Span
+from .metrics import EVENTS_WITH_AN_AMOUNT, Operations
+from .span import Span, guard
 
 
 @dataclass(slots=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import traceback
 from collections.abc import Callable
 from functools import cache
@@ -13,11 +14,31 @@ from stackllm import ProviderError, StackLLMError
 
 from . import names
 from .attributes import Attributes, class_name, error_type, without_gaps
-from .capture import Capture, as_text, is_on
-from .guard import guard
+from .content import Capture, as_text, is_on
 
 if TYPE_CHECKING:
     from opentelemetry import trace
+
+
+class _Guard:
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if not isinstance(error, Exception):
+            return False
+        # The class alone: a redaction hook's error may quote the text that it was given.
+        logging.getLogger("stackllm.tracing").warning(
+            "some telemetry was left out: a redaction hook, the attributes= function or "
+            "OpenTelemetry raised %s",
+            type(error).__name__,
+        )
+        return True
+
+
+guard = _Guard()
+"""`with guard:` logs an exception in place of raising it."""
+
 
 _T = TypeVar("_T")
 
