@@ -24,6 +24,7 @@ class Tokens:
     _: KW_ONLY
     cache_write_1h: int = field(default=0, compare=False)
     """The share of `cache_write` that is kept for an hour, which costs more."""
+    cache_write_12h: int = field(default=0, compare=False)
     audio_input: int = field(default=0, compare=False)
     """The share of `input` that was audio and was not read from the cache."""
     audio_output: int = field(default=0, compare=False)
@@ -65,6 +66,7 @@ class Tokens:
             self.cache_write + other.cache_write,
             self.reasoning + other.reasoning,
             cache_write_1h=self.cache_write_1h + other.cache_write_1h,
+            cache_write_12h=self.cache_write_12h + other.cache_write_12h,
             audio_input=self.audio_input + other.audio_input,
             audio_output=self.audio_output + other.audio_output,
             image_output=self.image_output + other.image_output,

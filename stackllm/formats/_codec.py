@@ -13,6 +13,7 @@ from .._records.request import Request
 from .._records.response import Response, Strategy
 from .._util.json import Json
 from ._batch import BatchFormat
+from ._billing import Billing, billing, hides_reasoning
 from ._capabilities import Capabilities
 from ._failure import Failure
 from ._mapping.listing import check_listing
@@ -132,6 +133,14 @@ class Codec(ABC):
     def adapt_schema(self, schema: Json) -> Json | None:
         """The schema as native output can take it, or None if that would lose its meaning."""
         return schema
+
+    def billing(self, request: Request, body: Json) -> Billing:
+        """The terms that price a reply. `body` is empty if there is no reply yet."""
+        return billing(request)
+
+    def hides_reasoning(self, request: Request) -> bool:
+        """Whether more output may be billed than the reply shows."""
+        return hides_reasoning(request)
 
     def probe_paths(self, model: str) -> Sequence[str]:
         """Where `ready()` looks. After a 404 it tries the next."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from ..._records.request import Request
 from ..._records.wire import parse_headers
 from ..._util.json import Json
+from .._billing import REGIONAL_PREMIUM, Billing, billing, member
 from .._codec import Codec
 from .._mapping import claude
 from .._mapping.environment import custom_headers
@@ -61,6 +62,13 @@ class AnthropicCodec(Codec):
         if variable == "ANTHROPIC_AUTH_TOKEN":
             return super().credentials(key, variable)
         return {"x-api-key": key}
+
+    def billing(self, request: Request, body: Json) -> Billing:
+        usage = body.get("usage")
+        served = {name: member(usage, name) for name in ("service_tier", "speed", "inference_geo")}
+        settings, _, lifetime, _ = billing(request, **served)
+        premium = REGIONAL_PREMIUM if settings.get("inference_geo") == "us" else 1
+        return Billing(settings, premium, None if member(usage, "cache_creation") else lifetime)
 
     def probe_paths(self, model: str) -> Sequence[str]:
         # Only the first path resolves a model's aliases, but compatible servers lack it.

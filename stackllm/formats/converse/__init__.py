@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from ..._records.request import Request
 from ..._records.response import Strategy
 from ..._util.json import Json
+from .._billing import Billing, billing, member
 from .._capabilities import Capabilities
 from .._codec import Codec
 from .._mapping import claude
@@ -41,6 +42,11 @@ class ConverseCodec(Codec):
     def output_strategies(self, request: Request) -> Sequence[Strategy]:
         # Not "tool": many of Bedrock's models can't be forced to call one.
         return [strategy for strategy in claude.strategies(request) if strategy != "tool"]
+
+    def billing(self, request: Request, body: Json) -> Billing:
+        tier = body.get("serviceTier") or request.config.extras.get("serviceTier")
+        terms = billing(request, service_tier=member(tier, "type"))
+        return Billing(terms.settings) if member(body, "usage", "cacheDetails") else terms
 
     def probe_paths(self, model: str) -> Sequence[str]:
         return ()  # models are listed by another service, with its own permissions

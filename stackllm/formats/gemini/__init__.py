@@ -5,11 +5,18 @@ from collections.abc import Mapping, Sequence
 
 from ..._records.request import Request
 from ..._util.json import Json
+from .._billing import Billing, billing, member
 from .._codec import Codec
 from .._mapping.listing import path_segment
 from .._mapping.reading import token_count
 from . import _request, _response, _stream
 from ._batch import GeminiBatches
+
+_VERTEX_TIERS = {
+    "ON_DEMAND": "standard",
+    "ON_DEMAND_PRIORITY": "priority",
+    "ON_DEMAND_FLEX": "flex",
+}
 
 
 class GeminiCodec(Codec):
@@ -37,6 +44,13 @@ class GeminiCodec(Codec):
 
     def credentials(self, key: str, variable: str | None) -> Mapping[str, str]:
         return {"x-goog-api-key": key}
+
+    def billing(self, request: Request, body: Json) -> Billing:
+        usage = body.get("usageMetadata")
+        served = member(usage, "serviceTier") or _VERTEX_TIERS.get(
+            str(member(usage, "trafficType"))
+        )
+        return billing(request, service_tier=served or request.config.extras.get("serviceTier"))
 
     def probe_paths(self, model: str) -> Sequence[str]:
         return (f"/v1beta/{_resource(model)}",)

@@ -8,6 +8,7 @@ from ..._records.request import Request
 from ..._records.response import Response, Strategy
 from ..._util.json import Json
 from ...providers.hosts._profiles import quirks_of, recognise
+from .._billing import openai_billing
 from .._codec import Assembler, Codec
 from .._mapping.dialect import DIALECT
 from .._mapping.environment import openai_headers
@@ -30,6 +31,7 @@ class OpenAICodec(Codec):
 
     recognise = staticmethod(recognise)
     environment_headers = staticmethod(openai_headers)
+    billing = staticmethod(openai_billing)
     check = staticmethod(_request.check)
     error = staticmethod(_response.error)
 

@@ -160,6 +160,7 @@ def _usage(usage: object) -> tuple[Usage, Tokens]:
     total = counter(usage, "total_tokens")
     read = counter(usage, "prompt_tokens_details", "cached_tokens")
     written = counter(usage, "prompt_tokens_details", "cache_write_tokens")
+    kept = counter(usage, "prompt_tokens_details", "cache_write_tokens_details", "ttl_12h_tokens")
     reasoning = counter(usage, "completion_tokens_details", "reasoning_tokens") or 0
     hits = read or next(filter(None, (counter(usage, name) for name in _CACHE_READS)), 0)
     output = completion
@@ -181,6 +182,7 @@ def _usage(usage: object) -> tuple[Usage, Tokens]:
             hits,
             written or 0,
             reasoning,
+            cache_write_12h=kept or 0,
             audio_input=counter(usage, "prompt_tokens_details", "audio_tokens") or 0,
             audio_output=counter(usage, "completion_tokens_details", "audio_tokens") or 0,
             image_output=counter(usage, "completion_tokens_details", "image_tokens") or 0,

@@ -6,6 +6,7 @@ from ..._records.request import Request
 from ..._records.response import Strategy
 from ..._util.json import Json
 from ...providers.hosts._profiles import recognise
+from .._billing import openai_billing
 from .._codec import Codec
 from .._mapping.dialect import DIALECT
 from .._mapping.environment import openai_headers
@@ -25,6 +26,7 @@ class ResponsesCodec(Codec):
 
     environment_headers = staticmethod(openai_headers)
     recognise = staticmethod(recognise)
+    billing = staticmethod(openai_billing)
     check = staticmethod(_request.check)
     encode = staticmethod(_request.encode)
     encode_count = staticmethod(_request.encode_count)

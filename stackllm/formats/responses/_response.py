@@ -149,6 +149,7 @@ def _usage(usage: object, searches: int) -> tuple[Usage, Tokens]:
     prompt, output = counter(usage, "input_tokens"), counter(usage, "output_tokens")
     read = counter(usage, "input_tokens_details", "cached_tokens")
     written = counter(usage, "input_tokens_details", "cache_write_tokens")
+    kept = counter(usage, "input_tokens_details", "cache_write_tokens_details", "ttl_12h_tokens")
     reasoning = counter(usage, "output_tokens_details", "reasoning_tokens")
     return (
         Usage(
@@ -158,7 +159,15 @@ def _usage(usage: object, searches: int) -> tuple[Usage, Tokens]:
             cached_tokens=read,
             cache_creation_tokens=written,
         ),
-        Tokens(prompt, output, read or 0, written or 0, reasoning or 0, web_searches=searches),
+        Tokens(
+            prompt,
+            output,
+            read or 0,
+            written or 0,
+            reasoning or 0,
+            cache_write_12h=kept or 0,
+            web_searches=searches,
+        ),
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from decimal import Decimal
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from ..._records.errors import ProviderError
@@ -92,6 +93,10 @@ class Host:
     def error(self, provider: Provider, failure: Failure) -> ProviderError:
         """The error to raise for an error reply, or for an error inside a stream."""
         return provider.codec.error(failure)
+
+    def premium(self, provider: Provider) -> Decimal | int:
+        """What this endpoint charges for the model's tokens, as a multiple of the listed price."""
+        return 1
 
     def probe_paths(self, provider: Provider) -> Sequence[str]:
         """Paths at which `ready()` looks the model up. With none, it sends an empty call."""

@@ -5,12 +5,15 @@ from __future__ import annotations
 import datetime
 import math
 from collections.abc import Mapping, Sequence
+from decimal import Decimal
 from typing import TYPE_CHECKING, Any, cast
 from urllib.parse import quote
 
 from ..._records.errors import InvalidRequestError
 from ..._util.json import Json
 from ..._util.threads import run_in_thread
+from ...formats._billing import REGIONAL_PREMIUM
+from ...formats._mapping.claude import claude_model
 from ._cloud import (
     BearerAuth,
     Cloud,
@@ -123,6 +126,12 @@ class Vertex(Cloud):
             counted = ("contents", "systemInstruction", "tools", "generationConfig")
             return {k: v for k, v in body["generateContentRequest"].items() if k in counted}
         return body
+
+    def premium(self, provider: Provider) -> Decimal | int:
+        # The listed price is the global endpoint's. Regions charge more from Claude 4.5 on.
+        claude = claude_model(provider.model)
+        is_regional = self._locations[provider.wire_format] not in (None, "global")
+        return REGIONAL_PREMIUM if is_regional and claude and claude.version >= (4, 5) else 1
 
     def probe_paths(self, provider: Provider) -> Sequence[str]:
         return ()  # the catalogue doesn't say whether this project may use a model
