@@ -43,6 +43,7 @@ from ._records.errors import UnavailableError as UnavailableError
 from ._records.errors import UnknownPriceError as UnknownPriceError
 from ._records.errors import UnsupportedContentBlockError as UnsupportedContentBlockError
 from ._records.events import Event as Event
+from ._records.events import GeneratedMedia as GeneratedMedia
 from ._records.events import Sink as Sink
 from ._records.events import Tap as Tap
 from ._records.events import TextDelta as TextDelta
@@ -55,11 +56,15 @@ from ._records.events import TurnDiscarded as TurnDiscarded
 from ._records.events import TurnEnd as TurnEnd
 from ._records.events import replay as replay
 from ._records.limits import Limits as Limits
+from ._records.media import AudioBlock as AudioBlock
 from ._records.media import DocumentBlock as DocumentBlock
+from ._records.media import FileSource as FileSource
 from ._records.media import ImageBlock as ImageBlock
 from ._records.media import InlineSource as InlineSource
+from ._records.media import MediaBlock as MediaBlock
 from ._records.media import TextSource as TextSource
 from ._records.media import UrlSource as UrlSource
+from ._records.media import VideoBlock as VideoBlock
 from ._records.messages import AssistantMessage as AssistantMessage
 from ._records.messages import Message as Message
 from ._records.messages import SystemMessage as SystemMessage

@@ -8,6 +8,7 @@ from pydantic_core import to_jsonable_python
 
 from .._util.json import Json
 from .blocks import ToolCall
+from .media import GeneratedBlock
 from .messages import ToolMessage
 from .record import Record
 from .response import Response
@@ -83,6 +84,16 @@ class ToolCallEnd(_Event):
 
 
 @dataclass(frozen=True)
+class GeneratedMedia(_Event):
+    """An image, audio or video that the model made. It is sent whole, when the reply has ended."""
+
+    block: GeneratedBlock
+    index: int = 0
+    """The block's position in the turn."""
+    type: Literal["media"] = field(default="media", init=False, repr=False)
+
+
+@dataclass(frozen=True)
 class TurnEnd(_Event):
     """From `ToolLoop`: the model finished a turn."""
 
@@ -114,6 +125,7 @@ Event = (
     | ToolCallStart
     | ToolCallDelta
     | ToolCallEnd
+    | GeneratedMedia
     | TurnEnd
     | ToolResult
     | TurnDiscarded
@@ -170,4 +182,12 @@ def _events_of(response: Response) -> Iterator[Event]:
             yield ToolCallStart(block.id, block.name)
             if block.arguments:
                 yield ToolCallDelta(block.id, dumps(block.arguments, "arguments").decode())
+    yield from closing_events(response)
+
+
+def closing_events(response: Response) -> Iterator[Event]:
+    """The events that wait for the reply's end, since only then are their blocks whole."""
+    for index, block in enumerate(response.message.blocks):
+        if isinstance(block, GeneratedBlock):
+            yield GeneratedMedia(block, index)
     yield from map(ToolCallEnd, response.message.tool_calls)

@@ -1,55 +1,150 @@
-"""Telling what media is from its first bytes, in whatever form the caller holds it."""
+"""Reading media from whatever form the caller holds it in, and telling its type."""
 
 import base64
+import codecs
 import os
 import re
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import IO
 from urllib.parse import unquote_to_bytes
 
 from .errors import InvalidRequestError
 
-PDF = "application/pdf"
 Data = bytes | bytearray | memoryview | IO[bytes] | str
 """Bytes, an open binary file, base64 text or a `data:` URL."""
 
-_SIGNATURES = {
-    "image/png": rb"\x89PNG",
-    "image/jpeg": rb"\xff\xd8\xff",
-    "image/gif": rb"GIF8[79]a",
-    "image/webp": rb"RIFF....WEBP",
-    "image/avif": rb"....ftyp(?:avi[fs]|mif1.{4,24}avif)",
-    "image/heic": rb"....ftyphe[iv][cxms]",
-    "image/heif": rb"....ftypm[is]f1",
-    "image/tiff": rb"II\*\x00|MM\x00\*",
-    "image/bmp": rb"BM....\x00{4}",
-    "application/zip": rb"PK\x03\x04",
-    PDF: rb"(?:\xef\xbb\xbf)?\s*%PDF-",
-    "image/svg+xml": rb"(?:\xef\xbb\xbf)?\s*(?:<\?xml[^>]*>\s*)?<svg",
-    "text/html": rb"(?:\xef\xbb\xbf)?\s*<(?i:!doctype html|html)",
+PDF = "application/pdf"
+TEXT = "text/plain"
+MIB = 1024 * 1024
+MAX_INLINE_BYTES = 100 * MIB
+"""The largest file that any service takes inside a request."""
+HEAD_BYTES = 8192
+"""How much of a file's start decides its type."""
+
+_OFFICE = "application/vnd.openxmlformats-officedocument"
+# Python's mimetypes reads the machine's own tables, so a request's bytes would vary with them.
+SUFFIXES = {
+    "image/png": ("png",),
+    "image/jpeg": ("jpg", "jpeg"),
+    "image/gif": ("gif",),
+    "image/webp": ("webp",),
+    "image/heic": ("heic",),
+    "image/heif": ("heif",),
+    "audio/wav": ("wav",),
+    "audio/mpeg": ("mp3",),
+    "audio/aac": ("aac",),
+    "audio/flac": ("flac",),
+    "audio/ogg": ("ogg", "oga", "opus"),
+    "audio/mp4": ("m4a",),
+    "audio/aiff": ("aiff", "aif"),
+    "audio/webm": ("weba",),
+    "video/mp4": ("mp4", "m4v"),
+    "video/quicktime": ("mov",),
+    "video/webm": ("webm",),
+    "video/x-matroska": ("mkv",),
+    "video/mpeg": ("mpeg", "mpg"),
+    "video/x-msvideo": ("avi",),
+    "video/x-flv": ("flv",),
+    "video/x-ms-wmv": ("wmv",),
+    "video/3gpp": ("3gp",),
+    PDF: ("pdf",),
+    "application/msword": ("doc",),
+    "application/vnd.ms-excel": ("xls",),
+    "application/vnd.ms-powerpoint": ("ppt",),
+    f"{_OFFICE}.wordprocessingml.document": ("docx",),
+    f"{_OFFICE}.spreadsheetml.sheet": ("xlsx",),
+    f"{_OFFICE}.presentationml.presentation": ("pptx",),
+    "application/vnd.oasis.opendocument.text": ("odt",),
+    TEXT: ("txt",),
+    "text/csv": ("csv",),
+    "text/html": ("html", "htm"),
+    "text/markdown": ("md",),
 }
-_HEAD = 128  # characters of base64
+"""Each media type's file extensions, the usual one first."""
+
+_BY_SUFFIX = {suffix: kind for kind, suffixes in SUFFIXES.items() for suffix in suffixes}
+_ALIASES = {
+    "application/octet-stream": "",
+    "image/jpg": "image/jpeg",
+    "image/apng": "image/png",
+    "audio/x-wav": "audio/wav",
+    "audio/wave": "audio/wav",
+    "audio/mp3": "audio/mpeg",
+    "audio/x-flac": "audio/flac",
+    "audio/x-aiff": "audio/aiff",
+    "audio/x-m4a": "audio/mp4",
+    "audio/m4a": "audio/mp4",
+    "video/x-m4v": "video/mp4",
+}
+_PCM = re.compile(r"audio/(l16|pcm)\b", re.IGNORECASE)
 _DATA_URL = re.compile(r"data:([^;,]*)((?:;[^;,]*)*),", re.IGNORECASE)
 _URL_SAFE = str.maketrans("-_", "+/", " \t\r\n")
 
 
 def sniff(data: bytes) -> str | None:
     """The media type that `data`'s first bytes show, if they show one."""
-    return next((kind for kind, s in _SIGNATURES.items() if re.match(s, data, re.DOTALL)), None)
+    import filetype  # type: ignore[import-untyped]  # late: most programs send no media
+
+    return standard_type(filetype.guess_mime(data))
+
+
+def head_of(text: str) -> bytes:
+    """The first bytes that base64 `text` holds. Empty if it isn't base64."""
+    head = "".join(text[: HEAD_BYTES * 4 // 3].split())
+    try:
+        return base64.b64decode(head[: len(head) // 4 * 4])
+    except ValueError:
+        return b""
 
 
 def sniff_base64(text: str) -> str | None:
+    return sniff(head_of(text))
+
+
+def is_text(head: bytes) -> bool:
+    """Whether a file starts as UTF-8 text. Text may open like a signature: "BMW", "ID3"."""
     try:
-        head = "".join(text[:_HEAD].split())
-        return sniff(base64.b64decode(head[: len(head) // 4 * 4]))
-    except ValueError:
-        return None
+        return "\0" not in codecs.getincrementaldecoder("utf-8")().decode(head)
+    except UnicodeDecodeError:
+        return False
+
+
+def file_type(head: bytes, label: str | None) -> str | None:
+    """The type of a file that could be anything. `label` settles what its content leaves open."""
+    found = sniff(head)
+    if found != PDF and is_text(head):
+        return TEXT
+    if found == "application/zip" and label and label.startswith("application/vnd."):
+        return label  # an office document whose parts are in an unusual order
+    if found and kind_of(found) == "video" and kind_of(label) == "audio":
+        return found.replace("video/", "audio/")  # the same containers hold both
+    return found or label
+
+
+def kind_of(media_type: str | None) -> str:
+    """The `type` of the block that holds media of this type."""
+    kind = (media_type or "").partition("/")[0]
+    return kind if kind in ("image", "audio", "video") else "document"
+
+
+def type_by_name(name: str | os.PathLike[str]) -> str | None:
+    """The media type that the extension of a path or a URL stands for."""
+    name = os.fspath(name)
+    path = re.split(r"[?#]", name)[0] if "://" in name else name
+    return _BY_SUFFIX.get(PurePosixPath(path).suffix[1:].lower())
 
 
 def standard_type(label: str | None) -> str | None:
-    """A label as vendors take it: in lower case, with no parameters, and never `image/jpg`."""
+    """A label as vendors take it: in lower case, with no parameters, and by its usual name."""
+    if is_pcm(label):
+        return label  # its parameters give the sample rate
     kind = (label or "").partition(";")[0].strip().lower()
-    return {"image/jpg": "image/jpeg", "application/octet-stream": ""}.get(kind, kind) or None
+    return _ALIASES.get(kind, kind) or None
+
+
+def is_pcm(media_type: str | None) -> bool:
+    """Whether it is bare 16-bit samples, which have no header to tell them by."""
+    return bool(media_type and _PCM.match(media_type))
 
 
 def is_data_url(text: object) -> bool:
@@ -70,10 +165,15 @@ def as_base64(text: str) -> tuple[str, str | None]:
     if "\n" in text or "-" in text or "_" in text or " " in text:
         standard = text.translate(_URL_SAFE).rstrip("=")
         standard += "=" * (-len(standard) % 4)
-        text = standard if sniff_base64(standard) else text
-    elif len(text) % 4 and sniff_base64(text):
+        text = standard if _is_media_in_base64(standard) else text
+    elif len(text) % 4 and _is_media_in_base64(text):
         text += "=" * (-len(text) % 4)
     return text, label
+
+
+def _is_media_in_base64(text: str) -> bool:
+    found = sniff_base64(text)
+    return found in SUFFIXES or kind_of(found) != "document"
 
 
 def read_data(data: Data) -> tuple[bytes, str | None]:
@@ -94,18 +194,36 @@ def read_data(data: Data) -> tuple[bytes, str | None]:
         )
     if not (content := bytes(held)):
         raise InvalidRequestError("the media is empty; if it is an open file, seek(0) first")
-    if sniff(content) is None and sniff_base64(content[:_HEAD].decode("latin-1")):
+    head = content[:HEAD_BYTES]
+    if head.isascii() and sniff(head) is None and _is_media_in_base64(head.decode()):
         return read_data(content.decode("latin-1"))  # what b64encode returns is bytes too
     return content, None
 
 
-def read_file(path: str | os.PathLike[str]) -> bytes:
-    if re.match(r"https?://|data:", str(path)):
-        raise InvalidRequestError("from_path was given a URL; use from_url")
+def open_file(path: str | os.PathLike[str]) -> IO[bytes]:
+    if re.match(r"(https?|gs|s3)://|data:", str(path)):
+        raise InvalidRequestError("a path is needed, but this is a URL; use from_url")
     try:
-        data = Path(path).expanduser().read_bytes()
+        return Path(path).expanduser().open("rb")
     except OSError as error:
         raise InvalidRequestError(f"can't read {path}: {error.strerror}") from error
+
+
+def read_file(path: str | os.PathLike[str]) -> bytes:
+    """A file's bytes. One that no request could hold is refused unread."""
+    with open_file(path) as file:
+        size = os.fstat(file.fileno()).st_size
+        # A pipe or a device has no size, so the read is bounded too.
+        data = b"" if size > MAX_INLINE_BYTES else file.read((size or MAX_INLINE_BYTES) + 1)
+    if max(size, len(data)) > MAX_INLINE_BYTES:
+        raise InvalidRequestError(
+            f"{path} is over {in_mib(MAX_INLINE_BYTES)}, the most that any service takes in a "
+            "request; upload it with client.upload(path)"
+        )
     if not data:
         raise InvalidRequestError(f"{path} is empty")
     return data
+
+
+def in_mib(size: int) -> str:
+    return f"{size / MIB:,.1f} MiB".replace(".0 ", " ")

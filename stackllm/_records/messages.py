@@ -16,13 +16,15 @@ from pydantic import (
 
 from .blocks import OpaqueBlock, RedactedThinkingBlock, TextBlock, ThinkingBlock, ToolCall
 from .errors import InvalidRequestError
-from .media import DocumentBlock, ImageBlock, media_block
+from .media import GeneratedBlock, MediaBlock, media_block
 from .record import CacheHint, Items, Record
 from .vendor_formats import anthropic, openai
 from .vendor_formats.fields import plain
 
-UserBlock = TextBlock | ImageBlock | DocumentBlock | OpaqueBlock
-AssistantBlock = TextBlock | ThinkingBlock | RedactedThinkingBlock | ToolCall | OpaqueBlock
+UserBlock = TextBlock | MediaBlock | OpaqueBlock
+AssistantBlock = (
+    TextBlock | ThinkingBlock | RedactedThinkingBlock | ToolCall | GeneratedBlock | OpaqueBlock
+)
 
 
 def _as_blocks(items: Any) -> Any:
@@ -263,6 +265,13 @@ class AssistantMessage(Record):
         if isinstance(self.content, str):
             return ()
         return tuple([block for block in self.content if block.type == "tool_use"])
+
+    @property
+    def media(self) -> tuple[GeneratedBlock, ...]:
+        """The images, audio and video that the model generated."""
+        if isinstance(self.content, str):
+            return ()
+        return tuple([block for block in self.content if isinstance(block, GeneratedBlock)])
 
     def replace(self, **changes: Any) -> Self:
         if "tool_calls" in changes:

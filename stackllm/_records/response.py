@@ -8,6 +8,7 @@ from pydantic import Field
 from typing_extensions import TypeVar
 
 from .blocks import ToolCall
+from .media import GeneratedBlock
 from .messages import AssistantMessage, Message, ToolMessage
 from .record import Items, Record
 from .tokens import Tokens
@@ -81,8 +82,17 @@ class Response(Record, Generic[Parsed]):
 
     @property
     def citations(self) -> tuple[Mapping[str, Any], ...]:
-        """The citations of all text blocks, in order."""
-        return tuple(c for b in self.message.blocks if b.type == "text" for c in b.citations)
+        """The sources that the reply cites, in order, each with its vendor's own fields.
+
+        A web page has `url` and `title` in every format.
+        """
+        in_blocks = (c for b in self.message.blocks if b.type == "text" for c in b.citations)
+        return (*in_blocks, *self.message.extras.get("citations", ()))
+
+    @property
+    def media(self) -> tuple[GeneratedBlock, ...]:
+        """The images, audio and video that the model generated. Each has `save(path)`."""
+        return self.message.media
 
     @property
     def new_messages(self) -> tuple[Message, ...]:

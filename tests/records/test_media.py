@@ -54,11 +54,6 @@ def test_a_missing_file_is_named(tmp_path):
         ImageBlock.from_path(tmp_path / "gone.png")
 
 
-def test_a_document_is_a_pdf_or_text():
-    with pytest.raises(InvalidRequestError, match="application/zip, but must be a PDF or text"):
-        DocumentBlock.from_bytes(b"PK", "application/zip")
-
-
 def test_inline_data_stays_out_of_reprs():
     assert len(repr(ImageBlock.from_bytes(b"x" * 10_000, "image/png"))) < 100
 
@@ -105,7 +100,6 @@ def test_a_document_is_what_its_bytes_say(tmp_path):
         (lambda: ImageBlock.from_bytes(b"%PDF-1.7", "image/png"), "as a DocumentBlock"),
         (lambda: ImageBlock.from_bytes(b"<!DOCTYPE html>404", "image/png"), "text/html"),
         (lambda: DocumentBlock.from_bytes(JPEG), "as an ImageBlock"),
-        (lambda: DocumentBlock.from_bytes(b"PK\x03\x04", "application/pdf"), "application/zip"),
         (lambda: ImageBlock.from_bytes("cat.png"), "use from_path"),
         (lambda: ImageBlock.from_bytes(io.StringIO("x")), "binary mode"),
         (lambda: ImageBlock.from_path("https://example.com/cat.png"), "use from_url"),

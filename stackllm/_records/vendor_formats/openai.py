@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..._util.json import Json, loads
-from ..media import IMAGE_TYPES, DocumentBlock, ImageBlock
-from ..media_types import as_base64, sniff_base64
+from ..media import DocumentBlock, ImageBlock
+from ..media_types import as_base64, kind_of, sniff_base64
 from .anthropic import assistant_block
 from .fields import cache_hint, others, parts_of, plain
 
@@ -173,7 +173,7 @@ def _part(part: Any) -> Any:
     if kind in ("file", "input_file"):
         file = part.get("file", part)
         if data := file.get("file_data"):
-            if isinstance(data, str) and sniff_base64(as_base64(data)[0]) in IMAGE_TYPES.values():
+            if isinstance(data, str) and kind_of(sniff_base64(as_base64(data)[0])) == "image":
                 return ImageBlock.from_bytes(data, cache=hint)
             return DocumentBlock.from_bytes(data, title=file.get("filename"), cache=hint)
         if file.get("file_url"):

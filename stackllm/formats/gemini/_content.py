@@ -2,10 +2,9 @@
 
 import base64
 from collections.abc import Iterator, Sequence
-from pathlib import PurePosixPath
 
 from ..._records.blocks import ToolCall
-from ..._records.media import IMAGE_TYPES, PDF, DocumentBlock, ImageBlock
+from ..._records.media import DocumentBlock, ImageBlock
 from ..._records.messages import AssistantMessage, Message, ToolMessage, UserBlock, UserMessage
 from ..._util.json import Json
 from .._mapping.extras import merge_extras
@@ -87,12 +86,10 @@ def _part(block: UserBlock) -> Json:
 
 def _media(block: ImageBlock | DocumentBlock) -> Json:
     source = block.source
-    media_type = PDF if block.type == "document" else block.media_type
+    media_type = block.content_type
     if source.type == "inline":
         return {"inlineData": {"mimeType": media_type, "data": source.base64_data}}
     if source.type == "url":
-        suffix = PurePosixPath(source.url.partition("?")[0].partition("#")[0]).suffix
-        media_type = media_type or IMAGE_TYPES.get(suffix.lower())
         typed = {"mimeType": media_type} if media_type else {}
         return {"fileData": {**typed, "fileUri": source.url}}
     assert block.type == "document"

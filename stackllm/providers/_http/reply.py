@@ -14,7 +14,7 @@ from ..._records.errors import (
     ProviderError,
     UnavailableError,
 )
-from ..._records.events import Event, Sink, ToolCallEnd, replay
+from ..._records.events import Event, Sink, closing_events, replay
 from ..._records.request import Request
 from ..._records.response import Response
 from ..._util.json import Json, loads
@@ -162,8 +162,8 @@ class StreamedReply:
         if not assembler.complete:
             raise self._incomplete()
         response = self._readable(self._assembled)
-        for call in response.tool_calls:
-            await sink(ToolCallEnd(call))
+        for event in closing_events(response):
+            await sink(event)
         return response
 
     def _events(self, batch: list[Frame]) -> Iterator[Event]:
