@@ -16,6 +16,7 @@ from .errors import InvalidRequestError, StackLLMError
 from .events import Sink
 from .messages import Message, Messages, parse_messages
 from .observer import Observer
+from .received import TENANT, Received
 from .response import Response, Strategy
 from .routing import for_provider
 from .schema import SchemaLike, parse_schema
@@ -100,6 +101,10 @@ class Request:
     """Takes a layer's events and tool spans, for the call's trace."""
     batch: BatchEntry | None = field(default=None, repr=False)
     """Set, from `Budget` inward, for a request that goes through the vendor's batch API."""
+    received: Received | None = field(default=None, repr=False, compare=False)
+    """Set for a call that came through a gateway. Its `wire_format` is the caller's."""
+    tenant: str | None = field(default=None, repr=False)
+    """A digest of whose call this is, under a gateway with `keys`. It is part of a cache's key."""
 
     def __init__(
         self,
@@ -130,6 +135,7 @@ class Request:
             on_event=on_event,
             timeout=timeout,
             call_id=next(_CALL_IDS),
+            tenant=TENANT.get(),
             _own_config=own,
             _validated=False,
         )
@@ -164,12 +170,18 @@ class Request:
         if provider is self.provider:
             return self
         changes = for_provider(self, provider, self.__dict__["_own_config"])
+        if self.received:
+            changes = self.received.kept_on_route(self, changes)
         return self._with(changes | {"provider": provider, "wire": None, "_validated": False})
 
     def validate(self) -> None:
         """Raise if the provider would refuse this request. Repeating it costs nothing."""
         if not self.__dict__["_validated"]:
-            self.provider.check(self)
+            if self.received is None:
+                self.provider.check(self)
+            # In the caller's own format, the service alone judges a gateway's request.
+            elif self.received.wire_format != self.provider.wire_format:
+                self.provider.check(self.received.portable(self))
             self.__dict__["_validated"] = True
 
     def accepts(self, response: Response) -> bool:

@@ -23,8 +23,14 @@ _STREAM_FIELDS = ("stream", "stream_options")
 
 def encode_call(endpoint: Endpoint, request: Request) -> Wire:
     request.validate()
-    _check_output(request)
     provider, streaming = request.provider, request.on_event is not None
+    if received := request.received:
+        if received.wire_format == provider.wire_format:
+            path, body = provider.codec.path(provider.model, streaming), received.body_for(request)
+            wire = _wire(endpoint, request, path, body, "stream" if streaming else "call")
+            return received.as_written(wire)
+        request = received.portable(request)
+    _check_output(request)
     codec, host_reads_body = provider.codec, type(endpoint.host).body is not Host.body
     path = codec.path(provider.model, streaming)
     body = codec.encode(request) if host_reads_body else codec._encode_reusing(request)
@@ -61,6 +67,8 @@ def fingerprint(endpoint: Endpoint, request: Request, wire: Wire) -> str:
     parts = [provider.key, provider.name, path, headers, body]
     if provider.origin != provider.name:  # a cached reply carries the origin that it was given
         parts.append(provider.origin)
+    if request.tenant:
+        parts.append({"tenant": request.tenant})
     return hashlib.sha256(dumps(parts, "request")).hexdigest()
 
 

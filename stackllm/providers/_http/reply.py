@@ -15,6 +15,7 @@ from ..._records.errors import (
     UnavailableError,
 )
 from ..._records.events import Event, Sink, closing_events, replay
+from ..._records.received import Recording
 from ..._records.request import Request
 from ..._records.response import Response
 from ..._util.json import Json, loads
@@ -48,6 +49,7 @@ class Reply:
         self.provider = provider
         self.host = host
         self.exchange = exchange
+        self.recording: Recording | None = None
 
     async def value(self, read: Callable[[Json], _T]) -> _T:
         """What `read` makes of the whole body. Some servers list their models in a bare array."""
@@ -56,6 +58,8 @@ class Reply:
         return self._parse(b'{"data":%s}' % data if data.startswith(b"[") else data, read)
 
     async def response(self, request: Request) -> Response:
+        if request.received:
+            self.recording = request.received.record(request)
         await self.raise_for_status()
         sink = request.on_event
         if sink and (assembler := self.provider.codec.assembler(request)):
@@ -64,6 +68,8 @@ class Reply:
 
     async def unstreamed(self, request: Request, data: bytes) -> Response:
         response = self._parse(data, lambda body: self.decode(request, body))
+        if self.recording:
+            self.recording.end(response, data)
         await replay(response, request.on_event)
         return response
 
@@ -134,6 +140,7 @@ class StreamedReply:
     async def read(self) -> Response:
         splitter = self._reply.host.framing(self._reply.provider, self._exchange.headers)
         assembler, sink, started = self._assembler, self._sink, False
+        recording = self._reply.recording
         while not assembler.closed:
             try:
                 chunk = await self._exchange.next_chunk()
@@ -146,6 +153,8 @@ class StreamedReply:
                 # The sink is awaited outside every handler: its exceptions are the user's own.
                 for event in self._events(batch):
                     await sink(event)
+                if recording:
+                    await recording.flush()
 
         unterminated, stray = self._readable(splitter.finish)
         name, last = unterminated or (None, b"")
@@ -162,13 +171,15 @@ class StreamedReply:
         if not assembler.complete:
             raise self._incomplete()
         response = self._readable(self._assembled)
+        if recording:
+            recording.end(response)
         for event in closing_events(response):
             await sink(event)
         return response
 
     def _events(self, batch: list[Frame]) -> Iterator[Event]:
         assembler, depth, reports_error = self._assembler, self._depth, self._reports_error
-        codec = self._reply.provider.codec
+        codec, recording = self._reply.provider.codec, self._reply.recording
         for label, data in batch:
             if assembler.closed:
                 return
@@ -178,14 +189,19 @@ class StreamedReply:
                 payload = loads(data, depth)
                 if not reports_error(payload):
                     if name != "error":
-                        yield from assembler.feed(
+                        events = assembler.feed(
                             codec.named_event(name, payload) if name else payload
                         )
+                        if recording:
+                            recording.frame(name, data, events, assembler.complete)
+                        yield from events
                         continue
                     assembler.feed(payload)  # it may raise an error of its own choosing
             except MALFORMED as error:
                 if data.strip() == b"[DONE]":
                     assembler.done()
+                    if recording:
+                        recording.frame(name, data, (), True)
                 if name != "error":
                     if data.strip() in (b"[DONE]", b"") or (name and not codec.needs_event(name)):
                         continue
