@@ -10,6 +10,7 @@ from urllib.request import getproxies, proxy_bypass
 import httpx
 
 from .._records.errors import InvalidRequestError
+from ._libraries import library_of, send
 
 KEEP_ALIVE_SECONDS = 30.0
 
@@ -23,6 +24,14 @@ class Transport(httpx.AsyncBaseTransport):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._ca_file, self._proxy)
+
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        if library_of(request) is httpx:
+            return await self._handle(request)
+        return await send(self, request)  # comes back here, with the request converted
+
+    async def _handle(self, request: httpx.Request) -> httpx.Response:
+        raise NotImplementedError
 
     def _proxy_for(self, url: httpx.URL) -> str | None:
         proxy = _from_variables(url) if self._proxy is None else self._proxy

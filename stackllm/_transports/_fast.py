@@ -75,7 +75,7 @@ class FastTransport(Transport):
         super().__init__(ca_file, proxy)
         self._pools = LoopLocal(_Pool, _Pool.leave)
 
-    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+    async def _handle(self, request: httpx.Request) -> httpx.Response:
         content = await request.aread()
         pool = await self._pools.get()
         pool.users += 1

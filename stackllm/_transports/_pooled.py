@@ -75,7 +75,7 @@ class PooledTransport(Transport):
         super().__init__(ca_file, proxy)
         self._hosts = LoopLocal[dict[_Origin, _Host]](dict, _close_all)
 
-    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+    async def _handle(self, request: httpx.Request) -> httpx.Response:
         url, hosts = request.url, await self._hosts.get()
         origin = (url.scheme, url.netloc)
         if (host := hosts.get(origin)) is None:

@@ -19,6 +19,7 @@ from ..._records.errors import (
     ProviderError,
     UnavailableError,
 )
+from ..._transports._libraries import request_in, send
 from ..._util.json import excerpt
 from ...formats._failure import request_id_in
 from .secrets import AUTH_STEP, SECRET_PARAMETERS, SECRETS, Secrets
@@ -86,7 +87,7 @@ class Exchange:
         """Send one request. An auth flow may send several, and the last reply is the one read."""
         self.status, self.headers, self.extensions = None, {}, request.extensions
         try:
-            response = self._response = await self._transport.handle_async_request(request)
+            response = self._response = await send(self._transport, request)
         except _FAULTS as error:
             fault = self._fault(error)
         else:
@@ -293,7 +294,7 @@ async def send_with_auth(
     async with contextlib.aclosing(auth.async_auth_flow(request)) as flow:
         for _ in range(_MAX_STEPS):
             try:
-                step = await flow.asend(response)  # type: ignore[arg-type]
+                step = request_in(httpx, await flow.asend(response))  # type: ignore[arg-type]
                 await step.aread()
             except StopAsyncIteration:
                 if response is not None:

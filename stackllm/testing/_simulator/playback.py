@@ -13,10 +13,10 @@ import httpx
 from ..._records.answer import WRAPPER_KEY, WRAPPER_TITLE
 from ..._records.tokens import Tokens
 from ..._records.tools import NamedTool
+from ..._transports._libraries import library_of, respond
 from ..._util.clock import Clock
 from ..._util.json import Json
 from .._clock import FakeClock
-from .._httpx import library_of, respond
 from .received import ReceivedCall, input_tokens, tokens_in
 from .steps import Part, Rejection, Step, Text, Thought, ToolUse, Value
 from .vendor import Counts, Turn, Vendor, to_bytes

@@ -13,7 +13,6 @@ import httpx
 from ..._util.clock import Clock
 from ...providers._http.connection import Connection
 from ...providers._http.exchange import RETRY_AFTER
-from .._httpx import is_from_sdk
 from .anthropic import AnthropicService
 from .batches import Batches, Submission
 from .clouds import AzureDeploymentService, BedrockInvokeService, VertexClaudeService
@@ -310,3 +309,7 @@ def _find_service(request: httpx.Request) -> tuple[Vendor, Route | None]:
         if route := service.route(request):
             return service, route
     return _ANTHROPIC, None
+
+
+def is_from_sdk(request: httpx.Request) -> bool:
+    return "x-stainless-retry-count" in request.headers or "x-goog-api-client" in request.headers
