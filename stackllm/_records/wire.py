@@ -2,8 +2,8 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, Self
 
@@ -24,6 +24,14 @@ class Wire:
     """Follows the provider's base URL."""
     headers: Mapping[str, str]
     body: bytes
+    _members: dict[str, bytes] | None = field(default=None, init=False, repr=False, compare=False)
+    """The fields that `body` was joined from, which spare a cache key from parsing it."""
+
+    @classmethod
+    def _of(cls, path: str, headers: Mapping[str, str], members: dict[str, bytes]) -> Self:
+        wire = cls(path, headers, joined(members.values()))
+        object.__setattr__(wire, "_members", members)
+        return wire
 
     def json(self) -> Json:
         """The body as a new dict."""
@@ -37,6 +45,11 @@ class Wire:
         if "headers" in changes:
             changes["headers"] = dict(parse_headers(changes["headers"]))
         return dataclasses.replace(self, **changes)
+
+
+def joined(members: Iterable[bytes]) -> bytes:
+    """The JSON object that has these `"name":value` members."""
+    return b"{%b}" % b",".join(members)
 
 
 def dumps(value: Any, where: str) -> bytes:

@@ -157,5 +157,5 @@ class Codec(ABC):
         return token_count(body, "input_tokens")
 
     def _encode_reusing(self, request: Request) -> Json:
-        """`encode`, for a body that only `dumps_body` will read. It may hold serialised turns."""
+        """`encode`, for a body that only `members_of` will read. It may hold serialised turns."""
         return self.encode(request)

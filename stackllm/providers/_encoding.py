@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 
 from .._records.errors import InvalidRequestError
 from .._records.request import Request
-from .._records.wire import Wire, dumps
+from .._records.wire import Wire, dumps, joined
 from .._util.json import Json
-from ..formats._mapping.serialised_turns import dumps_body
+from ..formats._mapping.serialised_turns import members_of
 from ._http.secrets import public_headers, secret_headers
 from .hosts._endpoint import Endpoint
-from .hosts._host import Host, Purpose
+from .hosts._host import Purpose
 
 if TYPE_CHECKING:
     from ._provider import Provider
@@ -31,9 +31,8 @@ def encode_call(endpoint: Endpoint, request: Request) -> Wire:
             return received.as_written(wire)
         request = received.portable(request)
     _check_output(request)
-    codec, host_reads_body = provider.codec, type(endpoint.host).body is not Host.body
-    path = codec.path(provider.model, streaming)
-    body = codec.encode(request) if host_reads_body else codec._encode_reusing(request)
+    path = provider.codec.path(provider.model, streaming)
+    body = endpoint.host._encode(request)
     return _wire(endpoint, request, path, body, "stream" if streaming else "call")
 
 
@@ -63,13 +62,14 @@ def fingerprint(endpoint: Endpoint, request: Request, wire: Wire) -> str:
     streamed = call_path(endpoint, provider, streaming=True)
     path = wire.path.replace(streamed, call_path(endpoint, provider, streaming=False))
     headers = sorted({**wire.headers, **secret_headers(request.headers)}.items())
-    body = {name: value for name, value in wire.json().items() if name not in _STREAM_FIELDS}
-    parts = [provider.key, provider.name, path, headers, body]
+    members = wire._members or members_of(wire.json())
+    parts = [dumps(part, "headers") for part in (provider.key, provider.name, path, headers)]
+    parts.append(joined(data for name, data in members.items() if name not in _STREAM_FIELDS))
     if provider.origin != provider.name:  # a cached reply carries the origin that it was given
-        parts.append(provider.origin)
+        parts.append(dumps(provider.origin, "origin"))
     if request.tenant:
-        parts.append({"tenant": request.tenant})
-    return hashlib.sha256(dumps(parts, "request")).hexdigest()
+        parts.append(dumps({"tenant": request.tenant}, "tenant"))
+    return hashlib.sha256(b"[%b]" % b",".join(parts)).hexdigest()
 
 
 def _wire(endpoint: Endpoint, request: Request, path: str, body: Json, purpose: Purpose) -> Wire:
@@ -80,7 +80,7 @@ def _wire(endpoint: Endpoint, request: Request, path: str, body: Json, purpose: 
             _add_headers(headers, public_headers(more), codec.list_headers)
     body = host.body(provider, body, headers, purpose)
     path = host.path(provider, path, purpose)
-    return Wire(path, headers, _serialise(body, request))
+    return Wire._of(path, headers, _serialise(body, request))
 
 
 def _add_headers(headers: dict[str, str], more: Mapping[str, str], lists: tuple[str, ...]) -> None:
@@ -107,9 +107,9 @@ def _check_output(request: Request) -> None:
         )
 
 
-def _serialise(body: Json, request: Request) -> bytes:
+def _serialise(body: Json, request: Request) -> dict[str, bytes]:
     try:
-        return dumps_body(body)
+        return members_of(body)
     except InvalidRequestError as error:
         in_body = error
     # A position in the body isn't the caller's, so look for the culprit in what they passed.

@@ -21,6 +21,7 @@ from ..formats._mapping.rules import check_request
 from . import _encoding
 from ._arguments import RemembersArguments, with_changes
 from ._http.connection import Connection
+from ._model_strings import from_string
 from ._ready import check_ready
 from .hosts._credentials import Credential
 from .hosts._endpoint import Endpoint
@@ -110,9 +111,8 @@ class Provider(RemembersArguments):
     @staticmethod
     def from_string(text: str, /, **options: Any) -> Provider:
         """The provider for a string such as "groq:llama-3.3-70b". `options` are its keywords."""
-        from ._model_strings import from_string  # late, because it imports our subclasses
-
-        return from_string(text, options)
+        provider: Provider = from_string(text, options)
+        return provider
 
     async def __call__(self, request: Request) -> Response:
         request = request.route(self)

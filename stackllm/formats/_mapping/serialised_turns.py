@@ -47,18 +47,16 @@ def serialised_turns(
     return kept.data if kept else None
 
 
-def dumps_body(body: Json) -> bytes:
-    """`dumps(body)`, for a body whose `messages` may be `MixedTurns`."""
-    if not isinstance(body.get("messages"), MixedTurns):
-        return dumps(body, "body")
-    turns = [turn if type(turn) is bytes else dumps(turn, "body") for turn in body["messages"]]
-    members = [
-        b'"messages":[%b]' % b",".join(turns)
-        if name == "messages"
-        else dumps({name: value}, "body")[1:-1]
-        for name, value in body.items()
-    ]
-    return b"{%b}" % b",".join(members)
+def members_of(body: Json) -> dict[str, bytes]:
+    """Each of a body's fields as `"name":value`. Its `messages` may be `MixedTurns`."""
+    return {name: _member(name, value) for name, value in body.items()}
+
+
+def _member(name: str, value: object) -> bytes:
+    if not isinstance(value, MixedTurns):
+        return dumps({name: value}, "body")[1:-1]
+    turns = [turn if type(turn) is bytes else dumps(turn, "body") for turn in value]
+    return b'"messages":[%b]' % b",".join(turns)
 
 
 def _keep(messages: Sequence[Message], encode: Callable[[], list[Json] | None]) -> _Kept | None:

@@ -7,6 +7,7 @@ from decimal import Decimal
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from ..._records.errors import ProviderError
+from ..._records.request import Request
 from ..._util.json import Json
 from .._http.sse import EventSplitter, Framing
 
@@ -106,6 +107,10 @@ class Host:
         """The number of tokens in the reply to `count_tokens`."""
         return provider.codec.decode_count(body)
 
+    def _encode(self, request: Request) -> Json:
+        """The body of a call, as `body` will get it."""
+        return request.provider.codec.encode(request)
+
 
 class VendorHost(Host):
     """The host of a provider that was given none: the codec's own address and variables."""
@@ -115,3 +120,7 @@ class VendorHost(Host):
         self.default_base_url = codec.default_base_url
         self.base_url_variable = codec.base_url_variable
         self.key_variables = codec.key_variables
+
+    def _encode(self, request: Request) -> Json:
+        # This host never reads a body, so earlier turns can stay as they were serialised.
+        return request.provider.codec._encode_reusing(request)
