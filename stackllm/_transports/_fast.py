@@ -103,7 +103,8 @@ class FastTransport(Transport):
         proxy, tls = pool.routes[origin]
         target = _url(origin, url.raw_path)
         options: dict[str, Any] = {
-            "headers": dict(request.headers.items()),
+            # aiohttp frames the body itself, even one that the caller gave in chunks.
+            "headers": {k: v for k, v in request.headers.items() if k != "transfer-encoding"},
             "allow_redirects": False,
             "proxy": proxy,
             "ssl": tls,

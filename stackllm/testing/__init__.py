@@ -6,8 +6,7 @@ from ._contract import LayerContractError, check_layer
 from ._simulator.improvise import improvise
 from ._simulator.received import ReceivedCall
 from ._simulator.script import ScriptError, forever
-from ._simulator.serve import serve
-from ._simulator.simulator import Simulator
+from ._simulator.simulator import Simulator, serve
 from ._simulator.steps import Step, answer, call, disconnect, fail, refuse, say, stall, think
 from ._spans import capture_spans
 

@@ -1,14 +1,19 @@
 """Recording HTTP exchanges once, and replaying them with no network."""
 
 import asyncio
+import contextlib
+import functools
 import os
-from collections.abc import AsyncIterator, Callable
+import threading
+from collections.abc import AsyncIterator, Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import httpx
 
 from ..._transports import pooled_transport
+from ..._transports._libraries import error_in, library_of, respond, send, send_sync
 from ...providers._http.exchange import RETRY_AFTER
 from ...providers._http.secrets import AUTH_STEP
 from ._file import FAULTS, Body, CassetteError, Exchange, Reply, explain_mismatch, is_same, load
@@ -20,10 +25,14 @@ __all__ = ["Cassette", "CassetteError"]
 CassetteMode = Literal["replay", "once", "record"]
 # These headers are dropped, because the body is stored and passed on decompressed.
 _FRAMING = ("content-encoding", "content-length", "transfer-encoding", "connection", "keep-alive")
+# Sync clients call from many threads. The lock is the module's, so that a cassette still pickles.
+_lock = threading.RLock()
 
 
-class Cassette(httpx.AsyncBaseTransport):
+class Cassette(httpx.AsyncBaseTransport, httpx.BaseTransport):
     """A transport that answers from the JSON file at `path`, and never uses the network to do so.
+
+    It serves providers, and the sync and async clients of httpx and httpx2.
 
     With `mode="record"` it sends requests through `transport`, by default the usual one, and
     replaces the file. `"once"` records only if there is no file yet. Each recorded exchange is
@@ -38,7 +47,7 @@ class Cassette(httpx.AsyncBaseTransport):
         path: str | os.PathLike[str],
         *,
         mode: CassetteMode = "replay",
-        transport: httpx.AsyncBaseTransport | None = None,
+        transport: httpx.AsyncBaseTransport | httpx.BaseTransport | None = None,
         keep_errors: bool = False,
     ) -> None:
         if mode not in get_args(CassetteMode):
@@ -48,7 +57,8 @@ class Cassette(httpx.AsyncBaseTransport):
         self.mismatch: CassetteError | None = None
         """The first mismatch raised, in case the code under test swallowed it."""
         self.keep_errors = keep_errors
-        self._transport = transport
+        self._transport: Any = transport
+        self._pool: httpx.AsyncBaseTransport | None = None
         self._scrubber = Scrubber()
         self._unplayed = [] if self.recording else load(self.path)
         self._played: list[Exchange] = []
@@ -61,8 +71,19 @@ class Cassette(httpx.AsyncBaseTransport):
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         await request.aread()
-        self._scrubber.learn(request)
-        return await self._record(request) if self.recording else self._replay(request)
+        if not self.recording:
+            return self._replay(request)
+        self._pool = self._pool or self._given("handle_async_request") or pooled_transport()
+        with self._recorded(request) as tee:
+            return tee(await send(self._pool, request))
+
+    def handle_request(self, request: httpx.Request) -> httpx.Response:
+        request.read()
+        if not self.recording:
+            return self._replay(request)
+        transport = self._given("handle_request") or _Network()
+        with self._recorded(request) as tee:
+            return tee(send_sync(transport, request))
 
     def finish(self, *, passed: bool) -> None:
         """Tell a recording how its test ended, as the `cassette` fixture does.
@@ -70,87 +91,150 @@ class Cassette(httpx.AsyncBaseTransport):
         After a failure the earlier file is put back. After a pass, a final error was expected, so
         the recording replaces that file, unless it holds an authentication failure.
         """
-        self._recording.passed = passed
-        self._recording.save(keep_errors=self.keep_errors)
+        with _lock:
+            self._recording.passed = passed
+            self._recording.save(keep_errors=self.keep_errors)
 
     async def aclose(self) -> None:
-        if self._transport is not None:
-            await self._transport.aclose()
+        if hasattr(transport := self._pool or self._transport, "aclose"):
+            await transport.aclose()
+
+    def close(self) -> None:
+        if hasattr(self._transport, "close"):
+            self._transport.close()
 
     def __repr__(self) -> str:
         return f"<Cassette {'recording' if self.recording else 'replaying'} {self.path}>"
 
+    def _given(self, method: str) -> Any:
+        """The transport to record through, if there is one. It must be of the client's kind."""
+        if self._transport is not None and not hasattr(self._transport, method):
+            kind = "a sync" if method == "handle_request" else "an async"
+            raise CassetteError(
+                f"{kind} client can't record through {type(self._transport).__name__}; "
+                f"give the cassette {kind} transport, or none"
+            )
+        return self._transport
+
     def _replay(self, request: httpx.Request) -> httpx.Response:
+        with _lock:
+            exchange = self._take(request)
+        request.extensions[RETRY_AFTER] = 0
+        fault = None
+        if exchange.fault:
+            fault = error_in(
+                library_of(request), FAULTS[exchange.fault]("as recorded in the cassette")
+            )
+        if (reply := exchange.response) is None:
+            assert fault is not None
+            raise fault
+        return respond(request, reply.status, reply.headers, _Playback(reply.body, fault))
+
+    def _take(self, request: httpx.Request) -> Exchange:
+        self._scrubber.learn(request)
         sent = self._scrubber.request(request)
         # The unscrubbed form may match too: a dummy key such as "placeholder" can be in the prompt.
         forms = (sent, as_sent(request))
         for exchange in self._unplayed:
             if any(is_same(form, exchange.request) for form in forms):
-                break
-        else:
-            error = CassetteError(explain_mismatch(self.path, sent, self._unplayed, self._played))
-            self.mismatch = self.mismatch or error
-            raise error
-        self._unplayed.remove(exchange)
-        self._played.append(exchange)
-        request.extensions[RETRY_AFTER] = 0
-        if (reply := exchange.response) is None:
-            raise _recorded_fault(exchange)
-        return httpx.Response(reply.status, headers=reply.headers, stream=_Playback(exchange))
+                self._unplayed.remove(exchange)
+                self._played.append(exchange)
+                return exchange
+        error = CassetteError(explain_mismatch(self.path, sent, self._unplayed, self._played))
+        self.mismatch = self.mismatch or error
+        raise error
 
-    async def _record(self, request: httpx.Request) -> httpx.Response:
-        self._transport = self._transport or pooled_transport()
-        # The position is reserved now, so that equal requests in flight together keep their order.
-        position = len(self._recording.outcomes)
-        self._recording.outcomes.append(None)
+    @contextlib.contextmanager
+    def _recorded(
+        self, request: httpx.Request
+    ) -> Iterator[Callable[[httpx.Response], httpx.Response]]:
+        """Record how sending `request` fails. Gives a function that records its reply."""
+        with _lock:
+            self._scrubber.learn(request)
+            # The position is reserved now, so that equal requests in flight keep their order.
+            position = len(self._recording.outcomes)
+            self._recording.outcomes.append(None)
 
         def settle(outcome: Outcome) -> None:
-            self._recording.outcomes[position] = outcome
-            self._recording.save(keep_errors=self.keep_errors)
+            with _lock:
+                self._recording.outcomes[position] = outcome
+                self._recording.save(keep_errors=self.keep_errors)
 
         def keep(reply: Reply | None, fault: BaseException | None) -> None:
+            fault = fault and error_in(httpx, fault)
             name = next((name for name, kind in FAULTS.items() if isinstance(fault, kind)), None)
-            exchange = Exchange(request=self._scrubber.request(request), response=reply, fault=name)
+            with _lock:
+                sent = self._scrubber.request(request)
+            exchange = Exchange(request=sent, response=reply, fault=name)
             cancelled = isinstance(fault, asyncio.CancelledError)
             is_auth_step = bool(request.extensions.get(AUTH_STEP))
             settle(outcome_of(exchange, cancelled=cancelled, is_auth_step=is_auth_step))
 
+        def tee(response: httpx.Response) -> httpx.Response:
+            status = response.status_code
+            headers = httpx.Headers([(k, v) for k, v in response.headers.raw if not _is_framing(k)])
+
+            def keep_reply(data: bytes, fault: BaseException | None) -> None:
+                with _lock:
+                    keep(self._scrubber.reply(request, status, headers, data), fault)
+
+            return respond(request, status, headers.raw, _Tee(request, response, keep_reply))
+
         try:
-            response = await self._transport.handle_async_request(request)
-        except httpx.TransportError as fault:
+            yield tee
+        except library_of(request).TransportError as fault:
             keep(None, fault)
             raise
         except BaseException:
             settle(Outcome(None, failed=True))
             raise
-        status = response.status_code
-        headers = httpx.Headers([(k, v) for k, v in response.headers.raw if not _is_framing(k)])
-
-        def keep_reply(data: bytes, fault: BaseException | None) -> None:
-            keep(self._scrubber.reply(request, status, headers, data), fault)
-
-        return httpx.Response(status, headers=headers, stream=_Tee(response, keep_reply))
 
 
-class _Tee(httpx.AsyncByteStream):
+class _Network(httpx.BaseTransport):
+    """A sync client's default transport. It wraps a client, which obeys the proxy variables."""
+
+    def handle_request(self, request: httpx.Request) -> httpx.Response:
+        return _client().send(request, stream=True)
+
+
+@functools.cache
+def _client() -> httpx.Client:
+    # It keeps no idle connection, so it never needs closing.
+    return httpx.Client(limits=httpx.Limits(max_keepalive_connections=0))
+
+
+class _Tee:
     """Passes a body on as it arrives, and reports what was read once it is closed."""
 
     def __init__(
-        self, response: httpx.Response, report: Callable[[bytes, BaseException | None], None]
+        self,
+        request: httpx.Request,
+        response: httpx.Response,
+        report: Callable[[bytes, BaseException | None], None],
     ) -> None:
+        self._faults = (library_of(request).RequestError, asyncio.CancelledError)
         self._response = response
         self._report = report
         self._chunks: list[bytes] = []
         self._fault: BaseException | None = None
 
+    def __iter__(self) -> Iterator[bytes]:
+        with self._noting_faults():
+            for chunk in self._response.iter_bytes():
+                self._chunks.append(chunk)
+                yield chunk
+
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        try:
+        with self._noting_faults():
             async for chunk in self._response.aiter_bytes():
                 self._chunks.append(chunk)
                 yield chunk
-        except (httpx.RequestError, asyncio.CancelledError) as fault:
-            self._fault = fault
-            raise
+
+    def close(self) -> None:
+        try:
+            self._response.close()
+        finally:
+            self._report(b"".join(self._chunks), self._fault)
 
     async def aclose(self) -> None:
         try:
@@ -158,22 +242,28 @@ class _Tee(httpx.AsyncByteStream):
         finally:
             self._report(b"".join(self._chunks), self._fault)
 
+    @contextlib.contextmanager
+    def _noting_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except self._faults as fault:
+            self._fault = fault
+            raise
 
-class _Playback(httpx.AsyncByteStream):
-    def __init__(self, exchange: Exchange) -> None:
-        self._exchange = exchange
+
+@dataclass
+class _Playback:
+    body: Body
+    fault: BaseException | None
+
+    def __iter__(self) -> Iterator[bytes]:
+        yield from self.body.chunks()
+        if self.fault:
+            raise self.fault
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        assert self._exchange.response is not None
-        body: Body = self._exchange.response.body
-        for chunk in body.chunks():
+        for chunk in self:
             yield chunk
-        if self._exchange.fault:
-            raise _recorded_fault(self._exchange)
-
-
-def _recorded_fault(exchange: Exchange) -> Exception:
-    return FAULTS[str(exchange.fault)]("as recorded in the cassette")
 
 
 def _is_framing(name: bytes) -> bool:

@@ -10,23 +10,16 @@ from typing import Any, cast
 import h11
 import httpx
 
-from .simulator import SERVED, Simulator
+SERVED = "stackllm.served"
+"""The extension that marks a request as having come over a socket."""
 
 _HOST = "127.0.0.1"
 _BACKLOG = 4096
 
 
 @contextlib.contextmanager
-def serve(simulator: Simulator, port: int = 0) -> Iterator[str]:
-    """Serve on loopback from a thread, and give the base URL. Port 0 takes a free one.
-
-    A `ScriptError` can't cross a socket: the client gets a 400, and leaving the block raises it.
-    """
-    if not isinstance(simulator, Simulator):
-        raise TypeError(f"serve takes a Simulator, not {type(simulator).__name__}")
-    if not 0 <= port <= 65535:
-        raise ValueError(f"a port is a number from 0 to 65535, not {port}")
-    earlier = simulator.script_error
+def listening(simulator: httpx.AsyncBaseTransport, port: int) -> Iterator[str]:
+    """Serve a transport on loopback from a thread, and give the base URL."""
     with socket.create_server((_HOST, port), backlog=_BACKLOG) as listener:
         url = f"http://{_HOST}:{listener.getsockname()[1]}"
         loop, stop = asyncio.new_event_loop(), asyncio.Event()
@@ -42,12 +35,10 @@ def serve(simulator: Simulator, port: int = 0) -> Iterator[str]:
         finally:
             loop.call_soon_threadsafe(stop.set)
             thread.join()
-    if simulator.script_error not in (None, earlier):
-        raise simulator.script_error
 
 
 async def _accept(
-    simulator: Simulator, listener: socket.socket, url: str, stop: asyncio.Event
+    simulator: httpx.AsyncBaseTransport, listener: socket.socket, url: str, stop: asyncio.Event
 ) -> None:
     server = await asyncio.get_running_loop().create_server(
         lambda: _Connection(simulator, url), sock=listener, backlog=_BACKLOG
@@ -61,7 +52,7 @@ async def _accept(
 
 
 class _Connection(asyncio.Protocol):
-    def __init__(self, simulator: Simulator, url: str) -> None:
+    def __init__(self, simulator: httpx.AsyncBaseTransport, url: str) -> None:
         self._simulator = simulator
         self._url = url
         self._http = h11.Connection(h11.SERVER)
@@ -101,9 +92,10 @@ class _Connection(asyncio.Protocol):
             self._send(h11.InformationalResponse(status_code=100, headers=[]))
         while isinstance(event := await self._event(), h11.Data):
             body += event.data
+        target = head.target.decode()  # a whole URL, if the client takes us for its proxy
         return httpx.Request(
             head.method.decode(),
-            self._url + head.target.decode(),
+            target if target.startswith("http://") else self._url + target,
             headers=list(head.headers),
             content=bytes(body),
             extensions={SERVED: True},

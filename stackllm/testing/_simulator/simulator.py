@@ -11,7 +11,6 @@ from typing import Any, Self
 import httpx
 
 from ..._util.clock import Clock
-from ...providers._http.connection import Connection
 from ...providers._http.exchange import RETRY_AFTER
 from .anthropic import AnthropicService
 from .batches import Batches, Submission
@@ -20,21 +19,17 @@ from .converse import ConverseService
 from .embeddings import AzureEmbeddingService, GeminiEmbeddingService, OpenAIEmbeddingService
 from .gemini import GeminiService
 from .openai import OpenAIService
+from .patching import patches
 from .playback import Player, ReplyAction, answered, play, rejected
 from .received import ReceivedCall, input_tokens, prompted_schema
 from .responses import ResponsesService
 from .script import Forever, Script, StepLike, as_step
+from .serve import SERVED, listening
 from .steps import Rejection, Step
 from .vendor import RefusedError, Route, Vendor, reject, to_bytes
 
-SERVED = "stackllm.served"
-"""The extension that marks a request as having come over a socket."""
-
 _KEPT = 1000
 _ANY_MODEL = "simulated"
-_patches: list["Simulator"] = []
-"""The simulators whose `patch()` blocks are open. The latest answers."""
-_patches_lock = threading.Lock()
 _ANTHROPIC = AnthropicService()
 # The first to claim a request gets it, so a cloud's longer path comes before its vendor's.
 _SERVICES = (
@@ -111,17 +106,11 @@ class Simulator(httpx.AsyncBaseTransport, httpx.BaseTransport):
         """Answer every provider in the process, on any thread and in place of any transport.
 
         Providers may be made before the block or in it. They need no key, and no token function,
-        `auth` or cloud credential chain is run.
+        `auth` or cloud credential chain is run. The Anthropic, OpenAI and Google SDKs are answered
+        too, in place of the network.
         """
-        with _patches_lock:
-            _patches.append(self)
-            Connection.stand_in = self
-        try:
+        with patches.to(self):
             yield self
-        finally:
-            with _patches_lock:  # blocks on different threads may end in any order
-                del _patches[-1 - _patches[::-1].index(self)]
-                Connection.stand_in = _patches[-1] if _patches else None
 
     @property
     def call_count(self) -> int:
@@ -287,6 +276,23 @@ class Simulator(httpx.AsyncBaseTransport, httpx.BaseTransport):
         del history[: -(_KEPT + len(self._script.once))]
 
 
+@contextlib.contextmanager
+def serve(simulator: Simulator, port: int = 0) -> Iterator[str]:
+    """Serve on loopback from a thread, and give the base URL. Port 0 takes a free one.
+
+    A `ScriptError` can't cross a socket: the client gets a 400, and leaving the block raises it.
+    """
+    if not isinstance(simulator, Simulator):
+        raise TypeError(f"serve takes a Simulator, not {type(simulator).__name__}")
+    if not 0 <= port <= 65535:
+        raise ValueError(f"a port is a number from 0 to 65535, not {port}")
+    earlier = simulator.script_error
+    with listening(simulator, port) as url:
+        yield url
+    if simulator.script_error not in (None, earlier):
+        raise simulator.script_error
+
+
 def _play(pending: _Pending, given: object) -> list[ReplyAction]:
     step = as_step(given)
     if step.fault is not None and step.retry_after is not None:
@@ -300,7 +306,8 @@ def _play(pending: _Pending, given: object) -> list[ReplyAction]:
 
 def _is_remote(request: httpx.Request) -> bool:
     """Whether errors must be HTTP replies: on a socket, or for an SDK, which retries exceptions."""
-    return SERVED in request.extensions or is_from_sdk(request)
+    is_sdk = "x-stainless-retry-count" in request.headers or "x-goog-api-client" in request.headers
+    return is_sdk or SERVED in request.extensions
 
 
 def _find_service(request: httpx.Request) -> tuple[Vendor, Route | None]:
@@ -309,7 +316,3 @@ def _find_service(request: httpx.Request) -> tuple[Vendor, Route | None]:
         if route := service.route(request):
             return service, route
     return _ANTHROPIC, None
-
-
-def is_from_sdk(request: httpx.Request) -> bool:
-    return "x-stainless-retry-count" in request.headers or "x-goog-api-client" in request.headers
