@@ -37,3 +37,11 @@ class BatchEntry(ABC):
     @abstractmethod
     def seconds_idle(self) -> float:
         """How long the job has had no request in a batch or waiting for one. 0 while it has."""
+
+    def payer(self, tenant: str | None) -> str | None:
+        """The tenant to charge, given the digest of the one that the request names.
+
+        Each budget asks once, outermost first. The answers are stored with the reservation, so a
+        request whose row has left the job is still charged to the tenant that it was made for.
+        """
+        return tenant
