@@ -25,7 +25,7 @@ async def audit(request: Request, call_next: Handler) -> Response:
 async def main() -> None:
     looks_it_up = think("I should check.") + call("deploy_status", deploy_id="dpl_8f21")
     claude = Anthropic("claude-opus-4-6", transport=Simulator(looks_it_up, forever(fail(529))))
-    gpt = OpenAI("gpt-5", transport=Simulator(say("No: it failed at the migrate stage.")))
+    gpt = OpenAI("gpt-6-sol", transport=Simulator(say("No: it failed at the migrate stage.")))
     layers = (
         default_layers()
         .add(audit)

@@ -1,8 +1,8 @@
 """A streaming chat endpoint with tools, a backup vendor and a budget per tenant.
 
 Run as a script, it calls itself in-process against simulated vendors. To serve it for real, set the
-vendors' keys and pass `create_app(Anthropic("claude-opus-4-6"), OpenAI("gpt-5"))` to uvicorn. With
-several workers, give `Budget` a `store="redis://..."`.
+vendors' keys and pass `create_app(Anthropic("claude-opus-4-6"), OpenAI("gpt-6-sol"))` to uvicorn.
+With several workers, give `Budget` a `store="redis://..."`.
 """
 
 import asyncio
@@ -88,7 +88,9 @@ async def as_events(stream: Stream) -> AsyncIterator[str]:
 async def main() -> None:
     claude = Simulator(call("order_status", order_id="A-17"), forever(fail(529)))
     gpt = Simulator(say("It shipped on Monday.").with_usage(4_000, 500), say("Hello."))
-    app = create_app(Anthropic("claude-opus-4-6", transport=claude), OpenAI("gpt-5", transport=gpt))
+    app = create_app(
+        Anthropic("claude-opus-4-6", transport=claude), OpenAI("gpt-6-sol", transport=gpt)
+    )
     async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://app") as http:
         for tenant, text in [("acme", "Where is A-17?"), ("acme", "Thanks!"), ("other", "Hi")]:
             reply = await http.post("/chat", json={"text": text}, headers={"tenant": tenant})

@@ -82,7 +82,7 @@ class MyFallback:
 
 async def main() -> None:
     hung = Simulator(forever(say("Too late.").delayed(60)))
-    backup = OpenAI("gpt-5", transport=Simulator(forever("From the backup.")))
+    backup = OpenAI("gpt-6-sol", transport=Simulator(forever("From the backup.")))
     layers = default_layers().add(MyFallback(backup, timeout=0.5)).add(CircuitBreaker(failures=1))
     async with Client(Anthropic("claude-opus-4-6", transport=hung), layers=layers) as client:
         for _ in range(3):
@@ -93,7 +93,7 @@ async def main() -> None:
 
     # A wait that was skipped for a backup that is down is waited out after all.
     limited = Anthropic("claude-opus-4-6", transport=Simulator(fail(429, retry_after=0.2), "Hi."))
-    down = OpenAI("gpt-5", transport=Simulator(forever(fail(503))))
+    down = OpenAI("gpt-6-sol", transport=Simulator(forever(fail(503))))
     layers = default_layers().add(MyFallback(down, timeout=600, max_wait=0.1))
     async with Client(limited, layers=layers) as client:
         assert (await client.complete("Hello", max_tokens=100)).provider == "anthropic"

@@ -51,7 +51,7 @@ def test_a_model_that_never_stops_calling_is_stopped(simulator):
     simulator.add(forever(call("weather", city="Oslo")))
 
     with pytest.raises(ToolLoopError):
-        forecast(OpenAI("gpt-5", transport=simulator), "Oslo?")
+        forecast(OpenAI("gpt-6-sol", transport=simulator), "Oslo?")
 
     assert simulator.call_count == 4
 
@@ -59,7 +59,7 @@ def test_a_model_that_never_stops_calling_is_stopped(simulator):
 def test_the_tool_run_is_traced(simulator, spans):
     simulator.add(call("weather", city="Oslo"), say("It is 9."))
 
-    forecast(OpenAI("gpt-5", transport=simulator), "Oslo?")
+    forecast(OpenAI("gpt-6-sol", transport=simulator), "Oslo?")
 
     assert "execute_tool weather" in [span.name for span in spans]
 

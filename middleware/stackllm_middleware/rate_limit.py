@@ -136,7 +136,7 @@ class RateLimit:
         if not isinstance(which, Provider | str) or not isinstance(limits, Mapping):
             raise TypeError(
                 "per_provider maps a provider, a model or a provider's name to a dict of limits, "
-                'such as {"gpt-5": {"requests_per_minute": 500}}'
+                'such as {"gpt-6-sol": {"requests_per_minute": 500}}'
             )
         return check_limits({**self._limits, **limits}, f"per_provider[{which!r}]")
 

@@ -56,7 +56,7 @@ class CallOptions(ConfigFields, total=False):
 class Client:
     """A provider with layers around it. Tasks, threads and processes can share one.
 
-    `provider` may be a model string, such as "openai:gpt-5". `layers` are outermost first, and
+    `provider` may be a model string, such as "openai:gpt-6-sol". `layers` are outermost first, and
     None means `default_layers()`.
     """
 

@@ -24,7 +24,7 @@ def providers_from(layer: str, given: Sequence[Provider | str]) -> tuple[Provide
     if not given or not all(isinstance(each, Provider | str) for each in given):
         raise TypeError(
             f"{layer} takes one or more providers or model strings: "
-            f'{layer}(OpenAI("gpt-5"), "anthropic:claude-opus-4-6")'
+            f'{layer}(OpenAI("gpt-6-sol"), "anthropic:claude-opus-4-6")'
         )
     return tuple(Provider.from_string(each) if isinstance(each, str) else each for each in given)
 
