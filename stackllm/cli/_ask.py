@@ -18,6 +18,7 @@ from . import _dry_run, _options
 from ._inputs import STDIN, read_attachment, read_stdin, read_text
 from ._options import (
     BaseUrl,
+    ClientName,
     MaxTokens,
     Model,
     Reasoning,
@@ -26,19 +27,19 @@ from ._options import (
     System,
     Temperature,
     option,
-    provider_for,
 )
 from ._terminal import UNFINISHED, console, tell, visible, write, write_json
 from ._waterfall import traced
 
 
 def ask(
-    model: Model,
     prompt: Annotated[
         list[str] | None,
         typer.Argument(metavar="PROMPT", help="What to ask. - stands for standard input."),
     ] = None,
+    model: Model = None,
     base_url: BaseUrl = None,
+    client_name: ClientName = None,
     system: System = None,
     files: Annotated[
         list[str] | None,
@@ -62,17 +63,18 @@ def ask(
 
     Text piped to standard input follows the prompt. Keys come from the vendors' usual variables.
     """
-    provider = provider_for(model, base_url)
     if trace and dry_run:
         raise typer.BadParameter("--dry-run leaves nothing to trace", param_hint="--trace")
     readers = [*(prompt or ()), *(files or ()), str(schema)].count(STDIN)
     if readers > 1:
         raise typer.BadParameter("standard input can be read only once", param_hint=STDIN)
-    call = _options.settings(provider, schema, max_tokens, temperature, reasoning)
-    call["messages"] = list(_messages(system, prompt or (), files or (), not readers and stdin))
     with ExitStack() as cleanup:
         tracer_provider = cleanup.enter_context(traced(console(stderr=True))) if trace else None
-        client = Client(provider, layers=_options.layers_for(schema, strategy, tracer_provider))
+        client = _options.client_for(
+            model, base_url, client_name, schema, strategy, tracer_provider
+        )
+        call = _options.settings(client, schema, max_tokens, temperature, reasoning)
+        call["messages"] = list(_messages(system, prompt or (), files or (), not readers and stdin))
         echo = call["on_event"] = _Echo(quiet=as_json or schema is not None)
         if dry_run:
             _dry_run.show(asyncio.run(_dry_run.encoded(client, **call)), as_json=as_json)

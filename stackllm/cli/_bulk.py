@@ -23,6 +23,7 @@ from ..providers._batches import batch_format_for
 from . import _dry_run, _options
 from ._options import (
     BaseUrl,
+    ClientName,
     MaxTokens,
     Model,
     Reasoning,
@@ -31,8 +32,8 @@ from ._options import (
     System,
     Temperature,
     option,
-    provider_for,
 )
+from ._policy import exporting_telemetry
 from ._tables import JSONL_SUFFIXES, Table, as_text, folded, read_table, unique, write_table
 from ._terminal import UNFINISHED, CommandError, console, dollars, tell, write
 
@@ -122,10 +123,11 @@ _RowId = tuple[str, int]
 
 def bulk(
     rows: Annotated[Path, typer.Argument(metavar="ROWS", help="A CSV or JSONL file, or -.")],
-    model: Model,
     prompt: Annotated[str, option("--prompt -p", "What to ask, with {column} in it.", "TEXT")],
     output: Annotated[Path | None, option("--output -o", "A .csv or .jsonl file.", "FILE")] = None,
+    model: Model = None,
     base_url: BaseUrl = None,
+    client_name: ClientName = None,
     system: System = None,
     schema: SchemaFile = None,
     strategy: Strategy = None,
@@ -148,8 +150,8 @@ def bulk(
     ] = False,
 ) -> int:
     """Ask a model about each row of a file. Running the same command again resumes the job."""
-    provider, template = provider_for(model, base_url), Template(prompt)
-    layers = _options.layers_for(schema, strategy)
+    client = _options.client_for(model, base_url, client_name, schema, strategy)
+    provider, layers, template = client.provider, client.layers, Template(prompt)
     if output or not dry_run:
         _check_output(output, rows)
     if budget == math.inf:
@@ -157,7 +159,7 @@ def bulk(
     if batch:
         batch_format_for(provider)  # raises, so that a dry run quotes no price that can't be had
     call: dict[str, Any] = _options.settings(
-        provider,
+        client,
         schema,
         max_tokens,
         temperature,
@@ -169,7 +171,7 @@ def bulk(
     if not any(prompts):
         raise CommandError(f"no row has anything in the prompt's columns, {template.fields}")
     if dry_run or output is None:
-        asyncio.run(_preview(Client(provider, layers=layers), prompts, call, batch))
+        asyncio.run(_preview(client, prompts, call, batch))
         return 0
 
     checkpoint = checkpoint or output.with_name(f"{output.name}.checkpoint")
@@ -181,7 +183,9 @@ def bulk(
     call |= {"checkpoint": checkpoint, "concurrency": concurrency, "batch": mode}
     results = Results(source, call["response_schema"])
     try:
-        asyncio.run(_run(Client(provider, layers=layers), prompts, call, results))
+        with exporting_telemetry():
+            client = Client(provider, layers=layers, config=client.config)
+            asyncio.run(_run(client, prompts, call, results))
     except BaseException as error:
         # A stopped job hasn't read all its finished rows back, so an earlier output may be fuller.
         if results.answered > results.answered_in(output):

@@ -28,7 +28,8 @@ async def encoded(client: Client, **call: Any) -> Request:
         raise _NotSent
 
     with suppress(_NotSent):
-        await Client(client.provider, layers=client.layers.add(stop, at="wire")).complete(**call)
+        layers = client.layers.add(stop, at="wire")
+        await Client(client.provider, layers=layers, config=client.config).complete(**call)
     return seen[0]
 
 

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import os
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 import typer
 
+from .._chain import Layer
+from .._client.client import Client
+from .._client.sync import SyncClient
 from .._records.config import Effort
 from .._records.errors import InvalidRequestError
-from .._stack import Stack
 from .._util.json import Json
-from ..middleware import Cost, StructuredOutput, default_layers
+from ..middleware import CallSpan, Cost, StructuredOutput, Tracing, default_layers
 from ..providers import Anthropic, Provider
 from ._inputs import read_schema
+from ._policy import load
+from ._terminal import CommandError
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace import TracerProvider
@@ -47,7 +52,7 @@ Reasoning = Annotated[
 
 
 def settings(
-    provider: Provider,
+    client: Client,
     schema: Path | None,
     max_tokens: int | None,
     temperature: float | None,
@@ -57,7 +62,8 @@ def settings(
 ) -> Json:
     """The keywords of a call."""
     level = _reasoning(reasoning)
-    if max_tokens is None and isinstance(provider, Anthropic):  # the only one that requires it
+    has_limit = max_tokens or client.config.max_tokens or client.provider.config.max_tokens
+    if not has_limit and isinstance(client.provider, Anthropic):  # only Anthropic requires one
         budget = level if isinstance(level, int) else 0  # thinking counts towards the limit
         max_tokens = ANTHROPIC_MAX_TOKENS + budget if level else anthropic_max_tokens
     return {
@@ -68,16 +74,37 @@ def settings(
     }
 
 
-def layers_for(
-    schema: Path | None,
-    strategy: StrategyName | None,
+def client_for(
+    model: str | None,
+    base_url: str | None,
+    name: str | None,
+    schema: Path | None = None,
+    strategy: StrategyName | None = None,
     tracer_provider: TracerProvider | None = None,
-) -> Stack:
+) -> Client:
+    """The client that `--client` names, or else one for `--model` with the default layers."""
     if strategy and not schema:
         raise typer.BadParameter("it applies only with --schema", param_hint="--strategy")
     # Adapted, since a vendor refuses most schemas as they are written for other tools.
     output = StructuredOutput(strategy.value if strategy else None, adapt_schema=True)
-    return default_layers(tracer_provider=tracer_provider).replace(output).add(Cost())
+    defaults = default_layers(tracer_provider=tracer_provider)
+    if name is None:
+        return Client(provider_for(model, base_url), layers=defaults.replace(output).add(Cost()))
+    if base_url or model not in (None, os.environ.get(_MODEL_VARIABLE)):
+        raise typer.BadParameter(
+            "it takes the place of --model and --base-url", param_hint="--client"
+        )
+    own = load(name, "--client")
+    if not isinstance(own, Client | SyncClient):
+        raise CommandError(f"{name} is a {type(own).__name__}, but --client takes a Client")
+    changes: list[Layer] = [output] if schema else []
+    if tracer_provider:
+        changes += [layer for layer in defaults if isinstance(layer, CallSpan | Tracing)]
+    layers = own.layers
+    for layer in changes:
+        is_there = any(isinstance(old, type(layer)) for old in layers)
+        layers = layers.replace(layer) if is_there else layers.add(layer)
+    return Client(own.provider, layers=layers, config=own.config)
 
 
 def _reasoning(given: str | None) -> str | int | None:
@@ -93,9 +120,14 @@ def _reasoning(given: str | None) -> str | int | None:
 
 FORMS = "anthropic:NAME, openai:NAME, bedrock:NAME, groq:NAME and so on"
 
+_MODEL_VARIABLE = "STACKLLM_MODEL"
+
 Model = Annotated[
-    str,
-    typer.Option("--model", "-m", metavar="VENDOR:NAME", envvar="STACKLLM_MODEL", help=f"{FORMS}."),
+    str | None, option("--model -m", f"{FORMS}.", "VENDOR:NAME", envvar=_MODEL_VARIABLE)
+]
+ClientName = Annotated[
+    str | None,
+    option("--client", "Your own Client, with its layers, in place of --model.", "MODULE:NAME"),
 ]
 BaseUrl = Annotated[
     str | None,
@@ -103,7 +135,9 @@ BaseUrl = Annotated[
 ]
 
 
-def provider_for(model: str, base_url: str | None) -> Provider:
+def provider_for(model: str | None, base_url: str | None) -> Provider:
+    if model is None:
+        raise typer.BadParameter(f"name a model, as {FORMS}", param_hint="--model")
     try:
         return Provider.from_string(model, base_url=base_url)
     except InvalidRequestError as error:
