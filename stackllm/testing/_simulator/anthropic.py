@@ -123,7 +123,7 @@ def _messages(turn: Json) -> Iterator[Message]:
         yield AssistantMessage(content=[_block(block) for block in blocks])
         return
     if turn["role"] == "system":
-        yield SystemMessage(content="".join(block["text"] for block in blocks))
+        yield SystemMessage(content="".join(block.get("text", "") for block in blocks))
         return
     for result in (block for block in blocks if block["type"] == "tool_result"):
         yield ToolMessage(

@@ -107,7 +107,9 @@ def _turns(messages: list[Json]) -> Iterator[_Turn]:
 def _check_blocks(turn: _Turn, is_claude: bool) -> None:
     for block in turn.blocks:
         wire = block.wire
-        if wire["type"] == "text" and not wire["text"].strip():
+        # Claude may write only whitespace before a call, and the service takes that back.
+        is_padding = wire.get("text") and turn.values("tool_use", "id")
+        if wire["type"] == "text" and not (wire["text"].strip() or is_padding):
             reject(f"{block.where}: text content blocks must contain non-whitespace text")
         if wire["type"] == "tool_use" and not _IDENTIFIER.fullmatch(wire["id"]):
             reject(f"{block.where}.tool_use.id: String should match pattern '^[a-zA-Z0-9_-]+$'")

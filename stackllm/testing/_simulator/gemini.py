@@ -34,6 +34,7 @@ _STATUSES = {
     504: "DEADLINE_EXCEEDED",
 }
 _TOO_LONG = "The input token count (1048577) exceeds the maximum number of tokens allowed."
+_LISTS = ("contents", "tools", "safetySettings")
 _MODES: dict[str, ToolChoice] = {"ANY": "required", "NONE": "none"}
 _CALLERS_OWN = {
     *("args", "response", "labels"),
@@ -136,7 +137,8 @@ def normalised(body: Json) -> Json:
     """The request proper, with its fields in camel case. The service takes snake case too."""
     fields: Json = _camel_case(body)
     request: Json = fields.get("generateContentRequest", fields)
-    return request
+    # Protobuf's JSON parser takes one object in place of a list.
+    return request | {k: [v] for k, v in request.items() if k in _LISTS and isinstance(v, dict)}
 
 
 def _camel_case(value: Any) -> Any:

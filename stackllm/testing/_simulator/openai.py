@@ -135,7 +135,7 @@ def _tool(wire: Json) -> Tool | ServerTool:
     if wire["type"] != "function":
         return ServerTool(definition=wire, wire_format="openai")
     function = wire["function"]
-    return Tool(**{k: function[k] for k in ("name", "description", "parameters") if k in function})
+    return Tool(**{k: function[k] for k in ("name", "description", "parameters") if function.get(k) is not None})
 
 
 def _choice(wire: Any) -> ToolChoice | None:

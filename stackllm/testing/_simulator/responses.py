@@ -67,7 +67,8 @@ def as_chat(body: Json) -> Json:
     """The request's settings, without its messages, as Chat Completions spells them."""
     chat: Json = {name: body[name] for name in ("model", "stream", "temperature") if name in body}
     chat |= {"messages": [], "max_completion_tokens": body.get("max_output_tokens")}
-    if tools := body.get("tools"):
+    added = (item["tools"] for item in items_of(body) if item["type"] == "additional_tools")
+    if tools := [*(body.get("tools") or ()), *itertools.chain(*added)]:
         chat["tools"] = [_nested(tool) for tool in tools]
     if choice := body.get("tool_choice"):
         chat["tool_choice"] = _nested(choice) if isinstance(choice, dict) else choice

@@ -74,11 +74,13 @@ def _check_neighbours(before: Json, item: Json) -> None:
 
 
 def _check_pairing(items: list[Json]) -> None:
-    waiting = []
+    waiting, others = [], set()
     for item in items:
         if item["type"] == "function_call":
             waiting.append(item["call_id"])
-        elif item["type"] == "function_call_output":
+        elif item["type"] != "function_call_output":
+            others.add(item.get("call_id"))
+        elif item["call_id"] not in others:  # a function's output may answer any kind of call
             if item["call_id"] not in waiting:
                 reject(
                     f"No tool call found for function call output with call_id {item['call_id']}."
