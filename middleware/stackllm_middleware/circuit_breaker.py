@@ -80,6 +80,10 @@ class CircuitBreaker:
             if healthy or not resumed:
                 self._record(key, healthy, probe or resumed, request)
 
+    def clear_memory(self) -> None:
+        """Close every circuit, and forget its failures."""
+        self._circuits.clear()
+
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.failures, self.cooldown, self.clock)
 

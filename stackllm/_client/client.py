@@ -238,6 +238,15 @@ class Client:
         """The stack, each layer's settings, and the most requests that one call can make."""
         return explain(self.layers, self.provider)
 
+    def reset(self) -> None:
+        """Clear what the layers hold in memory, such as cached replies and spending, between tests.
+
+        It calls each layer's `clear_memory()`, if it has one. A shared store is left alone.
+        """
+        for layer in self.layers:
+            if hasattr(layer, "clear_memory"):
+                layer.clear_memory()
+
     async def aclose(self) -> None:
         """Close the providers' connections and every layer that has an `aclose()`."""
         async with AsyncExitStack() as closing:

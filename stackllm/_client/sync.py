@@ -217,6 +217,9 @@ class SyncClient:
     def explain(self) -> str:
         return self._client.explain()
 
+    def reset(self) -> None:
+        self._client.reset()
+
     def close(self) -> None:
         if not sys.is_finalizing():  # by then the exit hook has closed the connections
             Job(self._client.aclose()).result()

@@ -175,7 +175,7 @@ REFUSED = [
     (Messages, lambda s: s.turn.pop(1), "cannot be modified"),
     (Messages, field(system="New."), "bound to a different conversation"),
     (Messages, lambda s: s.messages[0].update(content="Ho"), "bound to a different conversation"),
-    (Messages, lambda s: s.turn.insert(2, {"type": "text", "text": " "}), "non-whitespace"),
+    (Messages, lambda s: s.results.append({"type": "text", "text": " "}), "non-whitespace"),
     (Messages, lambda s: s.messages[0].update(content=[]), "non-empty content"),
     (Messages, lambda s: s.messages[0].update(role="system"), "messages.0.role"),
     (Messages, lambda s: s.messages.append({"role": "assistant", "content": "{"}), "prefill"),
@@ -309,7 +309,14 @@ ACCEPTED = [
         lambda s: s.messages[0].update(content=[TEXT | {"text": "Hi", "cache_control": {}}]),
     ),
     (Messages, native(CLOSED | {"properties": {"minimum": {"type": "integer"}}})),
+    (Messages, lambda s: s.turn.insert(2, TEXT | {"text": " "})),
+    (Messages, lambda s: s.messages.append({"role": "system", "content": [{"type": "new"}]})),
     (Chat, field(top_k=5)),
+    (Chat, function(SCHEMA, description=None)),
+    (Chat, at("router.huggingface.co", field(tools=[]))),
+    (Chat, at("openrouter.ai", function(SCHEMA, strict=True))),
+    (Chat, at("api.mistral.ai", field(tools=[{"function": {"name": "f"}}]))),
+    (Generate, field(tools={"function_declarations": [{"name": "f"}]})),
     (Chat, strict(CLOSED | {"required": ["n"]})),
     (Generate, field(generation_config={"max_output_tokens": 5})),
     (Generate, declare(name="f", parametersJsonSchema=CLOSED)),
@@ -324,6 +331,32 @@ def test_it_takes_what_the_service_takes(service, change):
     changed = service()
     change(changed)
     reply = changed.send()
+    assert reply.status_code == 200, reply.text
+
+
+ASKED = {"role": "user", "content": "Hi"}
+SEARCH = {"type": "tool_search_call", "call_id": "s", "execution": "client", "arguments": {}}
+FOUND = {"type": "function_call_output", "call_id": "s", "output": "One."}
+ADDED = {
+    "type": "additional_tools",
+    "role": "developer",
+    "tools": [{"type": "function", "name": "f"}],
+}
+LONE = {"type": "reasoning", "id": "r", "summary": []}
+PADDED = [{"role": "user", "content": [{"text": "\n"}, {"text": "Hi"}]}]
+
+
+@pytest.mark.parametrize(
+    ("url", "body"),
+    [
+        ("/responses", {"model": "m", "input": [ASKED, SEARCH, FOUND]}),
+        ("/responses", {"model": "m", "input": [ASKED, ADDED], "tool_choice": "auto"}),
+        ("https://api.deepseek.com/responses", {"model": "m", "input": [ASKED, LONE, ASKED]}),
+        ("/model/anthropic.claude-opus-4-6/converse", {"messages": PADDED}),
+    ],
+)
+def test_it_takes_what_responses_and_converse_take(url, body):
+    reply = post(Simulator("Done."), url, body)
     assert reply.status_code == 200, reply.text
 
 

@@ -15,10 +15,14 @@ class PerProcess(Generic[_T]):
         self._values: dict[int, _T] = {}
 
     def get(self) -> _T:
-        pid = os.getpid()
-        if pid not in self._values:
-            self._values.setdefault(pid, self._create())  # of two threads, the first wins
-        return self._values[pid]
+        pid, values = os.getpid(), self._values
+        if pid not in values:
+            values.setdefault(pid, self._create())  # of two threads, the first wins
+        return values[pid]
+
+    def clear(self) -> None:
+        """Start again with a new value. Running calls keep the one that they got."""
+        self._values = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._create,)

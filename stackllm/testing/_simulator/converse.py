@@ -13,7 +13,7 @@ import httpx
 
 from ..._util.json import Json
 from .clouds import BedrockRuntime, event
-from .converse_rules import check, is_claude
+from .converse_rules import check, is_claude, without_padding
 from .received import ReceivedCall
 from .steps import Part
 from .vendor import Events, RefusedError, Route, Turn, pieces, reject, require_unpaused, to_bytes
@@ -36,7 +36,7 @@ class ConverseService(BedrockRuntime):
         return Route("count" if action == "count-tokens" else "generate", found[1], stream)
 
     def check(self, route: Route, headers: httpx.Headers, body: Json) -> None:
-        body, model = _conversation(route, body), str(route.model)
+        body, model = without_padding(_conversation(route, body)), str(route.model)
         check(model, body)
         if is_claude(model):
             betas = body.get("additionalModelRequestFields", {}).get("anthropic_beta")
@@ -124,7 +124,7 @@ def _block(block: Json) -> Json:
         case "document", {"source": {"text": text}}:
             source = {"type": "text", "media_type": "text/plain", "data": text}
             return {"type": "document", "source": source, "title": value["name"]}
-    return {"type": kind, kind: value}
+    return {"type": f"converse_{kind}", kind: value}
 
 
 def _result(result: Json) -> Json:

@@ -33,6 +33,16 @@ def check(model: str, body: Json) -> None:
     _check_results(model, turns)
 
 
+def without_padding(body: Json) -> Json:
+    """`body`, less the whitespace blocks beside a message's other text, which Converse accepts."""
+
+    def trimmed(message: Json) -> Json:
+        kept = [block for block in message["content"] if not block.get("text", "").isspace()]
+        return message | {"content": kept} if any("text" in block for block in kept) else message
+
+    return body | {"messages": [trimmed(message) for message in body["messages"]]}
+
+
 def _all(kind: str, blocks: list[Json]) -> list[Json]:
     """The blocks of one kind, less those of the tools that the model runs itself."""
     found = (block[kind] for block in blocks if kind in block)

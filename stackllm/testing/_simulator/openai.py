@@ -13,7 +13,7 @@ from ..._records.media import DocumentBlock, ImageBlock, InlineSource, UrlSource
 from ..._records.messages import AssistantMessage, Message, SystemMessage, ToolMessage, UserMessage
 from ..._records.tools import NamedTool, ServerTool, Tool, ToolChoice
 from ..._util.json import Json
-from .openai_rules import check, check_service
+from .openai_rules import check
 from .received import ReceivedCall, plain
 from .steps import Part, Rejection, Thought, ToolUse
 from .vendor import Events, Route, Turn, Vendor, pieces, require_unpaused
@@ -40,8 +40,7 @@ class OpenAIService(Vendor):
         return Route("models", found[1]) if found else None
 
     def check(self, route: Route, headers: httpx.Headers, body: Json) -> None:
-        check(body)
-        check_service(headers.get("host", ""), body)
+        check(headers.get("host", ""), body)
 
     def read(self, route: Route, body: Json) -> ReceivedCall:
         return _read(body)
@@ -90,7 +89,7 @@ def _read(body: Json) -> ReceivedCall:
 def _message(wire: Json) -> Message:
     content = wire.get("content") or ""
     parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
-    text = "".join(part.get("text", "") for part in parts)
+    text = "".join(part.get("text") or "" for part in parts)
     match wire["role"]:
         case "system" | "developer":
             return SystemMessage(content=text)
@@ -132,10 +131,16 @@ def _call(wire: Json) -> ToolCall:
 
 
 def _tool(wire: Json) -> Tool | ServerTool:
-    if wire["type"] != "function":
+    if wire.get("type", "function") != "function":
         return ServerTool(definition=wire, wire_format="openai")
     function = wire["function"]
-    return Tool(**{k: function[k] for k in ("name", "description", "parameters") if function.get(k) is not None})
+    return Tool(
+        **{
+            k: function[k]
+            for k in ("name", "description", "parameters")
+            if function.get(k) is not None
+        }
+    )
 
 
 def _choice(wire: Any) -> ToolChoice | None:

@@ -18,15 +18,41 @@ _MISTRAL_ID = re.compile(r"[a-zA-Z0-9]{9}|call_\d+_\d+")  # the second form is t
 _MISTRAL_ORDER = {("tool", "user"), ("tool", "system"), ("assistant", "system")}
 
 
-def check(body: Json) -> None:
+def check(host: str, body: Json) -> None:
     for name in ("model", "messages"):
         if not body.get(name):
             reject(f"Missing required parameter: '{name}'.", "missing_required_parameter")
     if body.get("stream_options") and not body.get("stream"):
         reject("The 'stream_options' parameter is only allowed when 'stream' is enabled.")
-    _check_tools(body)
+    _check_tools(_with_defaults(host, body))
     _check_schema((body.get("response_format") or {}).get("json_schema"))
+    # OpenRouter rewrites the request for another vendor's model, so OpenAI's limits don't apply.
+    if host != "openrouter.ai" or body["model"].startswith("openai/"):
+        _check_limits(body)
     _check_messages(body["messages"])
+    _check_service(host, body)
+
+
+def _with_defaults(host: str, body: Json) -> Json:
+    """`body` as a service that is more lenient about `tools` understands it."""
+    if host == "router.huggingface.co" and body.get("tools") == []:
+        return body | {"tools": None}
+    if host == "api.mistral.ai" and body.get("tools"):
+        return body | {"tools": [{"type": "function"} | tool for tool in body["tools"]]}
+    return body
+
+
+def _check_limits(body: Json) -> None:
+    for function in (tool.get("function") or {} for tool in body.get("tools") or ()):
+        if function.get("strict") and "parameters" in function:
+            where = f"Invalid schema for function '{function['name']}'"
+            _check_strict(where, function["parameters"])
+    for position, message in enumerate(body["messages"]):
+        if any(len(call["id"]) > _MAX_ID for call in message.get("tool_calls") or ()):
+            reject(
+                f"Invalid 'messages[{position}].tool_calls': an id is over {_MAX_ID} long.",
+                "string_above_max_length",
+            )
 
 
 def _check_tools(body: Json) -> None:
@@ -42,9 +68,6 @@ def _check_tools(body: Json) -> None:
     for tool in tools or ():
         if tool["type"] == "function" and "parameters" in tool["function"]:
             _check_parameters(tool["function"]["name"], tool["function"]["parameters"])
-            if tool["function"].get("strict"):
-                where = f"Invalid schema for function '{tool['function']['name']}'"
-                _check_strict(where, tool["function"]["parameters"])
     forced = choice.get("function") if isinstance(choice, dict) else None
     if forced and forced["name"] not in names:
         reject(f"Invalid value for 'tool_choice': no function named '{forced['name']}' was given.")
@@ -101,11 +124,6 @@ def _check_messages(messages: list[Json]) -> None:
             for index, call in enumerate(message.get("tool_calls") or ()):
                 where = f"messages[{position}].tool_calls[{index}].function.name"
                 _check_name(where, call["function"]["name"])
-            if any(len(call_id) > _MAX_ID for call_id in waiting):
-                reject(
-                    f"Invalid 'messages[{position}].tool_calls': an id is over {_MAX_ID} long.",
-                    "string_above_max_length",
-                )
         elif message["tool_call_id"] in waiting:
             parts = message["content"] if isinstance(message["content"], list) else ()
             if any(part["type"] != "text" for part in parts):
@@ -128,7 +146,7 @@ def _require_answered(waiting: list[str]) -> None:
         )
 
 
-def check_service(host: str, body: Json) -> None:
+def _check_service(host: str, body: Json) -> None:
     for domain, check in _SERVICES.items():
         if f".{host}".endswith(f".{domain}"):
             check(body)

@@ -33,7 +33,7 @@ class ResponsesService(OpenAIService):
         return Route("generate") if path.endswith("/responses") else None
 
     def check(self, route: Route, headers: httpx.Headers, body: Json) -> None:
-        check(body)
+        check(headers.get("host", ""), body)
         # Tools and schemas have the same rules in both of OpenAI's formats.
         chat = as_chat(body) | {"messages": [{"role": "user", "content": "Hi"}]}
         super().check(route, headers, chat)

@@ -19,7 +19,7 @@ _MIN_OUTPUT_TOKENS = 16
 _MAX_ID = 64
 
 
-def check(body: Json) -> None:
+def check(host: str, body: Json) -> None:
     for name in _CHAT_ONLY:
         if name in body:
             reject(f"Unknown parameter: '{name}'.", "unknown_parameter")
@@ -31,8 +31,9 @@ def check(body: Json) -> None:
     items = items_of(body)
     for position, item in enumerate(items):
         _check_item(f"input[{position}]", item, is_stored=body.get("store", True))
-    for before, item in itertools.pairwise([{}, *items, {}]):
-        _check_neighbours(before, item)
+    if host != "api.deepseek.com":  # which keeps no link between an item and its reasoning
+        for before, item in itertools.pairwise([{}, *items, {}]):
+            _check_neighbours(before, item)
     _check_pairing(items)
 
 
