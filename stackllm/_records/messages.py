@@ -1,7 +1,7 @@
 """The four kinds of message."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
@@ -14,12 +14,11 @@ from pydantic import (
     model_validator,
 )
 
+from . import dict_reader
 from .blocks import OpaqueBlock, RedactedThinkingBlock, TextBlock, ThinkingBlock, ToolCall
 from .errors import InvalidRequestError
 from .media import GeneratedBlock, MediaBlock, media_block
-from .record import CacheHint, Items, Record
-from .vendor_formats import anthropic, openai
-from .vendor_formats.fields import plain
+from .record import CacheHint, Items, Record, plain
 
 UserBlock = TextBlock | MediaBlock | OpaqueBlock
 AssistantBlock = (
@@ -311,64 +310,11 @@ def parse_messages(messages: Messages) -> tuple[Message, ...]:
     given: tuple[Any, ...] = tuple(messages)
     if _KINDS.issuperset(map(type, given)):
         return given
-    return tuple(read_messages(given))
+    return tuple(dict_reader.load().read_messages(given))
 
 
-Reader = Callable[[Mapping[str, Any]], Iterable[Mapping[str, Any]]]
-"""Translates one message of a vendor's format to the plain dicts of ours."""
-
-
-def read_messages(messages: Iterable[Any], reader: Reader | None = None) -> list[Message]:
-    """Messages in the format that `reader` reads, or without one, each in the format it is in."""
-    if isinstance(messages, str | bytes | Mapping) or not isinstance(messages, Iterable):
-        raise InvalidRequestError(f"messages must be a list, not {type(messages).__name__}")
-    result: list[Message] = []
-    after_item = False
-    for position, given in enumerate(messages):
-        message = plain(given)
-        new = read_message(message, f"messages[{position}]", reader)
-        # The Responses API splits one turn into several items.
-        is_item = isinstance(message, Mapping) and openai.is_output_item(message)
-        if (is_item or after_item) and result and result[-1].role == new[0].role == "assistant":
-            blocks = [*result[-1].blocks, *new[0].blocks]
-            result[-1] = result[-1].replace(content=blocks, wire_format="responses")
-        else:
-            result += new
-        after_item = is_item
-    return result
-
-
-def read_message(message: object, where: str, reader: Reader | None) -> list[Message]:
-    if isinstance(message, Message):
-        return [message]
-    if not isinstance(message, Mapping):
-        raise InvalidRequestError(
-            f"{where} must be a message or a dict with a role, not {type(message).__name__}"
-        )
-    if "choices" in message:
-        raise InvalidRequestError(f"{where} is a whole completion; pass its choices[0].message")
-    reader = reader or _reader_for(message)
-    try:
-        translated = list(reader(message)) if reader else [message]
-    except KeyError as error:
-        raise InvalidRequestError(f"{where} lacks the field {error}") from None
-    except (TypeError, ValueError, AttributeError, InvalidRequestError) as error:
-        raise InvalidRequestError(f"{where} can't be read: {error}") from None
-    return [_parse(each, where) for each in translated]
-
-
-def _reader_for(message: Mapping[str, Any]) -> Reader | None:
-    if len(message) == 2 and type(message.get("content")) is str and message.get("role") == "user":
-        return None  # the commonest message, which is the same in every format
-    if openai.matches(message):
-        return openai.read
-    if anthropic.matches(message):
-        # LiteLLM and OpenRouter put Anthropic's cache hints in OpenAI's tool messages.
-        return openai.read if message.get("role") == "tool" else anthropic.read
-    return None
-
-
-def _parse(message: Mapping[str, Any], where: str) -> Message:
+def parse_message(message: Mapping[str, Any], where: str) -> Message:
+    """The record for a plain dict in our own format."""
     role = message.get("role")
     if not isinstance(role, str) or role not in _BY_ROLE:
         raise InvalidRequestError(f"{where}.role is {role!r}; use one of {', '.join(_BY_ROLE)}")

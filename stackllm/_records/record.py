@@ -86,3 +86,10 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Tokens):
         return value.to_dict()
     return value.to_dict() if isinstance(value, Record) else value
+
+
+def plain(value: Any) -> Any:
+    """An SDK's model as a dict, so that no SDK need be imported. Anything else stays as it is."""
+    if type(value) is not dict and isinstance(value, BaseModel) and not isinstance(value, Record):
+        return value.model_dump(mode="json", by_alias=True, exclude_none=True, warnings=False)
+    return value

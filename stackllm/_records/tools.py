@@ -8,13 +8,12 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import BaseModel, Field
 
+from . import dict_reader
 from .errors import InvalidRequestError
 from .limits import Limits
-from .record import CacheHint, Record
+from .record import CacheHint, Record, plain
 from .schema import Schema, tool_schema
 from .signature import SchemaSignature, Signature
-from .vendor_formats.fields import plain
-from .vendor_formats.tools import read_tool, read_tool_choice
 
 if TYPE_CHECKING:
     from .blocks import ToolCall
@@ -161,7 +160,7 @@ def _parse(tool: object, where: str, wire_format: str | None) -> Tool | ServerTo
     if not isinstance(tool := plain(tool), Mapping):
         return Tool.parse(tool, where)
     try:
-        fields = read_tool(tool, wire_format)
+        fields = dict_reader.load().read_tool(tool, wire_format)
     except (ValueError, AttributeError) as error:
         raise InvalidRequestError(f"{where}: {error}") from None
     return (ServerTool if "definition" in fields else Tool).parse(fields, where)
@@ -170,7 +169,7 @@ def _parse(tool: object, where: str, wire_format: str | None) -> Tool | ServerTo
 def parse_tool_choice(choice: object) -> ToolChoice | None:
     if choice is not None and isinstance(given := plain(choice), Mapping):
         try:
-            choice = read_tool_choice(given)
+            choice = dict_reader.load().read_tool_choice(given)
         except ValueError as error:
             raise InvalidRequestError(f"tool_choice: {error}") from None
     if choice is None or choice in ("auto", "required", "none"):

@@ -11,13 +11,12 @@ from .._records.messages import (
     Messages,
     UserMessage,
     parse_messages,
-    read_message,
-    read_messages,
 )
 from .._records.request import Request
-from .._records.vendor_formats import anthropic, openai
 from .._util.json import Json, loads, serialise
+from ..formats._dicts import read_message, read_messages, read_openai
 from ..formats._mapping.rules import inputs_of, refuse_block
+from ..formats.anthropic._read import read as read_anthropic
 from ._provider import Provider
 from .anthropic import Anthropic
 from .openai import OpenAI
@@ -31,7 +30,7 @@ def messages_from_openai(
     `origin` names the provider that wrote the assistant turns, so that their reasoning goes back
     to no other.
     """
-    return read_messages(messages, partial(openai.read, origin=origin))
+    return read_messages(messages, partial(read_openai, origin=origin))
 
 
 def messages_from_anthropic(
@@ -45,7 +44,7 @@ def messages_from_anthropic(
     Each `tool_result` becomes a tool message, and the rest of its turn a user message after them.
     `origin` marks the assistant turns, so that their thinking goes to no other provider.
     """
-    reader = partial(anthropic.read, origin=origin)
+    reader = partial(read_anthropic, origin=origin)
     first = read_message({"role": "system", "content": system}, "system", reader) if system else []
     return [*first, *read_messages(messages, reader)]
 

@@ -10,6 +10,7 @@ from stackllm import (
     InvalidRequestError,
     NamedTool,
     OpenAI,
+    ProviderError,
     Request,
     ServerTool,
     Tool,
@@ -221,3 +222,28 @@ def test_a_cache_hint_on_a_whole_message_is_read():
 )
 def test_a_part_becomes_the_block_that_its_content_needs(part, kind):
     assert parsed([{"role": "user", "content": [part]}])[0].blocks[0].type == kind
+
+
+@pytest.mark.parametrize("provider", [OpenAI, Anthropic, Gemini])
+@pytest.mark.parametrize(
+    "strange",
+    [
+        {"type": "human", "content": "A-17"},
+        {"type": "chat", "role": "user", "content": "A-17"},
+        {"type": "human", "data": {"content": "A-17"}},
+        {"type": "item_reference", "id": "msg_1"},
+        {"type": "compaction", "encrypted_content": "A-17"},
+        {"type": "message", "role": "assistant", "parts": [{"text": "A-17"}]},
+    ],
+)
+def test_a_message_that_is_not_understood_is_refused(provider, strange):
+    history = [{"role": "user", "content": "Hi"}, strange, {"role": "user", "content": "Go on."}]
+    target = provider("m", api_key="test", config={"max_tokens": 9})
+    for read in (list, messages_from_openai):
+        with pytest.raises(ProviderError, match=r"messages\[1\]"):
+            target.encode(Request(target, read(history)))
+
+
+def test_openai_calls_are_not_lost_by_the_anthropic_converter():
+    with pytest.raises(InvalidRequestError, match="tool_calls"):
+        messages_from_anthropic([{"role": "assistant", "content": "x", "tool_calls": [CALL]}])

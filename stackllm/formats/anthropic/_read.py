@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ..._records.media import PDF
+from ..._records.record import plain
 from ..._util.json import Json
-from ..media import PDF
-from .fields import cache_hint, others, parts_of, plain
+from .._fields import cache_hint, opaque, others, parts_of
 
 _DOCUMENT_TYPES = {"url": None, "inline": PDF, "text": "text/plain"}
 _OWN_FIELDS = {"cache_control", "input", "thinking", "tool_use_id", "citations", "context"}
@@ -31,8 +32,10 @@ def _is_own(block: Mapping[str, Any]) -> bool:
 def read(message: Mapping[str, Any], origin: str | None = "anthropic") -> Iterator[Json]:
     """Each `tool_result` becomes a tool message, and the rest of its turn a user message."""
     role, content, blocks = message["role"], message["content"], parts_of(message)
+    if message.get("tool_calls"):
+        raise ValueError("it has tool_calls, which are in OpenAI's format and not Anthropic's")
     if role == "assistant":
-        content = [assistant_block(block) for block in blocks] or content
+        content = [_assistant_block(block) for block in blocks] or content
         yield {"role": role, "content": content, "origin": origin}
     elif role == "system":
         for block in blocks or [{"text": content}]:
@@ -51,7 +54,7 @@ def _is_result(block: Any) -> bool:
     return isinstance(block, Mapping) and block["type"] == "tool_result"
 
 
-def assistant_block(block: Any) -> Any:
+def _assistant_block(block: Any) -> Any:
     if not isinstance(block, Mapping):
         return block  # a string, or one of our own blocks
     match block["type"]:
@@ -67,7 +70,7 @@ def assistant_block(block: Any) -> Any:
         case "redacted_thinking":
             extras = others(block, ("type", "data"))
             return {"type": "redacted_thinking", "data": block["data"], "extras": extras}
-    return _opaque(block)
+    return opaque(block, "anthropic")
 
 
 def _result(block: Mapping[str, Any]) -> Json:
@@ -87,7 +90,7 @@ def _user_block(block: Any) -> Any:
     if block["type"] == "text":
         return _text(block)
     if block["type"] not in ("image", "document"):
-        return _opaque(block)
+        return opaque(block, "anthropic")
     given = plain(block["source"])
     source, media_type = _source(given), given.get("media_type")
     if source and block["type"] == "image":
@@ -96,7 +99,7 @@ def _user_block(block: Any) -> Any:
         cited = (block.get("citations") or {}).get("enabled", False)
         fields = {"source": source, "title": block.get("title"), "citations": cited}
         return _with_rest(block, fields, *fields)
-    return _opaque(block)
+    return opaque(block, "anthropic")
 
 
 def _text(block: Mapping[str, Any]) -> Json:
@@ -107,10 +110,6 @@ def _text(block: Mapping[str, Any]) -> Json:
 def _with_rest(block: Mapping[str, Any], fields: Json, *read: str) -> Json:
     extras = others(block, ("type", "cache_control", *read))
     return {"type": block["type"], **fields, "cache": cache_hint(block), "extras": extras}
-
-
-def _opaque(block: Mapping[str, Any]) -> Json:
-    return {"type": "opaque", "data": dict(block), "wire_format": "anthropic"}
 
 
 def _source(source: Json) -> Json | None:

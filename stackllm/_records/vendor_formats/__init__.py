@@ -1,1 +1,0 @@
-"""Messages and tools in the vendors' own formats, translated to our plain dicts."""
