@@ -11,6 +11,8 @@ class Capabilities(Record):
     """Consulted for the `tool` output strategy only. Your own `tool_choice` is always sent."""
     images: bool = True
     documents: bool = True
+    audio: bool = True
+    video: bool = True
 
     def override(self, other: "Capabilities") -> "Capabilities":
         """These capabilities, with those that `other` sets. Fields that neither sets stay unset."""

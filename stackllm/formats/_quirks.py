@@ -30,6 +30,9 @@ class Quirks:
     speaker_names: bool = True
     """Whether a turn may have a `name`. If not, the name opens the turn's text."""
 
+    document_url: Literal["file", "document_url"] | None = None
+    """The type of the part in which the service takes a document's URL, if it takes one."""
+
     json_schema: bool = True
     """Whether `response_format` takes a schema. If not, the schema goes in the prompt."""
     json_schema_with_tools: bool = True
@@ -79,6 +82,7 @@ OPENAI = Quirks(
 
 MISTRAL = Quirks(
     seed_field="random_seed",
+    document_url="document_url",
     stream_options=False,  # its streams end with their usage anyway
     call_id=_MISTRAL_CALL_ID,
     system_after=("system", "user"),
@@ -99,6 +103,7 @@ AZURE_FOUNDRY = replace(
 )
 
 ROUTER = Quirks(
+    document_url="file",
     any_tool_schema=False,
     signed_reasoning=True,
     think_tags=True,

@@ -246,6 +246,10 @@ class Provider(RemembersArguments):
             return self._digest(own)
         return self.key
 
+    def account_digest(self, headers: Mapping[str, str] | None = None) -> str:
+        """A digest of the account that a call with these headers goes to, whatever its model."""
+        return self._endpoint.account_digest(headers or {})
+
     def __repr__(self) -> str:
         name = f", name={self.name!r}" if self.name != self.wire_format else ""
         url = "" if self._endpoint.is_default_address else f", base_url={self.base_url!r}"

@@ -96,6 +96,8 @@ def _portable(turn: AssistantMessage, *, signed: bool = False) -> AssistantMessa
     """The turn's text and calls, and with `signed` its signed reasoning too."""
     blocks: list[AssistantBlock] = []
     for block in turn.blocks:
+        if block.type == "audio" and block.transcript:
+            block = TextBlock(text=block.transcript)
         if block.type == "text" and block.text:
             previous = blocks[-1] if blocks else None
             # Vendors split text at citations and signatures. Unjoined, a blank piece is dropped.

@@ -1,29 +1,132 @@
-"""Images and documents, for formats that take them only in certain forms or places."""
+"""Media, for formats that take it only in certain forms or places."""
 
+import base64
 import itertools
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 from ..._records.blocks import TextBlock
-from ..._records.media import PDF, ImageBlock
+from ..._records.errors import InvalidRequestError
+from ..._records.media import DocumentBlock, GeneratedBlock, InlineSource, MediaBlock, block_class
+from ..._records.media_types import SUFFIXES, in_mib, kind_of
 from ..._records.messages import Message, ToolMessage, UserBlock, UserMessage
+from ..._records.request import Request
 from ..._util.json import Json
+from .rules import inputs_of, refuse_block
+from .runs import Run, runs_of
+
+ANY_SOURCE = ("inline", "url", "file")
+WEB_IMAGES = r"image/(png|jpeg|gif|webp)"
+
+_BY_SOURCE = {"inline": "as bytes", "url": "by URL", "file": "as an upload"}
 
 
-def image_url(image: ImageBlock) -> str:
+@dataclass(frozen=True)
+class MediaRules:
+    """What a service takes. Text documents aren't listed, since every service reads text."""
+
+    sources: Mapping[str, Sequence[str]]
+    """For each kind of block that it takes, the kinds of source."""
+    types: Mapping[str, tuple[str, str]] = field(default_factory=dict)
+    """For a kind that it takes only in some media types, their pattern and their names."""
+    max_bytes: int | None = None
+    """The largest file that fits in a request."""
+    url_start: str = ""
+    """What a URL must start with."""
+    files: str | None = None
+    """The files API whose uploads it reads."""
+
+
+def check_media(request: Request, rules: MediaRules) -> None:
+    """Raise for the first block that the service would refuse."""
+    for run in runs_of(request.messages):
+        for position, block in run.once(_media_in, partial(_media_in, run)):
+            if refusal := _refusal(block, rules):
+                refuse_block(request, position, *refusal)
+
+
+def _media_in(run: Run) -> list[tuple[int, MediaBlock]]:
+    return [
+        (run.start + offset, block)
+        for offset, message in inputs_of(run.messages)
+        for block in message.blocks
+        if isinstance(block, MediaBlock)
+    ]
+
+
+def _refusal(block: MediaBlock, rules: MediaRules) -> tuple[str, str] | None:
+    """What the service can't take about a block, and what to do. None if it takes the block."""
+    source, name, sources = block.source, _named(block), rules.sources.get(block.type)
+    if source.type == "text":
+        return None
+    if not sources:
+        return name, f"use a model that takes {block.type}"
+    if source.type == "file" and source.service != rules.files:
+        return f"a file that was uploaded to {source.service}", "send the file itself"
+    if source.type not in sources or (
+        source.type == "url" and not source.url.startswith(rules.url_start)
+    ):
+        return f"{name} {_BY_SOURCE[source.type]}", "send the file's bytes"
+    # An extension only hints at what a URL serves, so it can rule out only another kind of medium.
+    media_type = block.content_type
+    is_certain = source.type != "url" or block.media_type or kind_of(media_type) != block.type
+    pattern, names = rules.types.get(block.type, ("", ""))
+    if media_type and is_certain and not re.match(pattern, media_type):
+        return f"{name} of type {media_type}", f"convert it to {names}"
+    size, limit = block.size or 0, rules.max_bytes
+    if source.type == "inline" and limit and size > limit:
+        fix = "upload it with client.upload(path)" if "file" in sources else "make it smaller"
+        return f"{name} of {in_mib(size)}", f"its limit is {in_mib(limit)}, so {fix}"
+    return None
+
+
+def _named(block: MediaBlock) -> str:
+    return {"image": "an image", "audio": "audio"}.get(block.type, f"a {block.type}")
+
+
+def as_url(block: MediaBlock) -> str:
     """Its address, or its bytes as a `data:` URL."""
-    source = image.source
-    return source.url if source.type == "url" else _data_url(image.media_type, source.base64_data)
+    if block.source.type == "url":
+        return block.source.url
+    assert block.source.type == "inline"
+    return f"data:{block.content_type};base64,{block.source.base64_data}"
 
 
-def pdf_file(title: str | None, base64_data: str) -> Json:
-    """OpenAI's fields for a PDF's bytes. It needs a name, and reads the type from the suffix."""
-    name = title or "document"
-    filename = name if name.lower().endswith(".pdf") else f"{name}.pdf"
-    return {"filename": filename, "file_data": _data_url(PDF, base64_data)}
+def suffix_of(block: MediaBlock) -> str:
+    """The usual extension of the block's type, or else its subtype."""
+    media_type = block.content_type or ""
+    subtype = media_type.partition("/")[2].partition(";")[0].lower()
+    return SUFFIXES.get(media_type, (subtype,))[0]
 
 
-def _data_url(media_type: str | None, base64_data: str) -> str:
-    return f"data:{media_type};base64,{base64_data}"
+def named_file(document: DocumentBlock) -> Json:
+    """OpenAI's fields for a document's bytes. It needs a name, whose suffix gives the type."""
+    name, suffix = document.title or "document", f".{suffix_of(document)}"
+    is_unknown = document.content_type not in SUFFIXES and "." in name
+    filename = name if is_unknown or name.lower().endswith(suffix) else name + suffix
+    return {"filename": filename, "file_data": as_url(document)}
+
+
+def generated(data: object, media_type: object, **fields: Any) -> GeneratedBlock | None:
+    """The block for base64 in a reply. None if it is no image, audio or video."""
+    if not (isinstance(data, str) and isinstance(media_type, str)):
+        return None
+    try:
+        source = InlineSource(base64_data=data)
+        block = block_class(media_type)(source=source, media_type=media_type, **fields)
+    except InvalidRequestError:
+        return None
+    return None if block.type == "document" else block
+
+
+def joined_base64(pieces: Sequence[str]) -> str:
+    """Pieces of base64 as one. A piece may have its own padding, which can't stay in the middle."""
+    if not any(piece.endswith("=") for piece in pieces[:-1]):
+        return "".join(pieces)
+    return base64.b64encode(b"".join(map(base64.b64decode, pieces))).decode()
 
 
 MustMove = Callable[[UserBlock], bool]

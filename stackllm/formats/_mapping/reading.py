@@ -115,3 +115,9 @@ def finish_by_content(response: Response) -> FinishReason:
     if any(call.arguments is None and call.problem is None for call in calls):
         return "error"  # it was cut off, whatever the server says
     return "tool_calls" if calls else "stop"
+
+
+def objects_in(holder: object, name: str) -> list[Json]:
+    """The objects in an optional list. Empty if there is no such list, which spoils no reply."""
+    entries = holder.get(name) if isinstance(holder, dict) else None
+    return [each for each in entries if isinstance(each, dict)] if isinstance(entries, list) else []

@@ -6,6 +6,7 @@ from functools import partial
 from typing import NoReturn
 
 from ..._records.errors import InvalidRequestError, UnsupportedContentBlockError
+from ..._records.media import MediaBlock
 from ..._records.messages import AssistantMessage, Message, ToolMessage, UserMessage
 from ..._records.request import Request
 from ..._records.schema import Schema, check_tool_schemas
@@ -16,10 +17,17 @@ from .runs import Run, runs_of
 
 def check_request(request: Request, tool_name: re.Pattern[str]) -> None:
     _check_ends(request)
-    provider = request.provider
-    takes = provider.wire_format, provider.capabilities.images, provider.capabilities.documents
+    provider, can = request.provider, request.provider.capabilities
+    takes = provider.wire_format, can.images, can.documents, can.audio, can.video
     for run in runs_of(request.messages):
-        run.once((_check_turns, takes), partial(_check_turns, request, run))
+        uploads = run.once((_check_turns, takes), partial(_check_turns, request, run))
+        for position, account in uploads:
+            if account != provider.account_digest(request.headers):
+                what = "a file that another account uploaded"
+                fix = (
+                    "upload it again, or if only the key has changed, set its source's account=None"
+                )
+                refuse_block(request, position, what, fix)
     _check_tools(request, tool_name)
     if request.response_schema is not None:
         Schema(request.response_schema, "response_schema", provider.limits)
@@ -51,7 +59,9 @@ def _check_ends(request: Request) -> None:
         )
 
 
-def _check_turns(request: Request, run: Run) -> None:
+def _check_turns(request: Request, run: Run) -> list[tuple[int, str]]:
+    """Returns the position and the account of each upload, for each call to check for itself."""
+    uploads: list[tuple[int, str]] = []
     unanswered: dict[str, int] = {}
     for position, message in enumerate(run.messages, run.start):
         if message.role == "assistant":
@@ -74,12 +84,15 @@ def _check_turns(request: Request, run: Run) -> None:
             break
         if type(content := message.content) is not str or not content:
             _check_input(request, message, position)
+            sources = (block.source for block in message.blocks if isinstance(block, MediaBlock))
+            uploads += [(position, s.account) for s in sources if s.type == "file" and s.account]
     for call_id, position in unanswered.items():
         refuse(
             position,
             f"makes tool call {call_id!r}, which has no result; follow the turn with one "
             "ToolMessage for each call, with is_error=True for one that failed",
         )
+    return uploads
 
 
 def _check_assistant(message: AssistantMessage, position: int, calls: dict[str, int]) -> None:
@@ -99,18 +112,24 @@ def _check_assistant(message: AssistantMessage, position: int, calls: dict[str, 
             calls[block.id] = position
         elif hand_written and block.type == "text" and not (block.text or block.signature):
             _refuse_empty_text(position, index)
+        elif hand_written and isinstance(block, MediaBlock):
+            raise InvalidRequestError(
+                f"messages[{position}].content[{index}] is of type {block.type}, which only a "
+                "model's own turn may hold; put it in a user message"
+            )
 
 
 def _check_input(request: Request, message: UserMessage | ToolMessage, position: int) -> None:
     if not message.content and message.role == "user":
         refuse(position, "is an empty user message; give it content or leave it out")
-    provider = request.provider
-    takes = {"image": provider.capabilities.images, "document": provider.capabilities.documents}
+    provider, can = request.provider, request.provider.capabilities
+    takes = {"image": can.images, "document": can.documents, "audio": can.audio, "video": can.video}
     for index, block in enumerate(message.blocks):
         if block.type == "text" and not block.text:
             _refuse_empty_text(position, index)
         if not takes.get(block.type, True):
-            refuse_block(request, position, f"a block of type {block.type}", "see its capabilities")
+            fix = f"use a model that takes it, or if {provider.model} does, say so in capabilities="
+            refuse_block(request, position, f"a block of type {block.type}", fix)
         if block.type == "opaque" and block.wire_format not in (None, provider.wire_format):
             what = f"a block in {block.wire_format}'s format, {block.data.get('type')!r}"
             refuse_block(request, position, what, "remove it")

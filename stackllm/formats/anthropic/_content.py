@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from ..._records.blocks import ThinkingBlock
-from ..._records.media import PDF, DocumentBlock, InlineSource, TextSource, UrlSource
+from ..._records.media import DocumentBlock, MediaBlock
 from ..._records.messages import AssistantBlock, AssistantMessage, Message, ToolMessage, UserBlock
 from ..._records.record import CacheHint
 from ..._util.json import Json
@@ -163,7 +163,7 @@ def _thinking(block: ThinkingBlock) -> Json:
 
 
 def _document(block: DocumentBlock) -> Json:
-    wire: Json = {"type": "document", "source": _source(block.source, PDF)}
+    wire: Json = {"type": "document", "source": _source(block)}
     if block.title:
         wire["title"] = block.title
     if block.citations:
@@ -171,18 +171,21 @@ def _document(block: DocumentBlock) -> Json:
     return wire
 
 
-def _source(source: UrlSource | InlineSource | TextSource, media_type: str | None) -> Json:
+def _source(block: MediaBlock) -> Json:
+    source = block.source
+    if source.type == "file":
+        return {"type": "file", "file_id": source.id}
     if source.type == "url":
         return {"type": "url", "url": source.url}
     if source.type == "text":
         return {"type": "text", "media_type": "text/plain", "data": source.text}
-    return {"type": "base64", "media_type": media_type, "data": source.base64_data}
+    return {"type": "base64", "media_type": block.content_type, "data": source.base64_data}
 
 
 _ENCODERS: dict[str, Callable[[Any], Json]] = {
     "thinking": _thinking,
     "redacted_thinking": lambda block: {"type": "redacted_thinking", "data": block.data},
-    "image": lambda block: {"type": "image", "source": _source(block.source, block.media_type)},
+    "image": lambda block: {"type": "image", "source": _source(block)},
     "document": _document,
 }
 

@@ -1,8 +1,10 @@
 """Our request as a Messages body."""
 
 import re
+from dataclasses import replace
 
 from ..._records.errors import InvalidRequestError
+from ..._records.media_types import MIB
 from ..._records.request import Request
 from ..._records.tools import NamedTool, ServerTool, Tool
 from ..._schema.repair import ToolSchemaRules
@@ -20,7 +22,13 @@ from .._mapping.claude import (
 )
 from .._mapping.extras import merge_config_extras, merge_extras
 from .._mapping.history import history, is_hosted
-from .._mapping.media import with_media_after_results
+from .._mapping.media import (
+    ANY_SOURCE,
+    WEB_IMAGES,
+    MediaRules,
+    check_media,
+    with_media_after_results,
+)
 from .._mapping.parameter_names import ParameterAliases
 from .._mapping.rules import refuse
 from ._content import (
@@ -38,6 +46,16 @@ IDENTIFIER = re.compile(r"[A-Za-z0-9_-]+")
 _SAME_NAME = ("max_tokens", "temperature", "top_p", "seed", "stop_sequences")
 _TOOL_CHOICES = {"auto": "auto", "required": "any", "none": "none"}
 _MAX_CACHE_HINTS = 4
+_ANY_SERVER = MediaRules(
+    {"image": ANY_SOURCE, "document": ANY_SOURCE},
+    {"document": ("application/pdf|text/", "PDF or text")},
+    files="anthropic",
+)
+_HOSTED = replace(
+    _ANY_SERVER,
+    types={**_ANY_SERVER.types, "image": (WEB_IMAGES, "PNG, JPEG, GIF or WebP")},
+    max_bytes=24 * MIB,  # in base64, the 32 MiB that a request may have
+)
 
 
 def check(request: Request) -> None:
@@ -51,6 +69,7 @@ def check(request: Request) -> None:
         if getattr(config, name) is not None:
             raise InvalidRequestError(f"Anthropic doesn't support {name}; leave it unset")
     check_settings(request)
+    check_media(request, _HOSTED if is_hosted(request) else _ANY_SERVER)
     for position, message in enumerate(request.messages):
         blank = message.role == "user" and not message.text.strip()
         if blank and all(block.type == "text" for block in message.blocks):

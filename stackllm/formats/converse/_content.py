@@ -6,17 +6,22 @@ import re
 from collections.abc import Iterator, Sequence
 
 from ..._records.blocks import TextBlock, ToolCall
-from ..._records.media import DocumentBlock, ImageBlock
+from ..._records.media import DocumentBlock, MediaBlock
+from ..._records.media_types import is_pcm
 from ..._records.messages import AssistantBlock, Message, ToolMessage, UserBlock, UserMessage
 from ..._records.record import CacheHint
 from ..._records.wire import dumps
 from ..._util.json import Json
 from .._mapping.extras import merge_extras
 from .._mapping.history import titled_text
+from .._mapping.media import suffix_of
 from ._families import Family
 
 _NOT_IN_NAMES = re.compile(r"[^A-Za-z0-9()\[\]-]+")
 _MAX_NAME = 180
+_FORMATS = {"jpg": "jpeg", "3gp": "three_gp", "weba": "webm", "x-matroska": "mka"}
+"""Converse's names for the formats that it doesn't call by their extensions."""
+_UNLESS_KNOWN = {"image": "jpeg", "audio": "mp3", "video": "mp4"}
 _NO_OUTPUT = "(no output)"
 
 _OPENING = "(The conversation begins.)"
@@ -81,6 +86,8 @@ class BlockEncoder:
         elif block.type == "opaque":
             if block.wire_format in (None, "converse"):
                 yield block.data
+        elif isinstance(block, MediaBlock):
+            yield from self._input(block)
         elif not self._family.takes_signatures:
             return
         elif block.type == "redacted_thinking":
@@ -95,8 +102,12 @@ class BlockEncoder:
         elif block.type == "text":
             if block.text.strip():
                 yield {"text": block.text}
-        elif block.type == "image":
-            yield {"image": merge_extras(_image(block), block.extras, "an image's extras")}
+        elif block.type != "document":
+            yield {
+                block.type: merge_extras(
+                    _media(block), block.extras, f"a {block.type} block's extras"
+                )
+            }
         elif block.source.type == "text" and not (block.citations or block.extras):
             yield {"text": titled_text(block)}  # which every model takes, anywhere
         else:
@@ -105,10 +116,9 @@ class BlockEncoder:
 
     def _document(self, block: DocumentBlock) -> Json:
         source = block.source
-        assert source.type != "url"
         wire: Json = {"name": self._name(block.title)}
-        if source.type == "inline":
-            wire |= {"format": "pdf", "source": {"bytes": source.base64_data}}
+        if source.type != "text":
+            wire |= _media(block)
         else:
             held = {"text": source.text} if block.citations else {"bytes": _base64(source.text)}
             wire |= {"format": "txt", "source": held}
@@ -127,10 +137,16 @@ def _call(call: ToolCall) -> Json:
     return {"toolUse": merge_extras(wire, call.extras, "a tool call's extras")}
 
 
-def _image(block: ImageBlock) -> Json:
-    assert block.source.type == "inline"
-    kind = str(block.media_type).removeprefix("image/")
-    return {"format": kind, "source": {"bytes": block.source.base64_data}}
+def _media(block: MediaBlock) -> Json:
+    source = block.source
+    suffix = "pcm" if is_pcm(block.media_type) else suffix_of(block) or _UNLESS_KNOWN[block.type]
+    held: Json
+    if source.type == "url":
+        held = {"s3Location": {"uri": source.url}}
+    else:
+        assert source.type == "inline"
+        held = {"bytes": source.base64_data}
+    return {"format": _FORMATS.get(suffix, suffix), "source": held}
 
 
 def _base64(text: str) -> str:
@@ -213,7 +229,8 @@ def _ends_with_results(turns: list[Json]) -> bool:
 
 def _fits_beside_results(content: list[Json], family: Family) -> bool:
     kinds = {kind for block in content for kind in block} - {"cachePoint"}
-    return kinds <= family.beside_results
+    # Audio and video may stand wherever an image may.
+    return {"image" if k in ("audio", "video") else k for k in kinds} <= family.beside_results
 
 
 def _has(content: list[Json], kind: str) -> bool:

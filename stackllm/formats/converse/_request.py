@@ -1,8 +1,10 @@
 """Our request as a Converse body."""
 
 import re
+from dataclasses import replace
 
 from ..._records.errors import InvalidRequestError
+from ..._records.media_types import MIB
 from ..._records.messages import Message
 from ..._records.request import Request
 from ..._records.tools import NamedTool, ServerTool, Tool
@@ -21,15 +23,29 @@ from .._mapping.claude import (
 from .._mapping.dialect import named_schema
 from .._mapping.extras import merge_extras
 from .._mapping.history import history
-from .._mapping.media import is_media, with_media_after_results
+from .._mapping.media import WEB_IMAGES, MediaRules, check_media, is_media, with_media_after_results
 from .._mapping.parameter_names import ParameterAliases
-from .._mapping.rules import inputs_of, refuse, refuse_block, refuse_citations
+from .._mapping.rules import refuse, refuse_citations
 from ._content import BlockEncoder, encode_system, encode_turns, mark_end, with_calls_as_text
 from ._families import CLAUDE, Family, family_of
 
 _CALL_ID = re.compile(r"[A-Za-z0-9_.:-]{1,64}")
 _CLAUDE_CALL_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
-_IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+_MEDIA = MediaRules(
+    dict.fromkeys(("image", "audio", "video", "document"), ("inline", "url")),
+    {
+        "image": (WEB_IMAGES, "PNG, JPEG, GIF or WebP"),
+        "audio": (r"audio/(?!aiff|amr|midi)", "WAV, MP3 or FLAC"),
+        "video": (r"video/(?!x-msvideo|ogg)", "MP4"),
+        "document": (
+            r"text/|application/(pdf|msword|.*(ms-excel|wordprocessingml|spreadsheetml))",
+            "PDF, text, Word or Excel",
+        ),
+    },
+    max_bytes=25 * MIB,
+    url_start="s3://",
+)
+_CLAUDES_MEDIA = replace(_MEDIA, sources={"image": ("inline",), "document": ("inline",)})
 _MODEL_FIELDS = "additionalModelRequestFields"
 _MERGED = (
     *(_MODEL_FIELDS, "inferenceConfig", "toolConfig", "outputConfig"),
@@ -61,17 +77,7 @@ def check(request: Request) -> None:
         blank = message.role == "user" and not message.text.strip()
         if blank and all(block.type == "text" for block in message.blocks):
             refuse(position, "is only white space, which Converse refuses; give it text")
-    _check_media(request)
-
-
-def _check_media(request: Request) -> None:
-    for position, message in inputs_of(request.messages):
-        for block in message.blocks:
-            if (block.type == "image" or block.type == "document") and block.source.type == "url":
-                refuse_block(request, position, "media by URL", "send the file's bytes")
-            if block.type == "image" and block.media_type not in _IMAGE_TYPES:
-                what = f"an image of type {block.media_type}"
-                refuse_block(request, position, what, f"convert it to one of {_IMAGE_TYPES}")
+    check_media(request, _CLAUDES_MEDIA if family is CLAUDE else _MEDIA)
 
 
 def encode(request: Request) -> Json:

@@ -14,12 +14,15 @@ from ..._records.request import Request
 from ..._records.response import FinishReason, Response, Usage
 from ..._records.tokens import Tokens
 from ..._util.json import Json
+from .._billing import member
+from .._mapping.media import generated
 from .._mapping.parameter_names import ParameterAliases
 from .._mapping.reading import (
     MALFORMED_CALL,
     CallIds,
     counter,
     listed,
+    objects_in,
     read_arguments,
     string,
     unknown_fields,
@@ -88,14 +91,22 @@ def _block(wire: Json) -> AssistantBlock:
         return TextBlock(text=wire["text"])
     if cited := wire.get("citationsContent"):
         text = "".join(string(part.get("text")) for part in cited.get("content") or ())
-        return TextBlock(text=text, extras={"citations": list(cited.get("citations") or ())})
+        return TextBlock(
+            text=text, extras={"citations": [*map(_citation, objects_in(cited, "citations"))]}
+        )
     reasoning = wire.get("reasoningContent") or {}
     if (thought := reasoning.get("reasoningText")) is not None:
         signature = thought.get("signature") or None
         return ThinkingBlock(text=string(thought.get("text")), signature=signature)
     if (data := _redacted_data(reasoning)) is not None:
         return RedactedThinkingBlock(data=data)
-    return OpaqueBlock(data=wire, wire_format="converse")
+    data, kind = member(wire, "image", "source", "bytes"), member(wire, "image", "format")
+    return generated(data, f"image/{kind}") or OpaqueBlock(data=wire, wire_format="converse")
+
+
+def _citation(wire: Json) -> Json:
+    url = member(wire, "location", "web", "url")
+    return wire | {"url": url} if url else wire
 
 
 def _redacted_data(reasoning: Json) -> str | None:

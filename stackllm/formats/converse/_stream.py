@@ -1,6 +1,5 @@
 """A Converse stream, assembled into the buffered body. Each event comes as `{name: fields}`."""
 
-import base64
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,6 +9,7 @@ from ..._records.events import Event, TextDelta, ThinkingDelta, ToolCallDelta, T
 from ..._records.request import Request
 from ..._util.json import Json
 from .._codec import Assembler
+from .._mapping.media import joined_base64
 from .._mapping.reading import CallIds, string, whole_object
 from ._response import is_client_call
 
@@ -88,7 +88,9 @@ class BlockAssembler(Assembler):
         if "image" in start:
             return {"image": start["image"] | _image(pieces.get("image", []))}
         if "redactedContent" in pieces:
-            return {"reasoningContent": {"redactedContent": _joined(pieces["redactedContent"])}}
+            return {
+                "reasoningContent": {"redactedContent": joined_base64(pieces["redactedContent"])}
+            }
         if "thought" in pieces or "signature" in pieces:
             thought = {"text": "".join(pieces.get("thought", ()))}
             if "signature" in pieces:
@@ -117,12 +119,5 @@ def _index(event: Json) -> int:
 def _image(deltas: list[Json]) -> Json:
     fields = {name: value for delta in deltas for name, value in delta.items()}
     if chunks := [d["source"]["bytes"] for d in deltas if "bytes" in d.get("source", ())]:
-        fields["source"] = {"bytes": _joined(chunks)}
+        fields["source"] = {"bytes": joined_base64(chunks)}
     return fields
-
-
-def _joined(chunks: list[str]) -> str:
-    """Pieces of base64 as one. Each has its own padding, so they can't be joined as text."""
-    if len(chunks) == 1:
-        return chunks[0]
-    return base64.b64encode(b"".join(map(base64.b64decode, chunks))).decode()

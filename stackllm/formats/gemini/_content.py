@@ -4,7 +4,7 @@ import base64
 from collections.abc import Iterator, Sequence
 
 from ..._records.blocks import ToolCall
-from ..._records.media import DocumentBlock, ImageBlock
+from ..._records.media import MediaBlock
 from ..._records.messages import AssistantMessage, Message, ToolMessage, UserBlock, UserMessage
 from ..._util.json import Json
 from .._mapping.extras import merge_extras
@@ -14,6 +14,7 @@ from .._mapping.reading import MINTED
 # Gemini 3 refuses a turn whose first call is unsigned. Google documents this value for calls that
 # it didn't make.
 _PLACEHOLDER_SIGNATURE = base64.b64encode(b"skip_thought_signature_validator").decode()
+_MEDIA_PARTS = ("inlineData", "fileData")
 
 
 def encode_contents(messages: Sequence[Message]) -> list[Json]:
@@ -40,6 +41,9 @@ def _model_parts(message: AssistantMessage) -> Iterator[Json]:
     for block in message.blocks:
         if block.type == "opaque" and block.wire_format in (None, "gemini"):
             yield block.data
+        if isinstance(block, MediaBlock):
+            yield _part(block)
+            continue
         if block.type == "opaque" or block.type == "redacted_thinking":
             continue
         part: Json
@@ -81,16 +85,17 @@ def _part(block: UserBlock) -> Json:
     if block.type == "opaque":
         return block.data
     part = {"text": block.text} if block.type == "text" else _media(block)
-    return merge_extras(part, block.extras, f"a {block.type} block's extras")
+    return merge_extras(part, block.extras, f"a {block.type} block's extras", nested=_MEDIA_PARTS)
 
 
-def _media(block: ImageBlock | DocumentBlock) -> Json:
-    source = block.source
-    media_type = block.content_type
+def _media(block: MediaBlock) -> Json:
+    source, media_type = block.source, block.content_type
     if source.type == "inline":
         return {"inlineData": {"mimeType": media_type, "data": source.base64_data}}
-    if source.type == "url":
-        typed = {"mimeType": media_type} if media_type else {}
-        return {"fileData": {**typed, "fileUri": source.url}}
-    assert block.type == "document"
-    return {"text": titled_text(block)}
+    if source.type == "text":
+        assert block.type == "document"
+        return {"text": titled_text(block)}
+    if source.type == "url" and block.type == "video":
+        media_type = media_type or "video/mp4"  # as for YouTube, whose URLs have no extension
+    typed = {"mimeType": media_type} if media_type else {}
+    return {"fileData": {**typed, "fileUri": source.url if source.type == "url" else source.id}}

@@ -2,9 +2,12 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ..._records.config import Reasoning
 from ..._records.errors import InvalidRequestError
+from ..._records.media import MediaBlock
+from ..._records.media_types import MIB
 from ..._records.messages import UserBlock, UserMessage
 from ..._records.request import Request
 from ..._records.response import Strategy
@@ -14,8 +17,8 @@ from ..._util.json import Json
 from .._capabilities import Capabilities
 from .._mapping.dialect import Dialect
 from .._mapping.extras import merge_extras
-from .._mapping.history import history
-from .._mapping.media import is_media, with_media_after_results
+from .._mapping.history import history, is_hosted
+from .._mapping.media import ANY_SOURCE, MediaRules, check_media, is_media, with_media_after_results
 from .._mapping.rules import refuse_citations
 from ._content import encode_contents
 from ._models import is_before_gemini_3, is_early_gemma
@@ -40,6 +43,14 @@ _ROOT_FIELDS = {
     *("serviceTier", "labels", "store"),
 }
 _NESTED = ("generationConfig", "thinkingConfig", "toolConfig")
+_ANY_SERVER = MediaRules(
+    dict.fromkeys(("image", "audio", "video", "document"), ANY_SOURCE), files="gemini"
+)
+_HOSTED = replace(
+    _ANY_SERVER,
+    types={"document": (r"(?!application/(vnd\.|msword|zip))", "PDF or text")},  # no office files
+    max_bytes=100 * MIB,
+)
 
 DIALECT = Dialect(
     keywords=frozenset(
@@ -58,6 +69,7 @@ def check(request: Request) -> None:
     if reasoning and reasoning.effort == "max":
         raise InvalidRequestError("Gemini has no reasoning effort 'max'; use 'high' or 'xhigh'")
     refuse_citations(request)
+    check_media(request, _HOSTED if is_hosted(request) else _ANY_SERVER)
     if _mixes_tools(request) and is_before_gemini_3(request.provider.model):
         raise InvalidRequestError(
             f"{request.provider.model} can't have built-in tools and functions in one request; "
@@ -67,7 +79,7 @@ def check(request: Request) -> None:
 
 def encode(request: Request) -> Json:
     config, model = request.config, request.provider.model
-    must_move = is_media if is_before_gemini_3(model) else _is_media_by_url
+    must_move = is_media if is_before_gemini_3(model) else _stays_out_of_results
     messages = with_media_after_results(history(request), must_move)
     body: Json = {}
     system = "\n\n".join([m.content for m in messages if m.role == "system"])
@@ -118,9 +130,11 @@ def _declaration(tool: Tool) -> Json:
     return merge_extras(wire, tool.extras, f"tool {tool.name!r}: extras")
 
 
-def _is_media_by_url(block: UserBlock) -> bool:
-    """A function's response takes media only as bytes."""
-    return (block.type == "image" or block.type == "document") and block.source.type == "url"
+def _stays_out_of_results(block: UserBlock) -> bool:
+    """A function's response takes only images and documents, and those only as bytes."""
+    return isinstance(block, MediaBlock) and (
+        block.type in ("audio", "video") or block.source.type in ("url", "file")
+    )
 
 
 def _mixes_tools(request: Request) -> bool:

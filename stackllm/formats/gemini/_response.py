@@ -1,16 +1,20 @@
 """A generateContent body as our response."""
 
+from collections.abc import Iterator
+
 from ..._records.blocks import OpaqueBlock, TextBlock, ThinkingBlock, ToolCall
 from ..._records.messages import AssistantBlock, AssistantMessage
 from ..._records.request import Request
 from ..._records.response import FinishReason, Response, Usage
 from ..._records.tokens import Tokens
 from ..._util.json import Json
+from .._mapping.media import generated
 from .._mapping.reading import (
     MALFORMED_CALL,
     CallIds,
     counter,
     label,
+    objects_in,
     read_arguments,
     unknown_fields,
 )
@@ -39,13 +43,15 @@ _PROBLEMS: dict[str | None, str] = {
 def decode(request: Request, body: Json) -> Response:
     blocks: list[AssistantBlock] = []
     finish: FinishReason = "content_filter"
-    problem, searches = None, 0
+    problem, searches, extras = None, 0, {}
     if body.get("candidates") or not is_blocked(body):
         candidate = body["candidates"][0]
         reason = candidate.get("finishReason")
         finish = _FINISH_REASONS.get(reason, "error")
         problem = _PROBLEMS.get(reason)
         searches = _billed_searches(candidate, request.provider.model)
+        if citations := list(_citations(candidate)):
+            extras["citations"] = citations
         ids = CallIds(request)
         for part in parts_of(candidate):
             if "functionCall" in part:
@@ -58,7 +64,7 @@ def decode(request: Request, body: Json) -> Response:
             finish = "tool_calls"
     usage, tokens = _usage(body.get("usageMetadata"), searches)
     return Response(
-        message=AssistantMessage(content=blocks, origin=request.provider.origin),
+        message=AssistantMessage(content=blocks, origin=request.provider.origin, extras=extras),
         finish_reason=finish,
         usage=usage,
         tokens=tokens,
@@ -94,10 +100,43 @@ def is_plain_text(part: Json) -> bool:
 
 def _block(part: Json) -> AssistantBlock:
     if "text" not in part:
-        return OpaqueBlock(data=part, wire_format="gemini")
+        return _media(part) or OpaqueBlock(data=part, wire_format="gemini")
     kind = ThinkingBlock if part.get("thought") else TextBlock
     extras = unknown_fields(part, ("text", "thought", "thoughtSignature"))
     return kind(text=part["text"], signature=part.get("thoughtSignature"), extras=extras)
+
+
+def _media(part: Json) -> AssistantBlock | None:
+    blob = part.get("inlineData")
+    if not isinstance(blob, dict) or part.get("thought"):  # a thought's image is only a draft
+        return None
+    extras = unknown_fields(part, ("inlineData",))  # its signature among them
+    if inner := unknown_fields(blob, ("mimeType", "data")):
+        extras["inlineData"] = inner
+    return generated(blob.get("data"), blob.get("mimeType"), extras=extras)
+
+
+def _citations(candidate: Json) -> Iterator[Json]:
+    """One for each source of each grounded passage, each other source, and each recitation."""
+    grounding, recited = candidate.get("groundingMetadata"), candidate.get("citationMetadata")
+    sources = dict(enumerate(map(_source, objects_in(grounding, "groundingChunks"))))
+    uncited = dict(sources)
+    for support in objects_in(grounding, "groundingSupports"):
+        for index in support.get("groundingChunkIndices") or ():
+            if index in sources:
+                uncited.pop(index, None)
+                yield sources[index] | {"segment": support.get("segment")}
+    yield from uncited.values()
+    for name in ("citationSources", "citations"):  # the second is Vertex's
+        yield from (_source({"recitation": each}) for each in objects_in(recited, name))
+
+
+def _source(chunk: Json) -> Json:
+    """A grounding chunk has one field, which names its kind: `web`, `maps`, `retrievedContext`."""
+    for kind, fields in chunk.items():
+        if isinstance(fields, dict):
+            return {"type": kind, **fields} | ({"url": fields["uri"]} if "uri" in fields else {})
+    return chunk
 
 
 def _call(request: Request, part: Json, call_id: str, *, interrupted: bool) -> ToolCall:

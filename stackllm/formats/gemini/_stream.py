@@ -3,10 +3,12 @@
 from collections.abc import Iterator, Sequence
 
 from ..._records.events import Event, TextDelta, ThinkingDelta, ToolCallDelta, ToolCallStart
+from ..._records.media_types import is_pcm
 from ..._records.request import Request
 from ..._records.wire import dumps
 from ..._util.json import Json
 from .._codec import Assembler
+from .._mapping.media import joined_base64
 from .._mapping.reading import CallIds, string
 from ._response import is_blocked, is_plain_text, is_reason, parts_of
 
@@ -57,6 +59,7 @@ class _Candidate:
         self._fields: Json = {}
         self._parts: list[Json] = []
         self._texts: dict[int, list[str]] = {}
+        self._samples: dict[int, list[str]] = {}
         self._ids = CallIds(request)
 
     def feed(self, candidate: Json) -> list[Event]:
@@ -69,10 +72,14 @@ class _Candidate:
         return events
 
     def wire(self) -> Json:
-        parts = [
+        parts: list[Json] = [
             part | {"text": "".join(self._texts[index])} if index in self._texts else part
             for index, part in enumerate(self._parts)
         ]
+        for index, pieces in self._samples.items():
+            parts[index] = {
+                "inlineData": parts[index]["inlineData"] | {"data": joined_base64(pieces)}
+            }
         return self._fields | ({"content": {"role": "model", "parts": parts}} if parts else {})
 
     def _add(self, part: Json) -> Sequence[Event]:
@@ -80,6 +87,10 @@ class _Candidate:
             self._parts.append(part)
         if "functionCall" in part:
             return list(self._call(part["functionCall"]))
+        if _sample_format(part):
+            self._samples.setdefault(len(self._parts) - 1, []).append(
+                string(part["inlineData"].get("data"))
+            )
         if not (text := string(part.get("text"))):
             return ()
         index = len(self._parts) - 1
@@ -98,8 +109,16 @@ class _Candidate:
 
 def _continues(previous: Json, part: Json) -> bool:
     """A signature belongs to the part that it came on, so a signed part joins no other."""
+    if samples := _sample_format(part):
+        return samples == _sample_format(previous)
     same_kind = bool(previous.get("thought")) == bool(part.get("thought"))
     return same_kind and is_plain_text(previous) and is_plain_text(part)
+
+
+def _sample_format(part: Json) -> str | None:
+    """The media type of a piece of speech, which a stream sends as bare samples."""
+    media_type = part["inlineData"].get("mimeType") if part.keys() == {"inlineData"} else None
+    return media_type if is_pcm(media_type) else None
 
 
 def _overwrite(target: Json, update: Json) -> None:

@@ -32,11 +32,14 @@ class OpenAICodec(Codec):
     recognise = staticmethod(recognise)
     environment_headers = staticmethod(openai_headers)
     billing = staticmethod(openai_billing)
-    check = staticmethod(_request.check)
+    capabilities = staticmethod(_request.capabilities)
     error = staticmethod(_response.error)
 
     def path(self, model: str, streaming: bool) -> str:
         return "/chat/completions"
+
+    def check(self, request: Request) -> None:
+        _request.check(request, self._quirks(request))
 
     def encode(self, request: Request) -> Json:
         return _request.encode(request, self._quirks(request), self.reasoning_field)

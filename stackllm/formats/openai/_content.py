@@ -1,21 +1,24 @@
 """Our messages as Chat Completions messages."""
 
 import re
+import time
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
 from ..._records.blocks import ToolCall
-from ..._records.media import DocumentBlock, ImageBlock
+from ..._records.media import AudioBlock, DocumentBlock, MediaBlock
+from ..._records.media_types import is_pcm
 from ..._records.messages import AssistantMessage, Message, ToolMessage, UserBlock
 from ..._records.wire import dumps
 from ..._util.json import Json
 from .._mapping.extras import merge_extras
 from .._mapping.history import titled_text
-from .._mapping.media import image_url, pdf_file
+from .._mapping.media import as_url, named_file, suffix_of
 from .._quirks import Quirks
 
 _NOT_IN_A_NAME = re.compile(r"[\s<|\\/>]")
+_CLOCK_SKEW = 60  # seconds
 
 # Servers that need a turn in these places refuse an empty one, so it says as little as it can.
 _ACKNOWLEDGEMENT = {"role": "assistant", "content": "OK."}
@@ -23,21 +26,24 @@ _OPENING = {"role": "user", "content": "Begin."}
 
 
 def encode_turns(
-    messages: Sequence[Message], quirks: Quirks, reasoning_field: str | None
+    messages: Sequence[Message], quirks: Quirks, reasoning_field: str | None, hears: bool
 ) -> list[Json]:
-    """`reasoning_field` is where assistant turns return their reasoning, if they do."""
+    """`reasoning_field` is where assistant turns return their reasoning, if they do.
+
+    A model that `hears` gets generated audio back by its id, and any other its transcript.
+    """
     turns: list[Json] = []
     for message in messages:
         turn: Json | None
         if message.role == "tool":
-            turns.append(_result(message))
+            turns.append(_result(message, quirks))
             continue
         if message.role == "assistant":
-            turn = _assistant(message, quirks, reasoning_field)
+            turn = _assistant(message, quirks, reasoning_field, hears)
         elif isinstance(message.content, str):
             turn = {"role": message.role, "content": message.content}
         else:
-            turn = {"role": message.role, "content": list(map(_part, message.content))}
+            turn = {"role": message.role, "content": [_part(b, quirks) for b in message.content]}
         if turn and message.name and quirks.speaker_names:
             turn["name"] = _NOT_IN_A_NAME.sub("_", message.name)[:64]
         elif turn and message.name:
@@ -58,13 +64,26 @@ def with_name_in_text(turn: Json) -> Json:
 
 
 def _assistant(
-    message: AssistantMessage, quirks: Quirks, reasoning_field: str | None
+    message: AssistantMessage, quirks: Quirks, reasoning_field: str | None, hears: bool
 ) -> Json | None:
     """None for a turn with nothing in it, which servers refuse."""
     text, calls = message.text, message.tool_calls
-    if not text.strip() and not calls:
+    made: Json = {}
+    for block in message.media:
+        if block.type == "image":
+            made.setdefault("images", []).append(_media(block, quirks))
+        elif block.type == "audio" and hears and _is_kept(block.extras):
+            made["audio"] = {"id": block.extras["id"]}
+        elif block.type == "audio":
+            text = text or block.transcript or ""
+    if isinstance(audio := message.extras.get("audio"), dict):  # a reference, with no data
+        if hears and _is_kept(audio):
+            made["audio"] = {"id": audio["id"]}
+        else:
+            text = text or audio.get("transcript") or ""
+    if not (text.strip() or calls or made):
         return None
-    wire: Json = {"role": "assistant", "content": text if text.strip() else None}
+    wire: Json = {"role": "assistant", "content": text if text.strip() else None, **made}
     if calls:
         wire["tool_calls"] = [_call(call) for call in calls]
         for name, value in quirks.unsigned_call_fields.items():
@@ -84,6 +103,13 @@ def _assistant(
     return wire
 
 
+def _is_kept(audio: Json) -> bool:
+    """Whether the service still has audio that it generated. It refuses an id that has expired."""
+    expiry = audio.get("expires_at")
+    expired = isinstance(expiry, int | float) and expiry < time.time() + _CLOCK_SKEW
+    return bool(audio.get("id")) and not expired
+
+
 def _is_signed(details: object) -> bool:
     entries = details if isinstance(details, list) else ()
     return any(isinstance(e, dict) and (e.get("signature") or e.get("data")) for e in entries)
@@ -99,35 +125,47 @@ def _call(call: ToolCall) -> Json:
     return merge_extras(wire, call.extras, "a tool call's extras")
 
 
-def _result(message: ToolMessage) -> Json:
+def _result(message: ToolMessage, quirks: Quirks) -> Json:
     content = message.content
     if not isinstance(content, str):
-        content = "\n\n".join(_part(block)["text"] for block in content)
+        content = "\n\n".join(_part(block, quirks)["text"] for block in content)
     if message.is_error:  # the format has no flag for it
         content = f"Error: {content}"
     wire = {"role": "tool", "content": content, "tool_call_id": message.tool_call_id}
     return merge_extras(wire, message.extras, "a tool message's extras")
 
 
-def _part(block: UserBlock) -> Json:
+def _part(block: UserBlock, quirks: Quirks) -> Json:
     if block.type == "opaque":
         return block.data
-    if block.type == "text":
-        wire = {"type": "text", "text": block.text}
-    else:
-        wire = _image(block) if block.type == "image" else _document(block)
+    wire = {"type": "text", "text": block.text} if block.type == "text" else _media(block, quirks)
     return merge_extras(wire, block.extras, f"a {block.type} block's extras")
 
 
-def _image(block: ImageBlock) -> Json:
-    detail = {"detail": block.detail} if block.detail else {}
-    return {"type": "image_url", "image_url": {"url": image_url(block), **detail}}
+def _media(block: MediaBlock, quirks: Quirks) -> Json:
+    if block.type == "document":
+        return _document(block, quirks)
+    if block.type == "audio" and block.source.type == "inline":
+        audio = {"data": block.source.base64_data, "format": _audio_format(block)}
+        return {"type": "input_audio", "input_audio": audio}
+    # video_url and audio_url are the compatible servers' additions.
+    detail = {"detail": block.detail} if block.type == "image" and block.detail else {}
+    return {"type": f"{block.type}_url", f"{block.type}_url": {"url": as_url(block), **detail}}
 
 
-def _document(block: DocumentBlock) -> Json:
-    if block.source.type != "inline":
+def _audio_format(block: AudioBlock) -> str:
+    return "pcm16" if is_pcm(block.media_type) else suffix_of(block)
+
+
+def _document(block: DocumentBlock, quirks: Quirks) -> Json:
+    source = block.source
+    if source.type == "text":
         return {"type": "text", "text": titled_text(block)}
-    return {"type": "file", "file": pdf_file(block.title, block.source.base64_data)}
+    if source.type == "file":
+        return {"type": "file", "file": {"file_id": source.id}}
+    if source.type == "url" and quirks.document_url == "document_url":
+        return {"type": "document_url", "document_url": source.url}
+    return {"type": "file", "file": named_file(block)}
 
 
 def in_accepted_order(turns: list[Json], quirks: Quirks) -> list[Json]:

@@ -1,34 +1,58 @@
 """Our request as a Chat Completions body."""
 
 import re
+from dataclasses import replace
 
 from ..._records.errors import InvalidRequestError
+from ..._records.media_types import MIB
 from ..._records.request import Request
 from ..._records.tools import NamedTool, ServerTool, Tool
 from ..._schema.corrections import corrected
 from ..._schema.repair import OPENAI_TOOL_SCHEMAS
 from ..._util.json import Json
+from .._capabilities import Capabilities
 from .._mapping.dialect import DIALECT, named_schema
 from .._mapping.extras import merge_config_extras, merge_extras
-from .._mapping.history import history
-from .._mapping.media import with_media_after_results
-from .._mapping.rules import inputs_of, refuse_block, refuse_citations
+from .._mapping.history import history, is_hosted
+from .._mapping.media import ANY_SOURCE, MediaRules, check_media, with_media_after_results
+from .._mapping.rules import refuse_citations
 from .._quirks import Quirks
 from ._content import encode_turns, in_accepted_order
 
 _SAMPLING = ("temperature", "top_p", "seed", "frequency_penalty", "presence_penalty")
+_WITHOUT_AUDIO = re.compile(r"(ft:|openai/)?(gpt-[345]|o[134]\b)(?!.*(audio|realtime))")
+_ANY_SERVER = MediaRules(
+    dict.fromkeys(("image", "audio", "video"), ("inline", "url"))
+    | {"document": ("inline", "file")},
+    files="openai",
+)
+_WITH_DOCUMENT_URLS = replace(_ANY_SERVER, sources={**_ANY_SERVER.sources, "document": ANY_SOURCE})
+_HOSTED = MediaRules(
+    {"image": ("inline", "url"), "audio": ("inline",), "document": ("inline", "file")},
+    {
+        "audio": (r"audio/(wav|mpeg)", "WAV or MP3"),
+        "document": (r"application/pdf", "PDF, or use OpenAIResponses"),
+    },
+    max_bytes=50 * MIB,
+    files="openai",
+)
 
 
-def check(request: Request) -> None:
+def check(request: Request, quirks: Quirks) -> None:
     reasoning = request.config.reasoning
     if reasoning and reasoning.budget_tokens:
         raise InvalidRequestError(
             "OpenAI has no reasoning budget_tokens; give an effort, such as reasoning='high'"
         )
     refuse_citations(request)
-    for position, message in inputs_of(request.messages):
-        if any(block.type == "document" and block.source.type == "url" for block in message.blocks):
-            refuse_block(request, position, "a document by URL", "send the file's bytes")
+    compatible = _WITH_DOCUMENT_URLS if quirks.document_url else _ANY_SERVER
+    check_media(request, _HOSTED if is_hosted(request) else compatible)
+
+
+def capabilities(model: str) -> Capabilities:
+    if _WITHOUT_AUDIO.match(model):
+        return Capabilities(audio=False, video=False)
+    return Capabilities()
 
 
 def encode(request: Request, quirks: Quirks, send_reasoning: str | None) -> Json:
@@ -70,7 +94,8 @@ def _messages(request: Request, quirks: Quirks, reasoning_field: str | None) -> 
     messages = with_media_after_results(history(request, re.compile(quirks.call_id)))
     if quirks.reasoning_field and (request.tools or any(m.role == "tool" for m in messages)):
         reasoning_field = reasoning_field or quirks.reasoning_field
-    return in_accepted_order(encode_turns(messages, quirks, reasoning_field), quirks)
+    turns = encode_turns(messages, quirks, reasoning_field, request.provider.capabilities.audio)
+    return in_accepted_order(turns, quirks)
 
 
 def _tool(tool: Tool | ServerTool, quirks: Quirks) -> Json:

@@ -8,17 +8,21 @@ from typing import Literal
 from ..._records.blocks import OpaqueBlock, TextBlock, ToolCall
 from ..._records.errors import ProviderError
 from ..._records.events import TextDelta, ThinkingDelta
+from ..._records.media_types import as_base64, is_data_url, type_by_name
 from ..._records.messages import AssistantBlock, AssistantMessage
 from ..._records.request import Request
 from ..._records.response import FinishReason, Response, Usage
 from ..._records.tokens import Tokens
 from ..._util.json import Json
+from .._billing import member
 from .._failure import Failure, failed_base_resp
+from .._mapping.media import generated
 from .._mapping.reading import (
     MALFORMED_CALL,
     CallIds,
     counter,
     label,
+    objects_in,
     read_arguments,
     string,
     unknown_fields,
@@ -43,6 +47,7 @@ _BOTCHED_CALL = re.compile(r"malformed_(function_call|tool_use)|unexpected_tool_
 _MESSAGE_FIELDS = ("role", "content", "refusal", "tool_calls", "reasoning", "reasoning_content")
 _CALL_FIELDS = ("id", "type", "function", "index", "custom")
 _CACHE_READS = ("prompt_cache_hit_tokens", "cached_tokens", "num_cached_tokens")
+_PCM = "audio/pcm;rate=24000"
 UNFINISHED = "unfinished"
 """The assembler's mark on the calls of a stream that broke off."""
 
@@ -63,6 +68,10 @@ def decode(request: Request, body: Json, think_tags: bool) -> Response:
     if refusal := string(wire.get("refusal")):
         blocks.append(TextBlock(text=refusal))
         finish = "content_filter"
+    extras = {k: v for k, v in unknown_fields(wire, _MESSAGE_FIELDS).items() if v}
+    blocks += _take_media(request, extras)
+    if citations := _citations(body, wire):
+        extras["citations"] = citations
     calls = _calls_in(wire)
     if finish in ("stop", "tool_calls"):
         finish = "tool_calls" if calls else "stop"
@@ -75,7 +84,7 @@ def decode(request: Request, body: Json, think_tags: bool) -> Response:
             content=[*blocks, *_calls(request, calls, body.get("id"), finish)],
             reasoning=reasoning_in(wire) + thought or None,
             origin=request.provider.origin,
-            extras={k: v for k, v in unknown_fields(wire, _MESSAGE_FIELDS).items() if v},
+            extras=extras,
         ),
         finish_reason=finish,
         usage=usage,
@@ -120,6 +129,36 @@ def _opaque_parts(content: object) -> Iterator[OpaqueBlock]:
     for part in content if isinstance(content, list) else ():
         if part["type"] not in ("text", "thinking"):
             yield OpaqueBlock(data=part, wire_format="openai")
+
+
+def _take_media(request: Request, extras: Json) -> list[AssistantBlock]:
+    """Blocks for a message's `images` and `audio`, each of which is taken out of `extras`."""
+    blocks: list[AssistantBlock] = []
+    urls = [member(image, "image_url", "url") for image in objects_in(extras, "images")]
+    images = [generated(*as_base64(str(url))) if is_data_url(url) else None for url in urls]
+    if images and all(images):
+        blocks += filter(None, images)
+        del extras["images"]
+    if isinstance(audio := extras.get("audio"), dict):
+        asked = member(request.config.extras, "audio", "format")
+        media_type = _PCM if asked == "pcm16" else type_by_name(f"audio.{asked}") or "audio/wav"
+        rest, said = unknown_fields(audio, ("data", "transcript")), label(audio.get("transcript"))
+        if block := generated(audio.get("data"), media_type, transcript=said, extras=rest):
+            blocks.append(block)
+            del extras["audio"]
+    return blocks
+
+
+def _citations(body: Json, wire: Json) -> list[Json]:
+    """A message's annotations, flat as the Responses API has them, or else Perplexity's sources."""
+    annotated = [
+        {"type": "url_citation", **each["url_citation"]}
+        for each in objects_in(wire, "annotations")
+        if isinstance(each.get("url_citation"), dict)
+    ]
+    urls = body["citations"] if isinstance(body.get("citations"), list) else ()
+    linked = [{"url": url} for url in urls if isinstance(url, str)]
+    return annotated or objects_in(body, "search_results") or linked
 
 
 def _calls_in(wire: Json) -> list[Json]:

@@ -8,6 +8,7 @@ from ..._records.request import Request
 from ..._records.wire import dumps
 from ..._util.json import Json
 from .._codec import Assembler
+from .._mapping.media import joined_base64
 from .._mapping.reading import CallIds, label, string, whole_object
 from ._response import UNFINISHED, ThinkTagSplitter, finish_reason, reasoning_in, text_in
 
@@ -56,6 +57,7 @@ class _Choice:
         self._message: Json = {"role": "assistant", "content": None}
         self._texts: dict[str, list[str]] = {}
         self._parts: list[Json] = []
+        self._audio: dict[str, list[str]] = {"data": [], "transcript": []}
         self._calls = StreamedCalls(request)
         self._splitter = ThinkTagSplitter() if think_tags else None
 
@@ -70,6 +72,12 @@ class _Choice:
         if self._parts:
             text = [{"type": "text", "text": message["content"]}] if message["content"] else []
             message["content"] = [*self._parts, *text]
+        if any(self._audio.values()):
+            data, transcript = (
+                joined_base64(self._audio["data"]),
+                "".join(self._audio["transcript"]),
+            )
+            message["audio"] = message["audio"] | {"data": data, "transcript": transcript}
         if details := message.get("reasoning_details"):
             message["reasoning_details"] = join_details(details)
         if calls := self._calls.wire(self.complete):
@@ -114,6 +122,10 @@ class _Choice:
                     yield from self._splitter.feed(piece)
                 else:
                     yield TextDelta(piece)
+        if isinstance(audio := delta.get("audio"), dict):
+            for name, pieces in self._audio.items():
+                if piece := string(audio.get(name)):
+                    pieces.append(piece)
         fragments, legacy = delta.pop("tool_calls", None), delta.pop("function_call", None)
         for fragment in fragments or ([{"function": legacy}] if legacy else ()):
             yield from self._calls.add(fragment, reply_id)

@@ -17,7 +17,7 @@ from ..._records.wire import dumps
 from ..._util.json import Json
 from .._mapping.extras import merge_extras
 from .._mapping.history import titled_text
-from .._mapping.media import image_url, is_media, pdf_file
+from .._mapping.media import as_url, is_media, named_file
 
 _PART_EXTRAS = ("citations", "logprobs", "refusal")
 """The extras of a text block that describe its part. The others belong to its message item."""
@@ -66,14 +66,19 @@ def _part(block: UserBlock) -> Json:
         return block.data
     if block.type == "text":
         wire = {"type": "input_text", "text": block.text}
+    elif block.type == "image":
+        wire = _image(block)
     else:
-        wire = _image(block) if block.type == "image" else _document(block)
+        assert block.type == "document"
+        wire = _document(block)
     return merge_extras(wire, block.extras, f"a {block.type} block's extras")
 
 
 def _image(block: ImageBlock) -> Json:
     detail = block.detail or block.extras.get("detail", "auto")
-    return {"type": "input_image", "image_url": image_url(block), "detail": detail}
+    source = block.source
+    image = {"file_id": source.id} if source.type == "file" else {"image_url": as_url(block)}
+    return {"type": "input_image", **image, "detail": detail}
 
 
 def _document(block: DocumentBlock) -> Json:
@@ -82,7 +87,9 @@ def _document(block: DocumentBlock) -> Json:
         return {"type": "input_text", "text": titled_text(block)}
     if source.type == "url":
         return {"type": "input_file", "file_url": source.url}
-    return {"type": "input_file", **pdf_file(block.title, source.base64_data)}
+    if source.type == "file":
+        return {"type": "input_file", "file_id": source.id}
+    return {"type": "input_file", **named_file(block)}
 
 
 def _assistant(turn: AssistantMessage) -> list[Json]:
@@ -102,6 +109,9 @@ def _assistant(turn: AssistantMessage) -> list[Json]:
             items.append(_reasoning(block))
         elif block.type == "opaque" and block.wire_format in (None, "responses"):
             items.append(_built_in(block.data))
+        elif block.type == "image" and block.source.type == "inline":
+            call = {**block.extras, "type": "image_generation_call"}
+            items.append(_built_in(call | {"result": block.source.base64_data}))
         if block.type != "text" and items and items[-1].get("type") == "reasoning":
             with_ids = _can_go_back(items[-1])
             if not with_ids:

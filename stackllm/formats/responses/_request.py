@@ -2,8 +2,10 @@
 
 import itertools
 import re
+from dataclasses import replace
 
 from ..._records.errors import InvalidRequestError
+from ..._records.media_types import MIB
 from ..._records.messages import Message
 from ..._records.request import Request
 from ..._records.tools import NamedTool, ServerTool, Tool
@@ -12,6 +14,7 @@ from ..._util.json import Json
 from .._mapping.dialect import DIALECT, named_schema
 from .._mapping.extras import merge_config_extras, merge_extras
 from .._mapping.history import history, is_hosted
+from .._mapping.media import ANY_SOURCE, MediaRules, check_media
 from .._mapping.rules import refuse_citations
 from ._input import encode_input
 
@@ -20,6 +23,12 @@ _ABSENT = ("stop_sequences", "seed", "frequency_penalty", "presence_penalty")
 _WITHOUT_REASONING = re.compile(r"(ft:)?(gpt-[34]|chatgpt-)")
 _CIPHERTEXT = "reasoning.encrypted_content"
 _MIN_OUTPUT_TOKENS = 16
+_ANY_SERVER = MediaRules(
+    {"image": ANY_SOURCE, "document": ANY_SOURCE},
+    {"document": (r"(?!audio/|video/)", "PDF, text or an office format")},
+    files="openai",
+)
+_HOSTED = replace(_ANY_SERVER, max_bytes=50 * MIB)
 _COUNTED = (
     *("model", "input", "instructions", "tools", "tool_choice", "parallel_tool_calls", "text"),
     *("reasoning", "truncation", "conversation", "previous_response_id"),
@@ -38,6 +47,7 @@ def check(request: Request) -> None:
             "the Responses API has no budget_tokens; give an effort, such as reasoning='high'"
         )
     refuse_citations(request)
+    check_media(request, _HOSTED if is_hosted(request) else _ANY_SERVER)
 
 
 def encode(request: Request) -> Json:

@@ -11,6 +11,7 @@ from ..._records.response import FinishReason, Response, Usage
 from ..._records.tokens import Tokens
 from ..._util.json import Json
 from .._failure import Failure
+from .._mapping.media import generated
 from .._mapping.reading import (
     CallIds,
     counter,
@@ -55,7 +56,7 @@ def decode(request: Request, body: Json) -> Response:
         elif item["type"] == "reasoning":
             blocks.append(_reasoning(item))
         else:
-            blocks.append(OpaqueBlock(data=item, wire_format="responses"))
+            blocks.append(_image(item) or OpaqueBlock(data=item, wire_format="responses"))
     if any(block.type == "text" and block.extras.get("refusal") for block in blocks):
         finish = "content_filter"
     return Response(
@@ -136,6 +137,16 @@ def _reasoning(item: Json) -> ThinkingBlock:
         text=reasoning_of(item),
         signature=item.get("encrypted_content") or None,
         extras=extras | {"summary": item.get("summary") or []},  # required back, even if empty
+    )
+
+
+def _image(item: Json) -> AssistantBlock | None:
+    """The image of an `image_generation_call`. Its extras have the rest, such as the prompt."""
+    if item["type"] != "image_generation_call":
+        return None
+    media_type = f"image/{item.get('output_format') or 'png'}"
+    return generated(
+        item.get("result"), media_type, extras=unknown_fields(item, ("type", "result"))
     )
 
 
