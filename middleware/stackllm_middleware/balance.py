@@ -9,10 +9,12 @@ from stackllm import (
     Clock,
     Handler,
     InvalidModelError,
+    LimitExceededError,
     Provider,
     Request,
     Response,
     StackLLMError,
+    UnknownPriceError,
 )
 
 from ._shared.failover import Failover, providers_from
@@ -128,6 +130,9 @@ class _LeastBusy(Failover):
 
     def moves_on(self, error: StackLLMError) -> bool:
         return error.transient or isinstance(error, _BENCHING)
+
+    def is_unusable(self, provider: Provider, error: StackLLMError) -> bool:
+        return isinstance(error, UnknownPriceError | LimitExceededError)
 
     async def send(self, request: Request) -> Response:
         pool, member = self._pool, request.provider

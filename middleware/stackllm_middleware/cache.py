@@ -53,8 +53,9 @@ class Cache:
     """Answers a request that was answered within `ttl` seconds, or is being answered now.
 
     Only whole replies that the outer layers accept are kept. Tenants, by `key`, share nothing, and
-    a call whose key is missing goes uncached. It sits inside `WireMapping`, so that it keys on what
-    is really sent, and outside `Retry`, `Budget` and `RateLimit`, so that a hit costs nothing.
+    a call whose key is missing, or that acts at the vendor, goes uncached. It sits inside
+    `WireMapping`, so that it keys on what is really sent, and outside `Retry`, `Budget` and
+    `RateLimit`, so that a hit costs nothing.
     """
 
     store: Store | str | None = None
@@ -73,7 +74,8 @@ class Cache:
         self._flights: PerProcess[dict[tuple[str, float | None], Flight]] = PerProcess(dict)
 
     async def __call__(self, request: Request, call_next: Handler) -> Response:
-        if (tenant := tenant_of(request, self.key)) is None:
+        tenant = tenant_of(request, self.key)
+        if tenant is None or request.provider.has_side_effects(request):
             return await call_next(request)
         name = f"cache:{tenant}:{request.provider.fingerprint(request)}"
         flight = Flight()

@@ -3,20 +3,35 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from stackllm import (
+    AuthenticationError,
     Event,
     Handler,
+    InvalidModelError,
+    InvalidRequestError,
+    LimitExceededError,
     Provider,
     Request,
     Response,
     StackLLMError,
     Tokens,
     UnavailableError,
+    UnknownPriceError,
+    UnsupportedContentBlockError,
     keep_progress,
 )
 
 from ._shared.failover import Failover, providers_from
 from ._shared.partial_result import progress_of
 from ._shared.settings import require_callable, require_positive
+
+_UNUSABLE = (
+    AuthenticationError,
+    InvalidModelError,
+    InvalidRequestError,
+    LimitExceededError,
+    UnknownPriceError,
+    UnsupportedContentBlockError,
+)
 
 
 def is_transient(error: StackLLMError) -> bool:
@@ -27,7 +42,8 @@ def is_transient(error: StackLLMError) -> bool:
 class Fallback:
     """Sends the call to each backup in turn, unless the user has already seen part of the reply.
 
-    `when` says which errors to move on after. A backoff, hold or queue longer than `max_wait` is
+    `when` says which errors to move on after. A backup that can't serve the call, or can't honour
+    its guardrail, is passed over. A backoff, hold or queue longer than `max_wait` is
     skipped while there is another provider to try, and waited out if they all fail. `timeout`
     bounds each provider's time to its first event, or to its reply if it isn't streamed, retries
     included. It sits inside `ToolLoop`, so that a backup takes over in mid-conversation, and
@@ -81,6 +97,11 @@ class _InOrder(Failover):
     def moves_on(self, error: StackLLMError) -> bool:
         return self._layer.when(error)
 
+    def is_unusable(self, provider: Provider, error: StackLLMError) -> bool:
+        # An error with a response is the model's mistake, for an outer layer to correct.
+        is_backup = provider is not self._order[0]
+        return is_backup and isinstance(error, _UNUSABLE) and error.response is None
+
     def stop_at(self, provider: Provider) -> None:
         # Still return to earlier providers whose wait was skipped: they might have answered.
         earlier = [p for p in self.skipped if self._order.index(p) < self._order.index(provider)]
@@ -106,11 +127,14 @@ class _InOrder(Failover):
             if not scope.expired():
                 raise  # raised by an inner layer or by the sink
             _, tokens = progress_of(timeout.__context__ or timeout)
-            raise _timed_out(request.provider, seconds, tokens) from None
+            raise _timed_out(request, seconds, tokens) from None
 
 
-def _timed_out(provider: Provider, seconds: float, tokens: Tokens) -> UnavailableError:
+def _timed_out(request: Request, seconds: float, tokens: Tokens) -> UnavailableError:
+    provider = request.provider
     error = UnavailableError(f"{provider.name} gave nothing within {seconds:g} s")
     error.provider, error.model = provider.name, provider.model
+    if provider.has_side_effects(request):
+        error.forbid_repeat()
     keep_progress(error, tokens=tokens)
     return error

@@ -23,6 +23,8 @@ class StackLLMError(Exception):
     """The same request may succeed later or elsewhere. `Fallback` moves on after these."""
     retryable: bool = False
     """Another attempt at the same provider, soon, is worthwhile. `Retry` acts on these."""
+    may_have_run: bool = False
+    """The request has side effects at the vendor, which may have happened. Nothing resends it."""
     retry_after: float | None = None
     """Seconds to wait before trying again, when known."""
     response: Response | None = None
@@ -56,6 +58,11 @@ class StackLLMError(Exception):
         if spent.cost is None and not spent.total and self.delivery and not self.delivery.billed:
             return Decimal(0)
         return spent.cost
+
+    def forbid_repeat(self) -> None:
+        """Set `may_have_run`, so that the call is neither retried nor moved."""
+        self.may_have_run, self.transient, self.retryable = True, False, False
+        self.args = (f"{self}; it wasn't sent again, since a tool at the vendor may have run",)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The default calls the class with `args` alone, which keyword-only arguments break.

@@ -197,6 +197,8 @@ class AssistantMessage(Record):
 
     Opaque blocks and unknown fields are sent to no other format.
     """
+    signer: str | None = None
+    """Who can verify the turn's reasoning, among the models that share its `origin`."""
     name: str | None = None
     """The speaker's name. Only the Chat Completions format has a place for it."""
     reasoning: str | None = None
@@ -213,6 +215,7 @@ class AssistantMessage(Record):
             tool_calls: Sequence[ToolCall | Mapping[str, Any]] | None = None,
             origin: str | None = None,
             wire_format: str | None = None,
+            signer: str | None = None,
             name: str | None = None,
             reasoning: str | None = None,
             cache: CacheHint = False,

@@ -18,7 +18,6 @@ from .messages import Message, Messages, parse_messages
 from .observer import Observer
 from .received import TENANT, Received
 from .response import Response, Strategy
-from .routing import for_provider
 from .schema import SchemaLike, parse_schema
 from .tools import ServerTool, Tool, ToolChoice, Tools, parse_tool_choice, parse_tools
 from .wire import Wire, parse_headers
@@ -165,11 +164,13 @@ class Request:
     def route(self, provider: Provider) -> Self:
         """This call, for another provider, whose own config takes the place of this one's.
 
-        Extras and headers mean something to one wire format only, so they don't cross formats.
+        Extras and headers mean something to one wire format only, so they don't cross formats,
+        and credentials stay with their host. Raises `InvalidRequestError` if `provider` can't
+        honour the call's guardrail or data residency, or lacks state that the call refers to.
         """
         if provider is self.provider:
             return self
-        changes = for_provider(self, provider, self.__dict__["_own_config"])
+        changes = provider._take_over(self, self.__dict__["_own_config"])
         if self.received:
             changes = self.received.kept_on_route(self, changes)
         return self._with(changes | {"provider": provider, "wire": None, "_validated": False})

@@ -101,7 +101,7 @@ class Schema:
         if response.message.tool_calls or response.paused:
             return response  # the answer is still to come
         try:
-            if response.finish_reason == "content_filter":
+            if response.finish_reason in ("content_filter", "error"):
                 raise ValueError("whatever it wrote isn't an answer")
             return self._read(response, answer_in(response))
         except ValueError as error:

@@ -1,8 +1,10 @@
 """What both transports share: which certificates to trust, and which proxy to use."""
 
+import contextlib
 import os
 import ssl
 from functools import cached_property
+from ipaddress import ip_address, ip_network
 from typing import Any, ClassVar
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
@@ -73,7 +75,17 @@ def _from_variables(url: httpx.URL) -> str:
     proxy = proxies.get(url.scheme) or proxies.get("all")
     if not proxy or proxy_bypass(url.host) or proxy_bypass(url.netloc.decode()):
         return ""
-    return proxy
+    return "" if _is_in_ranges(url.host, proxies.get("no", "")) else proxy
+
+
+def _is_in_ranges(host: str, no_proxy: str) -> bool:
+    """Whether `host` is an IP address in a listed range. As in curl, names aren't looked up."""
+    for entry in no_proxy.replace(",", " ").split():
+        with contextlib.suppress(ValueError):
+            network = entry.replace("[", "").replace("]", "")
+            if ip_address(host) in ip_network(network, strict=False):
+                return True
+    return False
 
 
 def _scheme_of(proxy: str) -> str | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, ClassVar
+from typing import Any, ClassVar
 
 from .._records.errors import InvalidRequestError, ProviderError
 from .._records.events import Event
@@ -18,9 +18,6 @@ from ._capabilities import Capabilities
 from ._failure import Failure
 from ._mapping.listing import check_listing
 from ._mapping.reading import token_count
-
-if TYPE_CHECKING:
-    from ..providers.hosts._host import Host
 
 _KEEPALIVE = re.compile(r"ping|keep[-_]?alive|heartbeat", re.IGNORECASE)
 
@@ -100,8 +97,8 @@ class Codec(ABC):
         """Headers that this request's body needs, such as a beta."""
         return {}
 
-    def recognise(self, base_url: str) -> Host | None:
-        """The known host at `base_url`. It lends its quirks and prices, but not its name or key."""
+    def recognise(self, base_url: str) -> Any:
+        """The `Host` at `base_url`, if known. It lends its quirks and prices, but not its name."""
         return None
 
     def named_event(self, name: str, payload: Json) -> Json:

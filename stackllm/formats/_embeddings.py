@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 
 from .._records.blocks import OpaqueBlock
 from .._records.embeddings import EmbeddingRequest
-from .._records.errors import InvalidResponseError
+from .._records.errors import ContextOverflowError, InvalidResponseError
 from .._records.messages import AssistantMessage
 from .._records.request import Request
 from .._records.response import Response, Usage
@@ -48,6 +48,10 @@ class EmbeddingCodec(Codec):
     def batch_limits(self, service: str | None, extras: Mapping[str, Any]) -> tuple[int, int]:
         """The most texts, and the most tokens, that the named host takes in one request."""
 
+    def truncated(self, items: Any) -> list[bool]:
+        """For each text, whether the service says that it embedded only the start."""
+        return []
+
     def encode(self, request: Request) -> Json:
         assert isinstance(request, EmbeddingRequest)
         return self.encode_texts(request, [message.text for message in request.messages])
@@ -65,6 +69,15 @@ class EmbeddingCodec(Codec):
             # The reply has been paid for, so the error carries its usage.
             raise InvalidResponseError(
                 f"{request.provider.name} returned {problem}", status=200, response=response
+            )
+        cut = self.truncated(body[self.rows_key])
+        if any(cut) and request.config.extras.get("autoTruncate") is not True:
+            raise ContextOverflowError(
+                f"{request.provider.name} embedded only the start of {sum(cut)} text(s), first the "
+                f"one at position {cut.index(True)} of its request; split texts that are too long "
+                "for the model, or accept the loss with config={'autoTruncate': True}",
+                status=200,
+                response=response,
             )
         return response.replace(message=as_message(rows))
 

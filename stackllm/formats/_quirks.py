@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, get_args
 
+from ._families import family_named
+
 Role = Literal["system", "user", "assistant", "tool"]
 
 
@@ -63,16 +65,14 @@ class Quirks:
             Quirks(**changes)
 
     def for_model(self, model: str) -> "Quirks":
-        changes: dict[str, Any] = {}
-        for pattern, more in (*_ON_EVERY_HOST.items(), *self.by_model.items()):
+        """These quirks, with those of the model's family and then those of `by_model`."""
+        of_family, usual = family_named(model).quirks, Quirks()
+        changes = {k: v for k, v in of_family.items() if getattr(self, k) == getattr(usual, k)}
+        for pattern, more in self.by_model.items():
             if re.search(pattern, model, re.IGNORECASE):
                 changes |= more
         return replace(self, **changes, by_model={})
 
-
-_MISTRAL_MODELS = r"[sx]tral"  # Mistral, Mixtral, Codestral, Devstral, Pixtral...
-_MISTRAL_CALL_ID = r"[A-Za-z0-9]{9}"
-_ON_EVERY_HOST: dict[str, Mapping[str, Any]] = {_MISTRAL_MODELS: {"call_id": _MISTRAL_CALL_ID}}
 
 OPENAI = Quirks(
     max_tokens_field="max_completion_tokens",  # its reasoning models refuse the old name
@@ -84,21 +84,20 @@ MISTRAL = Quirks(
     seed_field="random_seed",
     document_url="document_url",
     stream_options=False,  # its streams end with their usage anyway
-    call_id=_MISTRAL_CALL_ID,
+    call_id=r"[A-Za-z0-9]{9}",
     system_after=("system", "user"),
     user_after_tool=False,
     speaker_names=False,
     json_schema_with_tools=False,
 )
 
-_MISTRAL_ORDER = {"system_after": MISTRAL.system_after, "user_after_tool": False}
-
 # These hosts serve other vendors' models too, which know only max_tokens. GPT-4 takes both names.
 AZURE_FOUNDRY = replace(
     OPENAI,
     by_model={
-        r"gpt-[34]|llama|deepseek|phi-|cohere|grok|kimi": {"max_tokens_field": "max_tokens"},
-        _MISTRAL_MODELS: {"max_tokens_field": "max_tokens", **_MISTRAL_ORDER},
+        r"gpt-[34]|llama|deepseek|phi-|cohere|grok|kimi|[sx]tral": {
+            "max_tokens_field": "max_tokens"
+        }
     },
 )
 
@@ -107,7 +106,6 @@ ROUTER = Quirks(
     any_tool_schema=False,
     signed_reasoning=True,
     think_tags=True,
-    by_model={r"^mistralai/": _MISTRAL_ORDER},
 )
 
 # A server that applies a model's own chat template is as strict as that template.
@@ -118,8 +116,7 @@ CHAT_TEMPLATE = Quirks(
     tool_settings_without_tools=False,
     empty_reasoning=True,
     by_model={
-        _MISTRAL_MODELS: {"user_after_tool": False, "assistant_first": False},
-        r"gemma|llama-?2": {"assistant_first": False},
+        r"[sx]tral|gemma|llama-?2": {"assistant_first": False},
     },
 )
 

@@ -81,6 +81,7 @@ _OVERFLOW = _any(
 _FILTERED = _any(
     r"content[_-]?(filter(ed)?|policy_violation)\b|responsibleaipolicyviolation",  # OpenAI, Azure
     r"\b(invalid_prompt|moderation_blocked|cyber_policy|bio_policy)\b",  # OpenAI
+    r"\b(misalignment_policy_violation|data_residency_mismatch)\b",  # OpenAI
     r"(blocked|filtered|rejected|flagged).{0,60}(content|usage)( \w+)? polic",  # Anthropic, Azure
     r"rejected as a result of our safety system|content was flagged",  # OpenAI
     r"requires moderation|input was flagged",  # OpenRouter
@@ -140,6 +141,8 @@ _NO_MODEL = _any(
 _BAD_MEDIA = _any(
     r"media_(download|processing)_failed|image_dimensions_too_large",  # Anthropic
     r"invalid_image|image_parse_error|image_(file_)?too_(large|small)|unsupported_file",  # OpenAI
+    r"invalid_base64_image|unsupported_image_media|empty_image_file|image_file_not_found",  # OpenAI
+    r"failed_to_download_image",  # OpenAI
     r"image (dimensions? )?exceeds?|maximum of \d+ pdf pages",  # Anthropic, Bedrock
     r"doesn't support (the \w+ content block|images|documents)",  # Bedrock
     r"(image|pdf specified) (is|was) not valid|the image appears to be",  # Anthropic, Gemini

@@ -5,7 +5,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from .._records.errors import InvalidRequestError
-from .hosts._profiles import find_profile, profile_names
+from .hosts._profile import find_profile, profile_names
 
 # The classes go by their public names, so that a string loads only the format and host it names.
 _FORMATS = {

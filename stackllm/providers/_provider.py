@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, TypedDict
+from urllib.parse import urlsplit
 
-from .._records.config import ConfigLike, parse_config
-from .._records.errors import InvalidRequestError
+from .._records.config import ConfigLike, RuntimeConfig, parse_config
+from .._records.errors import (
+    InvalidRequestError,
+    InvalidResponseError,
+    MalformedToolCallError,
+    ProviderError,
+    UnavailableError,
+)
 from .._records.limits import Limits
 from .._records.messages import Messages
 from .._records.request import Request
@@ -17,15 +25,19 @@ from .._records.wire import Wire, parse_headers
 from .._util.json import Json
 from ..formats._capabilities import Capabilities
 from ..formats._codec import Codec
+from ..formats._families import family_named
 from ..formats._mapping.rules import check_request
+from ..formats._quirks import Quirks
+from ..formats._settings import has_side_effects
 from . import _encoding
 from ._arguments import RemembersArguments, with_changes
 from ._http.connection import Connection
 from ._model_strings import from_string
 from ._ready import check_ready
-from .hosts._credentials import Credential
+from ._routing import for_provider
 from .hosts._endpoint import Endpoint
 from .hosts._host import Host, TokenSource, VendorHost
+from .hosts._profile import quirks_of, recognise
 
 if TYPE_CHECKING:
     import httpx
@@ -33,6 +45,12 @@ if TYPE_CHECKING:
 _SAME_ENDPOINT = {
     *("model", "name", "origin", "config", "transport", "timeout", "capabilities", "limits")
 }
+
+
+_MAKERS = {"anthropic": "anthropic", "gemini": "google", "openai": "openai", "responses": "openai"}
+# For Claude's clients, these answer to Claude's names with models of their own.
+_MAKERS_TAKING_ANY_NAME = ("deepseek", "moonshot", "zai")
+_NEVER_CONNECTED = ("ConnectError", "ConnectTimeout", "PoolTimeout", "ProxyError")
 
 
 class ProviderOptions(TypedDict, total=False):
@@ -57,13 +75,14 @@ class Provider(RemembersArguments):
     """One model at one endpoint. It keeps no conversation, never retries and never loops.
 
     A wire format is a subclass that sets `codec`. `host` says where the format is served, by
-    default at its vendor. `api_key` and `base_url` default to the host's variables, and
-    `api_key=""` sends no key. A function as `api_key`, or an `httpx.Auth` as `auth`, is asked at
-    each attempt, and needs `account`: the name that stands in for the secret in `key`.
+    default at its vendor. `api_key` and `base_url` default to the host's variables, but a key
+    from the environment goes to no other `base_url`. `api_key=""` sends no key. A function as
+    `api_key`, or an `httpx.Auth` as `auth`, is asked at each attempt, and needs `account`: the name
+    that stands in for the secret in `key`.
 
     `name` is what errors, logs and responses call the provider. `origin` marks the turns that it
-    produces, and providers with the same origin take each other's signed reasoning. `timeout` is
-    the longest silence, in seconds; the `Timeout` layer bounds a whole call.
+    produces, and providers that are given the same one take each other's signed reasoning.
+    `timeout` is the longest silence, in seconds; the `Timeout` layer bounds a whole call.
     """
 
     codec: Codec
@@ -97,12 +116,21 @@ class Provider(RemembersArguments):
         self.config = parse_config(config)
         self.limits = Limits.parse(limits or {}, "limits")
         self.capabilities = self.codec.capabilities(model)
+        family = family_named(model, self.codec.wire_format, host.name)
+        if not family.native_output:
+            self.capabilities = self.capabilities.override(
+                Capabilities(native_structured_output=False)
+            )
+        if not family.forced_tools:
+            self.capabilities = self.capabilities.override(Capabilities(forced_tool_choice=False))
         if capabilities is not None:
             overrides = Capabilities.parse(capabilities, "capabilities")
             self.capabilities = self.capabilities.override(overrides)
         self._given_host, self._given_origin = host, origin or name
-        credential = Credential(self.codec, host, api_key, auth, account)
-        endpoint = Endpoint(self.codec, host, base_url, credential, parse_headers(headers))
+        self._shares_reasoning = origin is not None
+        endpoint = Endpoint(
+            self.codec, host, base_url, parse_headers(headers), api_key, auth, account
+        )
         self._connection = Connection(endpoint, transport, timeout)
         if endpoint.is_from_environment and endpoint.url("") == endpoint.base_url:
             # In a process without the variable, a gateway's key would go to the vendor's host.
@@ -117,9 +145,21 @@ class Provider(RemembersArguments):
     async def __call__(self, request: Request) -> Response:
         request = request.route(self)
         wire = request.wire or self.encode(request)
-        return await self._connection.send(
-            self, wire, request.headers, lambda reply: reply.response(request), request.timeout
-        )
+        try:
+            return await self._connection.send(
+                self, wire, request.headers, lambda reply: reply.response(request), request.timeout
+            )
+        except ProviderError as error:
+            if _may_have_been_run(error) and self.has_side_effects(request):
+                error.forbid_repeat()
+            raise
+
+    def has_side_effects(self, request: Request) -> bool:
+        """Whether the service may act on the world while it answers, as a remote MCP tool does.
+
+        Such a request is never answered from a cache, or sent again once it may have run.
+        """
+        return has_side_effects(request)
 
     def check(self, request: Request) -> None:
         """Raise for anything in `request` that this vendor is known to refuse."""
@@ -188,7 +228,7 @@ class Provider(RemembersArguments):
     def wire_format(self) -> str:
         return self.codec.wire_format
 
-    # These three are cached properties so that a subclass may have attributes of the same names.
+    # These are cached properties so that a subclass may have attributes of the same names.
     @cached_property
     def host(self) -> Host:
         """The host that was given, or else the one recognised by `base_url`, or the vendor's."""
@@ -208,6 +248,27 @@ class Provider(RemembersArguments):
         """`origin`, unless reasoning is bound to an account and the call's headers name another."""
         is_bound = request.headers and self.codec.binds_reasoning_to_account
         return self._origin(request.headers) if is_bound else self.origin
+
+    @cached_property
+    def signer(self) -> str | None:
+        """Who can verify this model's reasoning: its maker, or else only this model at this server.
+
+        It tells apart the models that share a default `origin`. With `origin=` it is None.
+        """
+        if self._shares_reasoning:
+            return None
+        service, maker = recognise(self.base_url), family_named(self.model).maker
+        if service and service.name in _MAKERS_TAKING_ANY_NAME:
+            return service.name
+        if self.is_official:
+            maker = maker or _MAKERS.get(self.wire_format)
+        server = f"{urlsplit(self.base_url).netloc} {self.model}"
+        return maker or hashlib.sha256(server.encode()).hexdigest()[:12]
+
+    @cached_property
+    def quirks(self) -> Quirks:
+        """What the service needs of a Chat Completions request."""
+        return quirks_of(self.host, self.base_url)
 
     @property
     def is_official(self) -> bool:
@@ -259,6 +320,9 @@ class Provider(RemembersArguments):
     def _endpoint(self) -> Endpoint:
         return self._connection.endpoint
 
+    def _take_over(self, request: Request, given: RuntimeConfig) -> dict[str, Any]:
+        return for_provider(request, self, given)
+
     def _digest(self, credentials: Mapping[str, str]) -> str:
         # A host's own path may name a project or a deployment, each with its own limits.
         path = _encoding.call_path(self._endpoint, self, streaming=False)
@@ -285,3 +349,13 @@ def _checked_host(host: Host, provider: Provider) -> Host:
             f"format, {provider.wire_format}; it serves {', '.join(host.wire_formats)}"
         )
     return host
+
+
+def _may_have_been_run(error: ProviderError) -> bool:
+    """False only if the request never left, or was refused. A 5xx can follow a tool's run."""
+    if isinstance(error, MalformedToolCallError):
+        return True
+    if error.status is None:
+        is_fault = isinstance(error, UnavailableError | InvalidResponseError)
+        return is_fault and type(error.__cause__).__name__ not in _NEVER_CONNECTED
+    return error.status in (408, 424) or not 300 <= error.status < 500

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import TYPE_CHECKING
 
 from .._records.errors import InvalidRequestError, ProviderError
@@ -12,6 +13,12 @@ from ._http.reply import Reply
 
 if TYPE_CHECKING:
     from ._provider import Provider
+
+# The expected refusal names a field of the empty body, and says that it is missing.
+_NO_MESSAGES = (
+    r"\b(messages|user message|contents?|input|instances?|requests|max_tokens)\b",
+    r"requir|missing|at least|empty|not specified|should provide|must (start|contain|be prov)",
+)
 
 
 async def check_ready(provider: Provider, connection: Connection) -> None:
@@ -35,5 +42,6 @@ async def _send_empty_call(provider: Provider, connection: Connection) -> None:
     try:
         await connection.send(provider, wire, {}, lambda reply: reply.value(dict))
     except InvalidRequestError as error:
-        if error.status not in (400, 422):
+        said = str(error).partition(": ")[2].lower()
+        if error.status not in (400, 422) or not all(re.search(p, said) for p in _NO_MESSAGES):
             raise

@@ -14,7 +14,7 @@ from ..formats.gemini._embeddings import GeminiEmbeddingCodec, VertexGeminiCodec
 from ..formats.openai._embeddings import OpenAIEmbeddingCodec
 from ._provider import Provider, ProviderOptions
 from .hosts._azure import Azure
-from .hosts._profiles import find_profile, profile_names
+from .hosts._profile import find_profile, profile_names
 from .hosts._vertex import Vertex
 
 _DIMENSIONS_KEYS = ("dimensions", "output_dimension", "outputDimensionality")

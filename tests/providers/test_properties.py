@@ -31,7 +31,8 @@ async def test_messages_to_the_anthropic_wire_and_back_is_lossless(data):
     for body, _ in draw(st.lists(REPLIES[Anthropic].filter(lambda r: r[0]["content"]), max_size=3)):
         turn = (await w.received(Anthropic, body)).message
         calls = {call.id: call.replace(id=f"{call.id}_{len(history)}") for call in turn.tool_calls}
-        turn = turn.replace(content=[calls.get(getattr(b, "id", 0), b) for b in turn.blocks])
+        blocks = [calls.get(getattr(b, "id", 0), b) for b in turn.blocks]
+        turn = turn.replace(content=blocks, signer=None)  # the wire has no place for a signer
         history += [s.UserMessage(content=draw(texts | inputs)), turn]
         for call in turn.tool_calls:
             fields = {"content": draw(texts | inputs), "is_error": draw(st.booleans())}

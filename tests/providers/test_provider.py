@@ -44,7 +44,7 @@ async def sink(event):
 async def test_keys_come_from_the_usual_variables(monkeypatch, vendor, variables, header, value):
     for name, key in variables.items():
         monkeypatch.setenv(name, key)
-    request = await request_of(vendor, api_key=None)
+    request = await request_of(vendor, api_key=None, base_url=None)
     assert {k: v for k, v in request.headers.items() if s.is_secret_header(k)} == {header: value}
     assert not request.url.query
     assert header not in (await request_of(vendor, api_key="")).headers

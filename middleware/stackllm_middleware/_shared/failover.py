@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from stackllm import (
     AllProvidersFailedError,
+    InvalidRequestError,
     Provider,
     Request,
     Response,
@@ -66,6 +67,10 @@ class Failover(ABC):
     @abstractmethod
     def moves_on(self, error: StackLLMError) -> bool: ...
 
+    @abstractmethod
+    def is_unusable(self, provider: Provider, error: StackLLMError) -> bool:
+        """Whether a final error says only that this provider can't serve the call."""
+
     def stop_at(self, provider: Provider) -> None:
         """End the search, because `provider`'s error isn't one to move on after."""
         self.final, self.untried, self.skipped = provider, [], []
@@ -104,7 +109,12 @@ class Failover(ABC):
             (self.untried if first_try else self.skipped).remove(provider)
             hurried = first_try and self._max_wait is not None and self._has_others
             try:
-                return await self.send(self._request_for(provider, hurried))
+                request = self._request_for(provider, hurried)
+            except InvalidRequestError as error:  # it can't honour the call, so it is skipped
+                self.errors[provider], stays = error, False
+                continue
+            try:
+                return await self.send(request)
             except StackLLMError as error:
                 stays = self._failed(provider, error, hurried)
         raise self.error()
@@ -120,7 +130,7 @@ class Failover(ABC):
         if error is not self.errors.get(provider):  # Retry raises it again if it can't resume
             self._raised.append(error)
         self.errors[provider] = error
-        if self.tap.emitted or self.tap.failed:
+        if self.tap.emitted or self.tap.failed or error.may_have_run:
             self.final, self.untried, self.skipped = provider, [], []
             return False
         if error.skipped_wait:
@@ -128,7 +138,7 @@ class Failover(ABC):
             if hurried:
                 self.skipped.append(provider)
                 return not self.moves_on(error)
-        if not self.moves_on(error):
+        if not (self.moves_on(error) or (self.untried and self.is_unusable(provider, error))):
             self.stop_at(provider)
         return False
 

@@ -1,9 +1,6 @@
 """Claude's own rules, which hold in every wire format and on every host that serves it."""
 
-import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import lru_cache
 from itertools import takewhile
 from typing import Any, NoReturn
 
@@ -13,18 +10,10 @@ from ..._records.request import Request
 from ..._records.response import Strategy
 from ..._records.tools import Tool
 from ..._util.json import Json
-from .._capabilities import Capabilities
+from .._families import family_named, family_of
 from .dialect import Dialect, is_plain_pattern
 from .history import is_hosted
 from .rules import inputs_of
-
-# Finds the name inside a host's id too: us.anthropic.claude-opus-4-5-20251101-v1:0,
-# claude-sonnet-4@20250514, anthropic/claude-3.7-sonnet. A date is not a minor version.
-_NAME = re.compile(
-    r"claude-(?:(?P<family>opus|sonnet|haiku|fable|mythos|instant)-)?"
-    r"(?:v?(?P<major>\d{1,2})(?!\d)(?:[-.](?P<minor>\d{1,2})(?!\d))?|preview)"
-)
-_FRONTIER_FAMILIES = ("fable", "mythos")
 
 _BINDING_BETA = "thinking-binding-controls-2026-08-01"
 _MODES_WITH_BINDING = ("adaptive", "enabled")
@@ -66,44 +55,9 @@ DIALECT = Dialect(
 )
 
 
-@dataclass(frozen=True)
-class ClaudeModel:
-    family: str | None
-    version: tuple[int, int]
-
-    @property
-    def has_native_output(self) -> bool:
-        return self.version >= (4, 5)
-
-    @property
-    def takes_forced_tools(self) -> bool:
-        return self.family not in _FRONTIER_FAMILIES and self.version < (5, 5)
-
-    @property
-    def has_adaptive_thinking(self) -> bool:
-        """Earlier models take only a budget of tokens."""
-        return self.version >= (4, 6)
-
-    @property
-    def binds_thinking(self) -> bool:
-        """Whether it refuses a thinking block after anything before that block has changed."""
-        return self.version >= ((5, 1) if self.family in _FRONTIER_FAMILIES else (5, 5))
-
-
-@lru_cache(maxsize=256)
-def claude_model(name: str) -> ClaudeModel | None:
-    """None for a name that doesn't say: another vendor's model, a deployment or an ARN."""
-    found = _NAME.search(name.lower())
-    if found is None:
-        return None
-    # Mythos Preview has no number. It came between 4.6 and 4.7.
-    version = (int(found["major"]), int(found["minor"] or 0)) if found["major"] else (4, 6)
-    return ClaudeModel(found["family"], version)
-
-
 def is_claude(request: Request) -> bool:
     """Whether a Messages request goes to Claude, and not to another model behind that format."""
-    return is_hosted(request) or claude_model(request.provider.model) is not None
+    return is_hosted(request) or family_of(request).is_claude_release
 
 
 def thinking_fields(request: Request) -> Json:
@@ -125,13 +79,12 @@ def betas(request: Request) -> list[str]:
 
 def thinking_mode(request: Request) -> str | None:
     """The `thinking.type` that the caller's settings ask for, or None for the model's default."""
-    reasoning = request.config.reasoning
+    reasoning, family = request.config.reasoning, family_of(request)
     if reasoning is None:
         return _extra(request).get("type")
     if reasoning.effort == "none":
-        return "disabled"
-    model = claude_model(request.provider.model)
-    budget_only = model is not None and not model.has_adaptive_thinking
+        return family.thinking_off
+    budget_only = family.is_claude and not family.takes_effort
     return "enabled" if reasoning.budget_tokens or budget_only else "adaptive"
 
 
@@ -157,8 +110,8 @@ def without_thinking(messages: list[Message]) -> list[Message]:
 def _has_stale_thinking(request: Request) -> bool:
     if not request.edited:
         return False
-    if model := claude_model(request.provider.model):
-        return model.binds_thinking
+    if (family := family_of(request)).is_claude_release:
+        return family.binds_thinking
     # A deployment's name or an ARN may hide a current model. Compatible servers bind nothing.
     blocks = (block for message in request.messages for block in message.blocks)
     return is_hosted(request) and any(b.type in _THINKING_BLOCKS for b in blocks)
@@ -189,12 +142,12 @@ def _reasoning_fields(request: Request) -> Json:
     if reasoning.effort == "minimal":
         raise InvalidRequestError("Claude has no reasoning effort 'minimal'; use 'low'")
     mode = thinking_mode(request)
-    if mode == "disabled":
+    if reasoning.effort == "none":
         return {"thinking": {"type": mode}}
     budget = reasoning.budget_tokens
     if mode == "enabled" and budget is None:
         budget = _budget_for(str(reasoning.effort), request.config.max_tokens)
-    if claude_model(request.provider.model):  # other models behind this format have no such rules
+    if family_of(request).is_claude_release:  # other models in this format have no such rules
         _check_sampling(request)
         if budget is not None:
             _check_budget(request, budget)
@@ -236,10 +189,9 @@ def _refuse(setting: str, fix: str) -> NoReturn:
 
 
 def check_settings(request: Request) -> None:
-    config, model = request.config, claude_model(request.provider.model)
-    if model is None:  # other models behind the same format have no such rules
+    if not family_of(request).is_claude_release:  # other models in this format have no such rules
         return
-    if any(not stop.strip() for stop in config.stop_sequences or ()):
+    if any(not stop.strip() for stop in request.config.stop_sequences or ()):
         raise InvalidRequestError(
             "stop_sequences has an entry that is only white space, which Claude refuses; remove it"
         )
@@ -248,21 +200,11 @@ def check_settings(request: Request) -> None:
 def check_cache_order(model: str, ttls: Sequence[object]) -> None:
     """`ttls` has each cache hint's lifetime, in the order of tools, system and messages."""
     hour_long = [ttl == "1h" for ttl in ttls]
-    if hour_long != sorted(hour_long, reverse=True) and claude_model(model):
+    if hour_long != sorted(hour_long, reverse=True) and family_named(model).is_claude_release:
         raise InvalidRequestError(
             "a '1h' cache hint comes after a shorter one, which Claude refuses; make the earlier "
             "hints '1h' too (the order is tools, system, messages, prompt_cache)"
         )
-
-
-def capabilities(model: str) -> Capabilities:
-    claude = claude_model(model)
-    if claude is None:
-        return Capabilities()
-    return Capabilities(
-        native_structured_output=claude.has_native_output,
-        forced_tool_choice=claude.takes_forced_tools,
-    )
 
 
 def strategies(request: Request) -> list[Strategy]:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import takewhile
 from typing import NamedTuple
 
 from ..._records.blocks import TextBlock, ToolCall
@@ -12,8 +13,13 @@ from ..._records.media import DocumentBlock
 from ..._records.messages import AssistantBlock, AssistantMessage, Message, SystemMessage
 from ..._records.request import Request
 from ..._records.wire import dumps
+from .._families import family_of
+from .reading import label
 from .runs import runs_of
 
+CONTINUATION_TOKEN = "continuationToken"
+"""The extra of a turn that Gemini has paused. The turn that continues it holds its content too."""
+_SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
 _DIRECTIVE = (
     "Answer with one JSON object that matches the JSON Schema below, and with nothing else: "
     "no explanation and no code fence.\n"
@@ -39,9 +45,11 @@ def history(request: Request, valid_id: re.Pattern[str] | None = None) -> list[M
     messages, outline = list(request.messages), outline_of(request.messages, valid_id)
     if outline.has_system_to_rearrange:
         messages = _with_system_rearranged(messages)
-    own = (None, request.provider.origin_for(request))
+    if outline.may_have_loose_ends:
+        messages = _without_loose_ends(messages, request)
     marks = (Mark(*mark) for mark in outline.marks)
-    if any(mark.origin not in own or not is_same_format(mark, request) for mark in marks):
+    own = {mark: is_own(mark, request) for mark in marks}
+    if not all(own[mark] and is_same_format(mark, request) for mark in own):
         messages = [
             _for_provider(m, own, request) if m.role == "assistant" else m for m in messages
         ]
@@ -71,13 +79,74 @@ def _with_system_rearranged(given: list[Message]) -> list[Message]:
     return messages
 
 
+def _without_loose_ends(messages: list[Message], request: Request) -> list[Message]:
+    """The history without the parts of unfinished turns that a service would refuse."""
+    last_user = max((i for i, m in enumerate(messages) if m.role == "user"), default=0)
+    answered = _answered_server_calls(messages)
+    in_blocks = request.provider.wire_format == "converse" or (
+        request.provider.wire_format == "anthropic"
+        and (is_hosted(request) or family_of(request).is_claude)
+    )
+    tidied: list[Message] = []
+    for index, turn in enumerate(messages):
+        if turn.role != "assistant" or (isinstance(turn.content, str) and not turn.extras):
+            tidied.append(turn)
+            continue
+        after = messages[index + 1 : index + 2]
+        if CONTINUATION_TOKEN in turn.extras and after and after[0].role == "assistant":
+            continue
+        blocks = list(turn.blocks)
+        if has_cut_off_call(turn):  # so none of its calls was run, unless the caller answered it
+            following = (messages[i] for i in range(index + 1, len(messages)))
+            results = takewhile(lambda message: message.role == "tool", following)
+            ids = {result.tool_call_id for result in results if result.role == "tool"}
+            blocks = [b for b in blocks if b.type != "tool_use" or b.id in ids]
+        if index < last_user:  # until then, the service may still run its own calls
+            blocks = [b for b in blocks if _server_call_id(b) in answered]
+        while in_blocks and blocks and _is_no_answer(blocks[-1]):
+            blocks.pop()  # a turn may not end in thinking
+        tidied.append(turn if len(blocks) == len(turn.blocks) else turn.replace(content=blocks))
+    return tidied
+
+
+def has_cut_off_call(turn: AssistantMessage) -> bool:
+    return any(call.arguments is None and call.problem is None for call in turn.tool_calls)
+
+
+def _is_no_answer(block: AssistantBlock) -> bool:
+    if block.type == "opaque":
+        return "reasoningContent" in block.data
+    is_blank = block.type == "text" and not block.text.strip()
+    return is_blank or block.type in ("thinking", "redacted_thinking")
+
+
+def _server_call_id(block: AssistantBlock) -> object:
+    """The id of a call that Claude or Nova runs itself, or None for any other block."""
+    data = block.data if block.type == "opaque" else {}
+    if isinstance(call := data.get("toolUse"), dict):
+        return label(call.get("toolUseId"))
+    return label(data.get("id")) if data.get("type") in _SERVER_CALLS else None
+
+
+def _answered_server_calls(messages: list[Message]) -> set[object]:
+    """The ids that a result, or a call made by their code, refers to. None is one of them."""
+    ids: set[object] = {None}
+    for block in (b for m in messages if m.role == "assistant" for b in m.blocks):
+        if block.type == "opaque" or block.type == "tool_use":
+            data = block.data if block.type == "opaque" else block.extras
+            for holder in (data, data.get("toolResult"), data.get("caller")):
+                if isinstance(holder, dict):
+                    ids |= {label(holder.get(k)) for k in ("tool_use_id", "toolUseId", "tool_id")}
+    return ids
+
+
 def _for_provider(
-    turn: AssistantMessage, own: tuple[None, str], request: Request
+    turn: AssistantMessage, own: "dict[Mark, bool]", request: Request
 ) -> AssistantMessage:
-    is_own = turn.origin in own
-    if (is_own and is_same_format(turn, request)) or _is_portable(turn):
+    signed = own[Mark(turn.origin, turn.wire_format, turn.signer)]
+    if (signed and is_same_format(turn, request)) or _is_portable(turn):
         return turn
-    return _portable(turn, signed=is_own)
+    return _portable(turn, signed=signed)
 
 
 def _is_portable(turn: AssistantMessage) -> bool:
@@ -95,7 +164,8 @@ def _is_portable(turn: AssistantMessage) -> bool:
 def _portable(turn: AssistantMessage, *, signed: bool = False) -> AssistantMessage:
     """The turn's text and calls, and with `signed` its signed reasoning too."""
     blocks: list[AssistantBlock] = []
-    for block in turn.blocks:
+    # Several services refuse text between a call and its result.
+    for block in turn.blocks if signed else sorted(turn.blocks, key=lambda b: b.type == "tool_use"):
         if block.type == "audio" and block.transcript:
             block = TextBlock(text=block.transcript)
         if block.type == "text" and block.text:
@@ -124,8 +194,8 @@ def _with_new_ids(
     for message in messages:
         if message.role == "assistant":
             # A compatible server may need its nonstandard ids back. The vendor issues none.
-            is_own = message.origin == origin and is_same_format(message, request)
-            pattern = None if is_own and not hosted else valid_id
+            issued = message.origin == origin and is_same_format(message, request)
+            pattern = None if issued and is_own(message, request) and not hosted else valid_id
             if renamed := _new_ids(message, pattern, seen):
                 message = message.replace(content=[_renamed(b, renamed) for b in message.blocks])
         elif message.role == "tool" and message.tool_call_id in renamed:
@@ -184,18 +254,31 @@ class Mark(NamedTuple):
 
     origin: str | None
     wire_format: str | None
+    signer: str | None
 
 
 def marked(turn: AssistantMessage, request: Request) -> AssistantMessage:
-    """A decoded turn with its provider's origin, and its format where that isn't implied."""
+    """A decoded turn with its origin, its format if that isn't implied, and any signer."""
     provider = request.provider
+    is_plain = not (turn.reasoning or turn.extras) and all(
+        (b.type == "text" or b.type == "tool_use") and not (b.signature or b.extras)
+        for b in turn.blocks
+    )
+    mark = Mark(turn.origin, turn.wire_format, None if is_plain else provider.signer)
     origin = provider.origin_for(request)
-    if origin == provider.name and provider.wire_format not in _ALWAYS_MARKED:
-        return turn  # as the codec marked it
-    wire_format = None if origin == provider.wire_format else provider.wire_format
-    if (turn.origin, turn.wire_format) == (origin, wire_format):
+    if origin != provider.name or provider.wire_format in _ALWAYS_MARKED:
+        wire_format = None if origin == provider.wire_format else provider.wire_format
+        mark = Mark(origin, wire_format, mark.signer)
+    if mark == (turn.origin, turn.wire_format, turn.signer):
         return turn
-    return turn.model_copy(update={"origin": origin, "wire_format": wire_format})
+    return turn.model_copy(update=mark._asdict())
+
+
+def is_own(turn: AssistantMessage | Mark, request: Request) -> bool:
+    """Whether the provider's model can verify the turn's reasoning. Unmarked, it is anyone's."""
+    provider = request.provider
+    is_same_signer = turn.signer == provider.signer or None in (turn.signer, provider.signer)
+    return is_same_signer and turn.origin in (None, provider.origin_for(request))
 
 
 def is_same_format(turn: AssistantMessage | Mark, request: Request) -> bool:
@@ -216,9 +299,10 @@ class Outline:
     """Of the tool results. Each call has one result, so these are the calls' ids too."""
     names: set[str] = field(default_factory=set)
     """Of the tools that were called."""
-    marks: set[tuple[str | None, str | None]] = field(default_factory=set)
-    """The `origin` and `wire_format` of the assistant turns."""
+    marks: set[tuple[str | None, str | None, str | None]] = field(default_factory=set)
+    """The `Mark` of each assistant turn."""
     has_invalid_id: bool = False
+    may_have_loose_ends: bool = False
     has_system_to_rearrange: bool = False
     """A system message has several sections, or comes just before a tool result."""
 
@@ -227,6 +311,7 @@ class Outline:
         self.names |= other.names
         self.marks |= other.marks
         self.has_invalid_id |= other.has_invalid_id
+        self.may_have_loose_ends |= other.may_have_loose_ends
         self.has_system_to_rearrange |= other.has_system_to_rearrange
 
 
@@ -245,10 +330,17 @@ def _scan(run: Sequence[Message], valid_id: re.Pattern[str] | None) -> Outline:
             outline.ids.append(message.tool_call_id)
             outline.has_system_to_rearrange |= after_system
         elif message.role == "assistant":
-            outline.marks.add((message.origin, message.wire_format))
-            for block in () if isinstance(content := message.content, str) else content:
+            outline.marks.add((message.origin, message.wire_format, message.signer))
+            blocks = () if isinstance(content := message.content, str) else content
+            is_loose = bool(message.extras) and CONTINUATION_TOKEN in message.extras
+            for block in blocks:
                 if block.type == "tool_use":
                     outline.names.add(block.name)
+                    is_loose |= block.arguments is None
+                elif block.type == "opaque":
+                    is_loose = True
+            if is_loose or (blocks and _is_no_answer(blocks[-1])):
+                outline.may_have_loose_ends = True
         elif message.role == "system" and message.sections:
             outline.has_system_to_rearrange = True
         after_system = message.role == "system"

@@ -12,6 +12,7 @@ from ..._util.json import Json, excerpt, loads
 MINTED = "minted_"
 """The prefix of the id that we give a call that arrived without one."""
 
+GUARDRAIL_ACTION = "amazon-bedrock-guardrailAction"
 MALFORMED_CALL = (
     "Your last tool call was malformed, so nothing was run. Make the call again, with the name of "
     "a declared tool and with arguments that are valid JSON and match its schema."
@@ -104,11 +105,14 @@ def read_arguments(request: Request, value: object, *, cut_off: bool) -> dict[st
     return {"arguments": None, "problem": f"its arguments, {excerpt(str(value))}, aren't an object"}
 
 
-def finish_by_content(response: Response) -> FinishReason:
+def finish_by_content(response: Response, body: Json) -> FinishReason:
     """`tool_calls` if a reply that ended normally has calls, and `stop` if it has none.
 
-    Servers give the wrong one of the two in both directions. Any other reason stands.
+    Servers give the wrong one of the two in both directions. Any other reason stands, unless
+    a host's guardrail has blocked the reply.
     """
+    if _is_blocked_by_host(body):
+        return "content_filter"
     if response.finish_reason not in ("stop", "tool_calls"):
         return response.finish_reason
     calls = response.message.tool_calls
@@ -121,3 +125,10 @@ def objects_in(holder: object, name: str) -> list[Json]:
     """The objects in an optional list. Empty if there is no such list, which spoils no reply."""
     entries = holder.get(name) if isinstance(holder, dict) else None
     return [each for each in entries if isinstance(each, dict)] if isinstance(entries, list) else []
+
+
+def _is_blocked_by_host(body: Json) -> bool:
+    """Bedrock and Azure report a block beside the vendor's own fields, which may say "stop"."""
+    if body.get(GUARDRAIL_ACTION) == "INTERVENED":
+        return True
+    return any(each.get("blocked") for each in objects_in(body, "content_filters"))

@@ -12,6 +12,7 @@ from ..._records.request import Request
 from ..._records.schema import Schema, check_tool_schemas
 from ..._records.tools import NamedTool, ServerTool, Tool
 from ..._records.wire import dumps
+from .history import has_cut_off_call, is_own
 from .runs import Run, runs_of
 
 
@@ -50,7 +51,7 @@ def _check_ends(request: Request) -> None:
     if messages[0].role not in ("system", "user"):
         refuse(0, f"has role {messages[0].role}, but a conversation opens with system or user")
     last = messages[-1]
-    resumes = last.role == "assistant" and last.origin == request.provider.origin_for(request)
+    resumes = last.role == "assistant" and last.origin is not None and is_own(last, request)
     if last.role not in ("user", "tool") and not resumes:
         refuse(
             len(messages) - 1,
@@ -63,14 +64,17 @@ def _check_turns(request: Request, run: Run) -> list[tuple[int, str]]:
     """Returns the position and the account of each upload, for each call to check for itself."""
     uploads: list[tuple[int, str]] = []
     unanswered: dict[str, int] = {}
+    optional: dict[str, int] = {}  # the calls of a turn that was cut off, which need no results
     for position, message in enumerate(run.messages, run.start):
         if message.role == "assistant":
             if unanswered:
                 break
-            _check_assistant(message, position, unanswered)
+            optional = {}
+            if _check_assistant(message, position, unanswered) and has_cut_off_call(message):
+                optional, unanswered = unanswered, {}
             continue
         if message.role == "tool":
-            if unanswered.pop(message.tool_call_id, None) is None:
+            if (unanswered or optional).pop(message.tool_call_id, None) is None:
                 refuse(
                     position,
                     f"answers tool_call_id {message.tool_call_id!r}, which is not an open call of "
@@ -82,6 +86,8 @@ def _check_turns(request: Request, run: Run) -> list[tuple[int, str]]:
             continue
         elif unanswered:
             break
+        else:
+            optional = {}
         if type(content := message.content) is not str or not content:
             _check_input(request, message, position)
             sources = (block.source for block in message.blocks if isinstance(block, MediaBlock))
@@ -95,21 +101,17 @@ def _check_turns(request: Request, run: Run) -> list[tuple[int, str]]:
     return uploads
 
 
-def _check_assistant(message: AssistantMessage, position: int, calls: dict[str, int]) -> None:
-    hand_written, content = message.origin is None, message.content
+def _check_assistant(message: AssistantMessage, position: int, calls: dict[str, int]) -> bool:
+    """Adds the turn's calls to `calls`, and returns whether any of them lacks its arguments."""
+    hand_written, content, lacking = message.origin is None, message.content, False
     if hand_written and not content:
         refuse(position, "is an assistant turn with no content and no tool calls; leave it out")
     for index, block in enumerate(() if isinstance(content, str) else content):
         if block.type == "tool_use":
-            if block.arguments is None and block.problem is None:
-                refuse(
-                    position,
-                    f"has a call to {block.name!r} that was cut off before its arguments ended; "
-                    "drop the turn and ask again, with a larger max_tokens if that was the cause",
-                )
             if block.id in calls:
                 refuse(position, f"has two tool calls with the id {block.id!r}; ids must differ")
             calls[block.id] = position
+            lacking |= block.arguments is None
         elif hand_written and block.type == "text" and not (block.text or block.signature):
             _refuse_empty_text(position, index)
         elif hand_written and isinstance(block, MediaBlock):
@@ -117,6 +119,7 @@ def _check_assistant(message: AssistantMessage, position: int, calls: dict[str, 
                 f"messages[{position}].content[{index}] is of type {block.type}, which only a "
                 "model's own turn may hold; put it in a user message"
             )
+    return lacking
 
 
 def _check_input(request: Request, message: UserMessage | ToolMessage, position: int) -> None:

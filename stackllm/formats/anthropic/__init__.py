@@ -37,7 +37,6 @@ class AnthropicCodec(Codec):
     encode = staticmethod(_request.encode)
     decode = staticmethod(_response.decode)
     assembler = staticmethod(_stream.MessageAssembler)
-    capabilities = staticmethod(claude.capabilities)
     output_strategies = staticmethod(claude.strategies)
     adapt_schema = staticmethod(claude.DIALECT.adapt)
 

@@ -9,6 +9,7 @@ from ..._records.request import Request
 from ..._records.tools import NamedTool, ServerTool, Tool
 from ..._schema.repair import ToolSchemaRules
 from ..._util.json import Json
+from .._families import family_of
 from .._mapping.claude import (
     DIALECT,
     OUTPUT_TOOL,
@@ -105,7 +106,7 @@ def encode(request: Request, *, reusing: bool = False) -> Json:
     if config.reasoning or request.edited:
         body |= thinking_fields(request)
     if config.prompt_cache:
-        body["cache_control"] = cache_control(config.prompt_cache)
+        _cache_to_the_end(request, body, cache_control(config.prompt_cache))
     _ask_for_output(request, body)
     _check_cache_hints(body)
     body["stream"] = request.on_event is not None
@@ -134,6 +135,18 @@ def _ask_for_output(request: Request, body: Json) -> None:
     elif output and output.strategy == "tool":
         body["tools"] = [_tool(output_tool(output.schema), ToolSchemaRules().repair(output.schema))]
         body["tool_choice"] = {"type": "tool", "name": OUTPUT_TOOL}
+
+
+def _cache_to_the_end(request: Request, body: Json, hint: Json) -> None:
+    turn = body["messages"][-1] if body["messages"] else {"content": ""}
+    content = turn["content"]
+    blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    if (blocks[-1].get("cache_control") or {}).get("ttl") == "1h" != hint.get("ttl"):
+        return  # the last block's own hint outlasts this one, and one place can't have two
+    if family_of(request).automatic_cache:
+        body["cache_control"] = hint
+    elif "cache_control" not in blocks[-1]:
+        turn["content"] = [*blocks[:-1], blocks[-1] | {"cache_control": hint}]
 
 
 def _check_cache_hints(body: Json) -> None:

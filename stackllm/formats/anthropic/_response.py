@@ -38,6 +38,7 @@ _FINISH_REASONS: dict[str | None, FinishReason] = {
     "stop": "stop",
     "length": "length",
     "tool_calls": "tool_calls",
+    "content_filter": "content_filter",
 }
 NATURAL_ENDS = ("tool_use", "end_turn", "stop", "tool_calls", *_PAUSES)
 """The stop reasons that mean that the model itself ended its last block."""

@@ -9,7 +9,7 @@ from ..._records.request import Request
 from ..._util.json import Json
 from .._codec import Assembler
 from .._mapping.claude import OUTPUT_TOOL, is_coerced
-from .._mapping.reading import CallIds, string, whole_object
+from .._mapping.reading import GUARDRAIL_ACTION, CallIds, string, whole_object
 from ._response import NATURAL_ENDS
 
 
@@ -27,9 +27,12 @@ class MessageAssembler(Assembler):
         self._coerced = is_coerced(request)
         self._ids = CallIds(request)
         self._message: Json = {}
+        self._blocked: Json = {}
         self._blocks: dict[int, _Block] = {}  # by index, since some servers overlap their blocks
 
     def feed(self, payload: Json) -> Sequence[Event]:
+        if payload.get(GUARDRAIL_ACTION) == "INTERVENED":  # Bedrock adds it to any event
+            self._blocked = {GUARDRAIL_ACTION: "INTERVENED"}
         match payload.get("type"):
             case "content_block_delta":
                 return self._delta(payload["index"], payload["delta"])
@@ -57,7 +60,7 @@ class MessageAssembler(Assembler):
 
     def body(self) -> Json:
         content = [self._finish(self._blocks[index]) for index in sorted(self._blocks)]
-        return {**self._message, "content": content}
+        return {**self._message, **self._blocked, "content": content}
 
     def _ends_inside_a_call(self) -> bool:
         """Whether the stop reason says that the model finished, though a call is still open."""

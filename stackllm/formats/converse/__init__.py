@@ -6,13 +6,11 @@ from ..._records.request import Request
 from ..._records.response import Strategy
 from ..._util.json import Json
 from .._billing import Billing, billing, member
-from .._capabilities import Capabilities
 from .._codec import Codec
 from .._mapping import claude
 from .._mapping.listing import path_segment
 from .._mapping.reading import token_count
 from . import _request, _response, _stream
-from ._families import family_named
 
 _COUNTED = ("messages", "system", "toolConfig", "additionalModelRequestFields")
 
@@ -33,11 +31,6 @@ class ConverseCodec(Codec):
 
     def named_event(self, name: str, payload: Json) -> Json:
         return {name: payload}
-
-    def capabilities(self, model: str) -> Capabilities:
-        if family_named(model).native_output:
-            return claude.capabilities(model)  # the defaults, for any other model
-        return Capabilities(native_structured_output=False)
 
     def output_strategies(self, request: Request) -> Sequence[Strategy]:
         # Not "tool": many of Bedrock's models can't be forced to call one.

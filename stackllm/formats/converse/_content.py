@@ -12,10 +12,10 @@ from ..._records.messages import AssistantBlock, Message, ToolMessage, UserBlock
 from ..._records.record import CacheHint
 from ..._records.wire import dumps
 from ..._util.json import Json
+from .._families import Family
 from .._mapping.extras import merge_extras
 from .._mapping.history import titled_text
 from .._mapping.media import suffix_of
-from ._families import Family
 
 _NOT_IN_NAMES = re.compile(r"[^A-Za-z0-9()\[\]-]+")
 _MAX_NAME = 180
@@ -26,6 +26,7 @@ _NO_OUTPUT = "(no output)"
 
 _OPENING = "(The conversation begins.)"
 _ACKNOWLEDGEMENT = "I have the tool results."
+_GO_ON = "Go on."
 _BESIDE_DOCUMENT = "See the attached document."
 
 
@@ -180,6 +181,8 @@ def encode_turns(messages: Sequence[Message], encoder: BlockEncoder, family: Fam
             turns.append({"role": role, "content": []})
         turns[-1]["content"] += content
         mark_end(turns, encoder.cache_point(message.cache))
+    if not family.text_beside_calls:
+        turns = [part for turn in turns for part in _text_apart_from_calls(turn)]
     if turns and turns[0]["role"] == "assistant":
         turns.insert(0, {"role": "user", "content": [{"text": _OPENING}]})
     if turns and turns[-1]["role"] == "assistant":
@@ -221,6 +224,16 @@ def _trim_end(content: list[Json]) -> None:
     last = -2 if "cachePoint" in content[-1] and len(content) > 1 else -1
     if "text" in content[last]:
         content[last] = {"text": content[last]["text"].rstrip()}
+
+
+def _text_apart_from_calls(turn: Json) -> list[Json]:
+    """The turn, or if it has both, its text and then its calls, with a user turn between them."""
+    text = [block for block in turn["content"] if "text" in block]
+    if not (text and _has(turn["content"], "toolUse")):
+        return [turn]
+    rest = [block for block in turn["content"] if "text" not in block]
+    between = {"role": "user", "content": [{"text": _GO_ON}]}
+    return [turn | {"content": text}, between, turn | {"content": rest}]
 
 
 def _ends_with_results(turns: list[Json]) -> bool:

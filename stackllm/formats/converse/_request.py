@@ -11,6 +11,7 @@ from ..._records.tools import NamedTool, ServerTool, Tool
 from ..._records.wire import dumps
 from ..._schema.repair import ToolSchemaRules
 from ..._util.json import Json
+from .._families import Family, family_of
 from .._mapping.claude import (
     DIALECT,
     betas,
@@ -27,7 +28,6 @@ from .._mapping.media import WEB_IMAGES, MediaRules, check_media, is_media, with
 from .._mapping.parameter_names import ParameterAliases
 from .._mapping.rules import refuse, refuse_citations
 from ._content import BlockEncoder, encode_system, encode_turns, mark_end, with_calls_as_text
-from ._families import CLAUDE, Family, family_of
 
 _CALL_ID = re.compile(r"[A-Za-z0-9_.:-]{1,64}")
 _CLAUDE_CALL_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
@@ -65,7 +65,7 @@ def check(request: Request) -> None:
             )
     if config.temperature is not None and config.temperature > 1:
         raise InvalidRequestError(f"temperature is {config.temperature}; Converse takes 0 to 1")
-    if config.reasoning and config.reasoning.budget_tokens and family is not CLAUDE:
+    if config.reasoning and config.reasoning.budget_tokens and not family.is_claude:
         raise InvalidRequestError(
             "on Converse only Claude takes budget_tokens; give an effort, such as "
             "reasoning='high', or origin='anthropic' if the model is an ARN that stands for Claude"
@@ -84,9 +84,9 @@ def encode(request: Request) -> Json:
     config, family = request.config, family_of(request)
     encoder = BlockEncoder(family)
     # Converse has no tool choice "none". Claude has its own; other models are shown no tools.
-    has_tools = bool(request.tools) and (request.tool_choice != "none" or family is CLAUDE)
+    has_tools = bool(request.tools) and (request.tool_choice != "none" or family.is_claude)
     messages = _history(request, family, has_tools or "toolConfig" in config.extras)
-    aliases = ParameterAliases(request) if family is CLAUDE else None
+    aliases = ParameterAliases(request) if family.is_claude else None
     if aliases:
         messages = aliases.applied_to(messages)
     body: Json = {"messages": encode_turns(messages, encoder, family)}
@@ -110,12 +110,12 @@ def encode(request: Request) -> Json:
 
 
 def _history(request: Request, family: Family, has_tools: bool) -> list[Message]:
-    messages = history(request, _CLAUDE_CALL_ID if family is CLAUDE else _CALL_ID)
-    if family is CLAUDE and must_strip_thinking(request):
+    messages = history(request, _CLAUDE_CALL_ID if family.is_claude else _CALL_ID)
+    if family.is_claude and must_strip_thinking(request):
         messages = without_thinking(messages)
     if not has_tools:
         return list(with_calls_as_text(messages))
-    if family is CLAUDE:  # it takes only text in a result that is marked as an error
+    if family.is_claude:  # it takes only text in a result that is marked as an error
         return with_media_after_results(messages, is_media, only_failed=True)
     return with_media_after_results(
         messages, lambda b: is_media(b) and b.type != "opaque" and b.type not in family.in_results
@@ -158,8 +158,8 @@ def _output_config(request: Request) -> Json | None:
 def _model_fields(request: Request, family: Family) -> Json:
     """What Converse has no field for, in the model's own terms."""
     reasoning = request.config.reasoning
-    if family is not CLAUDE:
-        return family.effort(str(reasoning.effort)) if reasoning else {}
+    if not family.is_claude:
+        return _effort_fields(family, str(reasoning.effort)) if reasoning else {}
     fields = thinking_fields(request) if reasoning or request.edited else {}
     if request.tools and request.tool_choice == "none":
         fields["tool_choice"] = {"type": "none"}
@@ -167,6 +167,14 @@ def _model_fields(request: Request, family: Family) -> Json:
     if names := list(dict.fromkeys(filter(None, [*betas(request), *in_header]))):
         fields["anthropic_beta"] = names
     return fields
+
+
+def _effort_fields(family: Family, effort: str) -> Json:
+    *outer, name = family.effort_path
+    fields: Json = {name: effort}
+    if family.effort_has_switch:
+        fields = {"type": "disabled"} if effort == "none" else {"type": "enabled", **fields}
+    return {outer[0]: fields} if outer else fields
 
 
 def _with_extras(body: Json, extras: Json) -> Json:

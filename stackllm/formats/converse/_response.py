@@ -15,6 +15,7 @@ from ..._records.response import FinishReason, Response, Usage
 from ..._records.tokens import Tokens
 from ..._util.json import Json
 from .._billing import member
+from .._families import family_of
 from .._mapping.media import generated
 from .._mapping.parameter_names import ParameterAliases
 from .._mapping.reading import (
@@ -27,7 +28,6 @@ from .._mapping.reading import (
     string,
     unknown_fields,
 )
-from ._families import CLAUDE, family_of
 
 _FINISH_REASONS: dict[str | None, FinishReason] = {
     "end_turn": "stop",
@@ -61,7 +61,7 @@ def decode(request: Request, body: Json) -> Response:
                     **read_arguments(request, call.get("input"), cut_off=cut_off),
                 )
             )
-    if any(block.type == "tool_use" for block in blocks) and family_of(request) is CLAUDE:
+    if any(block.type == "tool_use" for block in blocks) and family_of(request).is_claude:
         blocks = ParameterAliases(request).removed_from(blocks)
     usage, tokens = _usage(body.get("usage"))
     return Response(

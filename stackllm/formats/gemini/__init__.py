@@ -34,7 +34,6 @@ class GeminiCodec(Codec):
     encode = staticmethod(_request.encode)
     decode = staticmethod(_response.decode)
     assembler = staticmethod(_stream.CandidateAssembler)
-    capabilities = staticmethod(_request.capabilities)
     output_strategies = staticmethod(_request.strategies)
     adapt_schema = staticmethod(_request.DIALECT.adapt)
 

@@ -1,21 +1,20 @@
 """Google's embeddings: `batchEmbedContents`, and Vertex's `predict` for its older models."""
 
 import math
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..._records.embeddings import EmbeddingRequest
 from ..._util.json import Json
 from .._embeddings import EmbeddingCodec, Row
+from .._families import family_named
 from .._mapping.extras import merge_extras
 from .._mapping.reading import counter
 from . import GeminiCodec
 
-# From gemini-embedding-2 on, the task is written before the text, and `taskType` isn't taken.
-_TAKES_PREFIXES = re.compile(r"gemini-embedding-[2-9]")
+_DOCUMENT = "retrieval_document"
 _PREFIXES = {
-    "retrieval_document": "title: none | text: ",
+    _DOCUMENT: "title: none | text: ",
     "retrieval_query": "task: search result | query: ",
     "semantic_similarity": "task: sentence similarity | query: ",
     "classification": "task: classification | query: ",
@@ -35,9 +34,12 @@ class GeminiEmbeddingCodec(EmbeddingCodec, GeminiCodec):
 
     def encode_texts(self, request: EmbeddingRequest, texts: list[str]) -> Json:
         prefix, task = "", request.task
-        if task and _TAKES_PREFIXES.search(getattr(request.provider, "vector_model", "")):
-            prefix, task = _PREFIXES[task], None
-        settings = _settings(request, taskType=task and task.upper())
+        as_prefix = family_named(getattr(request.provider, "vector_model", "")).task_as_prefix
+        settings = _settings(request, taskType=task.upper() if task and not as_prefix else None)
+        if as_prefix and (title := settings.pop("title", None)) and task in (None, _DOCUMENT):
+            prefix = f"title: {title} | text: "
+        elif as_prefix and task:
+            prefix = _PREFIXES[task]
         shared = self.shared_fields(request.provider.model, settings)
         contents = ({"role": "user", "parts": [{"text": prefix + text}]} for text in texts)
         return {"requests": [{**shared, "content": content} for content in contents]}
@@ -48,6 +50,10 @@ class GeminiEmbeddingCodec(EmbeddingCodec, GeminiCodec):
 
     def rows(self, items: Any) -> Sequence[Row]:
         return [item["values"] for item in items]
+
+    def truncated(self, items: Any) -> list[bool]:
+        embeddings = (item.get("embeddings", item) for item in items)  # `predict` nests them
+        return [bool((e.get("statistics") or e).get("truncated")) for e in embeddings]
 
     def input_tokens(self, body: Json) -> int | None:
         return counter(body, "usageMetadata", "promptTokenCount")
@@ -66,9 +72,13 @@ class VertexPredictCodec(GeminiEmbeddingCodec):
     rows_key = "predictions"
 
     def encode_texts(self, request: EmbeddingRequest, texts: list[str]) -> Json:
-        task = {"task_type": request.task.upper()} if request.task else {}
-        instances = [{"content": text, **task} for text in texts]
-        return {"instances": instances, "parameters": _settings(request)}
+        each, settings = (
+            {"task_type": request.task.upper()} if request.task else {},
+            _settings(request),
+        )
+        if "title" in settings:
+            each["title"] = settings.pop("title")
+        return {"instances": [{"content": text, **each} for text in texts], "parameters": settings}
 
     def rows(self, items: Any) -> Sequence[Row]:
         return [item["embeddings"]["values"] for item in items]

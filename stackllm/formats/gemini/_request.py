@@ -14,14 +14,14 @@ from ..._records.response import Strategy
 from ..._records.tools import NamedTool, ServerTool, Tool
 from ..._schema.repair import ToolSchemaRules
 from ..._util.json import Json
-from .._capabilities import Capabilities
+from .._families import Family, family_of
 from .._mapping.dialect import Dialect
 from .._mapping.extras import merge_extras
-from .._mapping.history import history, is_hosted
+from .._mapping.history import CONTINUATION_TOKEN, history, is_hosted
 from .._mapping.media import ANY_SOURCE, MediaRules, check_media, is_media, with_media_after_results
 from .._mapping.rules import refuse_citations
 from ._content import encode_contents
-from ._models import is_before_gemini_3, is_early_gemma
+from ._response import unfinished_turn
 
 _GENERATION = {
     "temperature": "temperature",
@@ -40,7 +40,7 @@ _TOOL_SCHEMAS = ToolSchemaRules(named_references=True)
 _ROOT_FIELDS = {
     *("contents", "systemInstruction", "tools", "toolConfig", "generationConfig"),
     *("safetySettings", "cachedContent", "cacheControl", "continuationToken"),
-    *("serviceTier", "labels", "store"),
+    *("serviceTier", "labels", "store", "modelArmorConfig"),
 }
 _NESTED = ("generationConfig", "thinkingConfig", "toolConfig")
 _ANY_SERVER = MediaRules(
@@ -70,7 +70,7 @@ def check(request: Request) -> None:
         raise InvalidRequestError("Gemini has no reasoning effort 'max'; use 'high' or 'xhigh'")
     refuse_citations(request)
     check_media(request, _HOSTED if is_hosted(request) else _ANY_SERVER)
-    if _mixes_tools(request) and is_before_gemini_3(request.provider.model):
+    if _mixes_tools(request) and not family_of(request).functions_with_others:
         raise InvalidRequestError(
             f"{request.provider.model} can't have built-in tools and functions in one request; "
             "use Gemini 3 or later, or make two calls"
@@ -78,12 +78,14 @@ def check(request: Request) -> None:
 
 
 def encode(request: Request) -> Json:
-    config, model = request.config, request.provider.model
-    must_move = is_media if is_before_gemini_3(model) else _stays_out_of_results
+    config, model, family = request.config, request.provider.model, family_of(request)
+    must_move = _stays_out_of_results if family.media_in_responses else is_media
     messages = with_media_after_results(history(request), must_move)
     body: Json = {}
+    if turn := unfinished_turn(request):  # the token stands for all that the model has written
+        body[CONTINUATION_TOKEN], messages = turn.extras[CONTINUATION_TOKEN], messages[:-1]
     system = "\n\n".join([m.content for m in messages if m.role == "system"])
-    if system and is_early_gemma(model):
+    if system and not family.system_prompt:
         messages = [UserMessage(content=system), *messages]
     elif system:
         body["systemInstruction"] = {"parts": [{"text": system}]}
@@ -98,7 +100,7 @@ def encode(request: Request) -> Json:
         if (value := getattr(config, name)) is not None:
             generation[key] = list(value) if name == "stop_sequences" else value
     if config.reasoning:
-        generation["thinkingConfig"] = _thinking(config.reasoning, model)
+        generation["thinkingConfig"] = _thinking(config.reasoning, family)
     if request.output and request.output.strategy == "native":
         generation["responseMimeType"] = "application/json"
         generation["responseJsonSchema"] = request.output.schema
@@ -164,10 +166,10 @@ def _needs_mode(request: Request) -> bool:
     return has_functions if request.tool_choice == "auto" else bool(request.tools)
 
 
-def _thinking(reasoning: Reasoning, model: str) -> Json:
+def _thinking(reasoning: Reasoning, family: Family) -> Json:
     if reasoning.effort is None or reasoning.effort == "none":
         return {"thinkingBudget": reasoning.budget_tokens or 0}
-    if is_before_gemini_3(model):
+    if not family.takes_effort:
         return {"thinkingBudget": _BUDGETS[reasoning.effort]}
     return {"thinkingLevel": reasoning.effort.upper()}
 
@@ -176,13 +178,9 @@ def _camel_case(name: str) -> str:
     return re.sub(r"(?<=[a-z0-9])_([a-z])", lambda match: match[1].upper(), name)
 
 
-def capabilities(model: str) -> Capabilities:
-    return Capabilities(native_structured_output=not is_early_gemma(model))
-
-
 def strategies(request: Request) -> tuple[Strategy, ...]:
     provider = request.provider
     forces_a_call = request.tool_choice not in (None, "auto", "none")
-    conflicts = forces_a_call or (request.tools and is_before_gemini_3(provider.model))
+    conflicts = forces_a_call or (request.tools and not family_of(request).functions_with_others)
     native = provider.capabilities.native_structured_output and not conflicts
     return ("native", "prompt") if native else ("prompt",)

@@ -8,6 +8,8 @@ from ..._records.request import Request
 from ..._records.response import FinishReason, Response, Usage
 from ..._records.tokens import Tokens
 from ..._util.json import Json
+from .._families import family_of
+from .._mapping.history import CONTINUATION_TOKEN
 from .._mapping.media import generated
 from .._mapping.reading import (
     MALFORMED_CALL,
@@ -18,7 +20,6 @@ from .._mapping.reading import (
     read_arguments,
     unknown_fields,
 )
-from ._models import is_before_gemini_3
 
 _FILTERED = (
     *("SAFETY", "RECITATION", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII", "MODEL_ARMOR"),
@@ -41,7 +42,8 @@ _PROBLEMS: dict[str | None, str] = {
 
 
 def decode(request: Request, body: Json) -> Response:
-    blocks: list[AssistantBlock] = []
+    earlier = unfinished_turn(request)
+    blocks: list[AssistantBlock] = list(earlier.blocks) if earlier else []
     finish: FinishReason = "content_filter"
     problem, searches, extras = None, 0, {}
     if body.get("candidates") or not is_blocked(body):
@@ -49,7 +51,9 @@ def decode(request: Request, body: Json) -> Response:
         reason = candidate.get("finishReason")
         finish = _FINISH_REASONS.get(reason, "error")
         problem = _PROBLEMS.get(reason)
-        searches = _billed_searches(candidate, request.provider.model)
+        searches = _billed_searches(candidate, request)
+        if reason == "CONTINUATION" and (token := label(candidate.get(CONTINUATION_TOKEN))):
+            extras[CONTINUATION_TOKEN] = token
         if citations := list(_citations(candidate)):
             extras["citations"] = citations
         ids = CallIds(request)
@@ -66,12 +70,19 @@ def decode(request: Request, body: Json) -> Response:
     return Response(
         message=AssistantMessage(content=blocks, origin=request.provider.origin, extras=extras),
         finish_reason=finish,
+        paused=CONTINUATION_TOKEN in extras,
         usage=usage,
         tokens=tokens,
         model=label(body.get("modelVersion")),
         id=label(body.get("responseId")),
         problem=problem,
     )
+
+
+def unfinished_turn(request: Request) -> AssistantMessage | None:
+    """The turn that the request continues, if Gemini stopped it at its limit for one request."""
+    last = request.messages[-1] if request.messages else None
+    return last if last and last.role == "assistant" and CONTINUATION_TOKEN in last.extras else None
 
 
 def is_blocked(body: Json) -> bool:
@@ -156,12 +167,12 @@ def _call(request: Request, part: Json, call_id: str, *, interrupted: bool) -> T
     )
 
 
-def _billed_searches(candidate: Json, model: str) -> int:
+def _billed_searches(candidate: Json, request: Request) -> int:
     """Gemini 3 bills each search query, and earlier models each reply that has any."""
     grounding = candidate.get("groundingMetadata")
     queries = grounding.get("webSearchQueries") if isinstance(grounding, dict) else None
     count = len(queries) if isinstance(queries, list) else 0
-    return min(count, 1) if is_before_gemini_3(model) else count
+    return count if family_of(request).bills_each_search else min(count, 1)
 
 
 def _usage(usage: object, searches: int) -> tuple[Usage, Tokens]:

@@ -7,7 +7,6 @@ from functools import lru_cache
 from ..._records.request import Request
 from ..._records.response import Response, Strategy
 from ..._util.json import Json
-from ...providers.hosts._profiles import quirks_of, recognise
 from .._billing import openai_billing
 from .._codec import Assembler, Codec
 from .._mapping.dialect import DIALECT
@@ -29,7 +28,6 @@ class OpenAICodec(Codec):
     url_endings = ("/chat/completions",)
     batches = OpenAIBatches()
 
-    recognise = staticmethod(recognise)
     environment_headers = staticmethod(openai_headers)
     billing = staticmethod(openai_billing)
     capabilities = staticmethod(_request.capabilities)
@@ -67,8 +65,7 @@ class OpenAICodec(Codec):
 
     def _quirks(self, request: Request) -> Quirks:
         provider = request.provider
-        quirks = quirks_of(provider.host, provider.base_url)
-        return _resolved(quirks, provider.model, self.max_tokens_field)
+        return _resolved(provider.quirks, provider.model, self.max_tokens_field)
 
 
 @lru_cache(maxsize=256)

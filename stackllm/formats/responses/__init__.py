@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from ..._records.request import Request
 from ..._records.response import Strategy
 from ..._util.json import Json
-from ...providers.hosts._profiles import recognise
 from .._billing import openai_billing
 from .._codec import Codec
 from .._mapping.dialect import DIALECT
@@ -25,7 +24,6 @@ class ResponsesCodec(Codec):
     binds_reasoning_to_account = True
 
     environment_headers = staticmethod(openai_headers)
-    recognise = staticmethod(recognise)
     billing = staticmethod(openai_billing)
     check = staticmethod(_request.check)
     encode = staticmethod(_request.encode)

@@ -21,16 +21,22 @@ from .._mapping.media import as_url, is_media, named_file
 
 _PART_EXTRAS = ("citations", "logprobs", "refusal")
 """The extras of a text block that describe its part. The others belong to its message item."""
+_NEEDED_BACK = {"web_search_call": "action", "image_generation_call": "result"}
 _IMAGE_CALL_FIELDS = ("type", "id", "status", "result")
 
 
 def encode_input(messages: Sequence[Message]) -> list[Json]:
     items: list[Json] = []
+    callers: dict[object, object] = {}
     for message in messages:
         if message.role == "assistant":
-            items += _assistant(message)
+            items += (turn := _assistant(message))
+            callers = {item.get("call_id"): item["caller"] for item in turn if "caller" in item}
         elif message.role == "tool":
-            items.append(_result(message))
+            items.append(result := _result(message))
+            caller = callers.get(message.tool_call_id)
+            if isinstance(caller, dict) and caller.get("type") != "direct":
+                result.setdefault("caller", caller)  # the hosted program that waits for it
         elif isinstance(message.content, str):
             items.append({"type": "message", "role": message.role, "content": message.content})
         elif message.role == "user":
@@ -108,7 +114,11 @@ def _assistant(turn: AssistantMessage) -> list[Json]:
         elif block.type == "thinking":
             items.append(_reasoning(block))
         elif block.type == "opaque" and block.wire_format in (None, "responses"):
-            items.append(_built_in(block.data))
+            if not _came_to_nothing(block.data):
+                items.append(_built_in(block.data))
+            elif items and items[-1].get("type") == "reasoning":  # refused without its item
+                items.pop()
+                with_ids = False
         elif block.type == "image" and block.source.type == "inline":
             call = {**block.extras, "type": "image_generation_call"}
             items.append(_built_in(call | {"result": block.source.base64_data}))
@@ -170,6 +180,14 @@ def _reasoning(block: ThinkingBlock) -> Json:
     ciphertext = {"encrypted_content": block.signature} if block.signature else {}
     wire = {"type": "reasoning", **ciphertext}
     return merge_extras(wire, block.extras, "a thinking block's extras")
+
+
+def _came_to_nothing(item: Json) -> bool:
+    """Whether a built-in tool's item was cut off, or failed without the field that input needs."""
+    status = item.get("status")
+    if needed := _NEEDED_BACK.get(str(item.get("type"))):
+        return status not in (None, "completed") and not item.get(needed)
+    return status == "incomplete" and "call_id" not in item  # the caller answers one that has it
 
 
 def _built_in(item: Json) -> Json:

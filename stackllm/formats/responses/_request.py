@@ -11,6 +11,7 @@ from ..._records.request import Request
 from ..._records.tools import NamedTool, ServerTool, Tool
 from ..._schema.repair import OPENAI_TOOL_SCHEMAS
 from ..._util.json import Json
+from .._families import family_of
 from .._mapping.dialect import DIALECT, named_schema
 from .._mapping.extras import merge_config_extras, merge_extras
 from .._mapping.history import history, is_hosted
@@ -20,7 +21,6 @@ from ._input import encode_input
 
 _CALL_ID = re.compile(r"[\x21-\x7e]{1,64}")
 _ABSENT = ("stop_sequences", "seed", "frequency_penalty", "presence_penalty")
-_WITHOUT_REASONING = re.compile(r"(ft:)?(gpt-[34]|chatgpt-)")
 _CIPHERTEXT = "reasoning.encrypted_content"
 _MIN_OUTPUT_TOKENS = 16
 _ANY_SERVER = MediaRules(
@@ -88,7 +88,7 @@ def _body(request: Request) -> Json:
         body["reasoning"] = {"effort": config.reasoning.effort}
     if request.output and request.output.strategy == "native":
         body["text"] = {"format": {"type": "json_schema", **named_schema(request.output.schema)}}
-    if not _WITHOUT_REASONING.match(model):
+    if family_of(request).reasons:
         body["include"] = [_CIPHERTEXT]
     body["stream"] = request.on_event is not None
     # `include` is a list that extras add to, as they do to other formats' stop sequences.

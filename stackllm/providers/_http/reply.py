@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..._records.errors import (
+    AuthenticationError,
     IncompleteStreamError,
     InvalidRequestError,
     ProviderError,
@@ -77,7 +78,7 @@ class Reply:
         response = self.provider.codec.decode(request, body)
         stamps = {
             "message": marked(response.message, request),
-            "finish_reason": finish_by_content(response),
+            "finish_reason": finish_by_content(response, body),
             "raw": body,
             "provider": self.provider.name,
             "model": response.model or self.provider.model,
@@ -101,7 +102,10 @@ class Reply:
         failure = Failure(
             self.provider.name, exchange.status or 0, headers, body, request_id=request_id
         )
-        return self.host.error(self.provider, failure)
+        error = self.host.error(self.provider, failure)
+        if type(error) is AuthenticationError:
+            error.args = (f"{error}{self.provider._endpoint.missing_key_advice()}",)
+        return error
 
     def _parse(self, data: bytes, read: Callable[[Json], _T]) -> _T:
         # Errors are raised outside the handlers, so that no unscrubbed context goes with them.

@@ -21,6 +21,7 @@ from ._cloud import (
     require_strings,
     required,
 )
+from ._host import is_under
 
 if TYPE_CHECKING:
     import httpx
@@ -29,8 +30,13 @@ if TYPE_CHECKING:
     from .._provider import Provider
     from ._host import Purpose
 
-_OPENAI_SCOPE = "https://cognitiveservices.azure.com/.default"
-_FOUNDRY_SCOPE = "https://ai.azure.com/.default"
+# A token's audience, by the top-level domain of the resource: Azure's public, US and China clouds.
+_OPENAI_SCOPE = "https://cognitiveservices.azure.{}/.default"
+_FOUNDRY_SCOPE = "https://ai.azure.{}/.default"
+_ADDRESS_VARIABLES = {  # by whether the model is Claude
+    True: ("ANTHROPIC_FOUNDRY_BASE_URL", "ANTHROPIC_FOUNDRY_RESOURCE"),
+    False: ("AZURE_OPENAI_ENDPOINT",),
+}
 # The part of a URL, such as the portal's "Target URI", that follows the resource's own address.
 _API_PATH = re.compile(
     r"(/openai(/v1|/deployments/[^/]+)?(/chat/completions|/responses|/embeddings)?"
@@ -49,6 +55,10 @@ class Azure(Cloud):
     name = "azure"
     vendor = "azure.ai.openai"
     price_list = "azure"
+    hostnames = (
+        r".+\.(openai|cognitiveservices|services\.ai|inference\.ai|models\.ai)\.azure\.(com|us|cn)"
+        r"|.+\.api\.cognitive\.(microsoft\.(com|us)|azure\.cn)"
+    )
     wire_formats = ("openai", "responses", "anthropic")
     request_id_headers = ("x-request-id", "request-id", "apim-request-id")
 
@@ -65,17 +75,12 @@ class Azure(Cloud):
         in_url = _version_in(endpoint or from_environment("AZURE_OPENAI_ENDPOINT") or "")
         self._api_version = api_version or in_url or from_environment("OPENAI_API_VERSION")
         self._credential, self._has_credential = credential, credential is not None
-        self._auths = {
-            scope: BearerAuth(partial(self._fetch, scope))
-            for scope in (_OPENAI_SCOPE, _FOUNDRY_SCOPE)
-        }
+        self._auths: dict[str, BearerAuth] = {}
 
     def address(self, codec: Codec) -> str:
         endpoint = self._endpoint
         if not endpoint:
-            variable = (
-                "ANTHROPIC_FOUNDRY_RESOURCE" if _is_claude(codec) else "AZURE_OPENAI_ENDPOINT"
-            )
+            variable = _ADDRESS_VARIABLES[_is_claude(codec)][-1]
             fix = f"Azure has no endpoint; set {variable} or pass Azure(endpoint=...)"
             # A provider may outlive the patch, so the dummy must be a name that nobody can own.
             endpoint = required(from_environment(variable), fix, dummy="simulated.invalid")
@@ -92,6 +97,11 @@ class Azure(Cloud):
             address = None if self._endpoint else "ANTHROPIC_FOUNDRY_BASE_URL"
         return address, () if self._has_credential else keys
 
+    def owns(self, codec: Codec, base_url: str) -> bool:
+        given = from_environment(*_ADDRESS_VARIABLES[_is_claude(codec)])
+        in_variable = is_under(base_url, given and _resource_url(given), codec)
+        return in_variable or super().owns(codec, base_url)
+
     def key_headers(self, codec: Codec, key: str, variable: str | None) -> Mapping[str, str]:
         if variable == "AZURE_OPENAI_AD_TOKEN":
             return self.token_headers(codec, key)
@@ -101,7 +111,13 @@ class Azure(Cloud):
         return {"authorization": f"Bearer {token}"}
 
     def credential(self, codec: Codec) -> httpx.Auth:
-        scope = _FOUNDRY_SCOPE if _is_claude(codec) else _OPENAI_SCOPE
+        url = self._endpoint or from_environment(*_ADDRESS_VARIABLES[_is_claude(codec)]) or ""
+        sovereign = re.search(r"\.(?:azure|microsoft)\.(us|cn)(?![\w.-])", url)
+        audience = _FOUNDRY_SCOPE if _is_claude(codec) else _OPENAI_SCOPE
+        scope = audience.format(sovereign[1] if sovereign else "com")
+        if scope not in self._auths:
+            fetch = partial(self._fetch, scope)
+            self._auths[scope] = BearerAuth(fetch, is_from_environment=not self._has_credential)
         return cast("httpx.Auth", self._auths[scope])
 
     def account(self, codec: Codec) -> str:

@@ -20,6 +20,7 @@ from ..._records.errors import InvalidRequestError, ProviderError
 from ..._records.wire import dumps
 from ..._util.json import Json, loads, serialise
 from ..._util.threads import run_in_thread
+from ...formats._families import family_named
 from ...formats._mapping.listing import path_segment
 from ...formats._mapping.reading import token_count
 from .._http.sse import Frame
@@ -42,6 +43,15 @@ if TYPE_CHECKING:
     from .._provider import Provider
     from ._host import Purpose
 
+_SUFFIXES = {  # the domain of each AWS partition, by how its regions' names begin
+    "cn-": "amazonaws.com.cn",
+    "eusc-": "amazonaws.eu",
+    "us-iso-": "c2s.ic.gov",
+    "us-isob-": "sc2s.sgov.gov",
+    "us-isof-": "csp.hci.ic.gov",
+    "eu-isoe-": "cloud.adc-e.uk",
+    "": "amazonaws.com",
+}
 _ACTIONS = {"call": "invoke", "stream": "invoke-with-response-stream", "count": "count-tokens"}
 # The prefix that makes a model id into a cross-region inference profile.
 _GEOGRAPHY = re.compile(r"^(?:global|apac|us-gov|[a-z]{2})\.(?=[\w-]+\.)")
@@ -61,6 +71,10 @@ class Bedrock(Cloud):
     name = "bedrock"
     vendor = "aws.bedrock"
     price_list = "aws"
+    hostnames = (
+        r"(vpce-[\w-]+\.)?bedrock-(runtime|mantle)(-fips)?\.[a-z-]+-\d+\.(vpce\.)?"
+        f"({'|'.join(map(re.escape, ['api.aws', *_SUFFIXES.values()]))})"
+    )
     wire_formats = ("converse", "anthropic", "openai", "responses")
     request_id_headers = ("x-amzn-requestid",)
 
@@ -94,8 +108,8 @@ class Bedrock(Cloud):
     def address(self, codec: Codec) -> str:
         if self._is_mantle(codec):
             return f"https://bedrock-mantle.{self.region}.api.aws"
-        china = ".cn" if self.region.startswith("cn-") else ""
-        return f"https://bedrock-runtime.{self.region}.amazonaws.com{china}"
+        partition = (suffix for start, suffix in _SUFFIXES.items() if self.region.startswith(start))
+        return f"https://bedrock-runtime.{self.region}.{next(partition)}"
 
     def variables(self, codec: Codec) -> tuple[str | None, Sequence[str]]:
         address = None if self._is_mantle(codec) else "AWS_ENDPOINT_URL_BEDROCK_RUNTIME"
@@ -179,8 +193,7 @@ def _without_geography(model: str) -> str:
 def _mantle_prefix(provider: Provider) -> str:
     if provider.wire_format == "anthropic":
         return "/anthropic"
-    is_closed_gpt = provider.model.startswith("openai.") and "gpt-oss" not in provider.model
-    return "/openai/v1" if is_closed_gpt else "/v1"
+    return family_named(provider.model).mantle_path
 
 
 class Identity:

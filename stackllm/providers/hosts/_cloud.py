@@ -79,12 +79,15 @@ class BearerAuth:
 
     `fetch` returns a token and its expiry, in seconds since the epoch. The token is kept until
     shortly before then, or until the service refuses it. Concurrent calls share one refresh.
+    A token that `is_from_environment` goes only to the cloud's own addresses.
     """
 
     requires_response_body = False
 
-    def __init__(self, fetch: Callable[[], Awaitable[tuple[str, float]]]) -> None:
-        self._fetch = fetch
+    def __init__(
+        self, fetch: Callable[[], Awaitable[tuple[str, float]]], *, is_from_environment: bool
+    ) -> None:
+        self._fetch, self.is_from_environment = fetch, is_from_environment
         self._token, self._expiry = "", 0.0
         self._refresh: asyncio.Task[str] | None = None
 

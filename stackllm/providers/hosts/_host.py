@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import os
+import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from decimal import Decimal
 from typing import TYPE_CHECKING, Literal, TypeAlias
+from urllib.parse import urlsplit
 
 from ..._records.errors import ProviderError
 from ..._records.request import Request
@@ -37,6 +40,8 @@ class Host:
     price_list: str | None = None
     """The id under which genai-prices lists the service."""
     default_base_url: str | None = None
+    hostnames: str | None = None
+    """A pattern for the service's other host names, which may get its key from the environment."""
     base_url_variable: str | None = None
     key_variables: tuple[str, ...] = ()
     """Environment variables that may hold the API key. The first that is set is used."""
@@ -56,6 +61,23 @@ class Host:
     def variables(self, codec: Codec) -> tuple[str | None, Sequence[str]]:
         """The environment variable for the base URL, and those for the key."""
         return self.base_url_variable, self.key_variables
+
+    def owns(self, codec: Codec, base_url: str) -> bool:
+        """Whether a credential from the environment may go to `base_url`.
+
+        It may go to the service's own address, and to the one in its base URL variable.
+        """
+        default = self.default_base_url
+        if not (default or self.hostnames):
+            return True  # the service has no address but the one that it is given
+        url, own = urlsplit(base_url), urlsplit(default or "")
+        hostname = url.hostname or ""
+        if url.scheme == own.scheme == "https" and f".{hostname}".endswith(f".{own.hostname}"):
+            return True  # such as a regional subdomain
+        if url.scheme == "https" and self.hostnames and re.fullmatch(self.hostnames, hostname):
+            return True
+        variable = os.environ.get(self.variables(codec)[0] or "")
+        return any(is_under(base_url, given, codec) for given in (default, variable))
 
     def key_headers(self, codec: Codec, key: str, variable: str | None) -> Mapping[str, str]:
         """The headers that carry `key`. `variable` is its environment variable, if it had one."""
@@ -124,3 +146,11 @@ class VendorHost(Host):
     def _encode(self, request: Request) -> Json:
         # This host never reads a body, so earlier turns can stay as they were serialised.
         return request.provider.codec._encode_reusing(request)
+
+
+def is_under(base_url: str, other: str | None, codec: Codec) -> bool:
+    """Whether `base_url` is `other`, or a path below it. A gateway's paths may be its tenants'."""
+    other = (other or "").strip().partition("?")[0].rstrip("/")
+    for ending in codec.url_endings:
+        other = other.removesuffix(ending)
+    return bool(other) and f"{base_url}/".lower().startswith(f"{other}/".lower())

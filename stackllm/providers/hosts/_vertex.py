@@ -13,7 +13,7 @@ from ..._records.errors import InvalidRequestError
 from ..._util.json import Json
 from ..._util.threads import run_in_thread
 from ...formats._billing import REGIONAL_PREMIUM
-from ...formats._mapping.claude import claude_model
+from ...formats._families import family_named
 from ._cloud import (
     BearerAuth,
     Cloud,
@@ -50,6 +50,7 @@ class Vertex(Cloud):
     name = "vertex"
     vendor = "gcp.vertex_ai"
     price_list = "google"
+    hostnames = r"[\w-]*aiplatform[\w-]*(\.(\w+\.rep|mtls|p))?\.googleapis\.com"
     wire_formats = ("anthropic", "gemini")
 
     def __init__(
@@ -128,10 +129,10 @@ class Vertex(Cloud):
         return body
 
     def premium(self, provider: Provider) -> Decimal | int:
-        # The listed price is the global endpoint's. Regions charge more from Claude 4.5 on.
-        claude = claude_model(provider.model)
+        # The listed price is the global endpoint's.
+        costs_more = family_named(provider.model).regional_premium
         is_regional = self._locations[provider.wire_format] not in (None, "global")
-        return REGIONAL_PREMIUM if is_regional and claude and claude.version >= (4, 5) else 1
+        return REGIONAL_PREMIUM if is_regional and costs_more else 1
 
     def probe_paths(self, provider: Provider) -> Sequence[str]:
         return ()  # the catalogue doesn't say whether this project may use a model
@@ -175,7 +176,9 @@ class _GoogleAuth(BearerAuth):
     """Sends google-auth's token, and fills in a project that only the credentials know."""
 
     def __init__(self, credentials: Any) -> None:
-        super().__init__(lambda: run_in_thread(self._fetch_token))
+        super().__init__(
+            lambda: run_in_thread(self._fetch_token), is_from_environment=credentials is None
+        )
         self._credentials = credentials
         self._default_project: str | None = None
         self._is_first = True

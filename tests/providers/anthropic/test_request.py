@@ -86,7 +86,7 @@ async def test_an_empty_turn_is_accepted_and_then_left_out(content):
 async def test_unsigned_thinking_returns_to_a_compatible_server_but_not_to_anthropic():
     reply = w.message(w.thinking("Hm", ""), w.text("So."))
     assert (await sent_back(reply))[1]["content"] == reply["content"]
-    assert (await sent_back(reply, base_url=None))[1]["content"] == [w.text("So.")]
+    assert (await sent_back(reply, base_url=None))[1]["content"] == "So."
 
 
 async def test_hand_written_thinking_without_a_signature_is_left_out():

@@ -114,11 +114,14 @@ async def test_claudes_thinking_continues_through_messages_and_back_but_not_on_n
     redacted = {"reasoningContent": {"redactedContent": base64.b64encode(b"HIDDEN").decode()}}
     content = [w.reasoning_block("Hm.", "SIGNED"), redacted, {"text": "Yes."}]
     turn = (await received(CLAUDE, *content)).message
-    as_messages = (await w.sent(Anthropic, [ASK, turn, ASK]))["messages"][1]["content"]
+    claude = {"model": "claude-opus-4-6"}
+    as_messages = (await w.sent(Anthropic, [ASK, turn, ASK], options=claude))["messages"][1][
+        "content"
+    ]
     hidden = {"type": "redacted_thinking", "data": "HIDDEN"}
     assert as_messages == [w.thinking("Hm.", "SIGNED"), hidden, w.text("Yes.")]
 
-    turn = (await w.received(Anthropic, w.message(*as_messages))).message
+    turn = (await w.received(Anthropic, w.message(*as_messages), options=claude)).message
     assert (await sent(CLAUDE, [ASK, turn, ASK]))["messages"][1]["content"] == content
     assert (await sent(NOVA, [ASK, turn, ASK]))["messages"][1]["content"] == content[2:]
 

@@ -19,8 +19,7 @@ from stackllm import (
 from stackllm.formats._quirks import Quirks
 from stackllm.middleware import ToolLoop, default_layers
 from stackllm.providers.hosts import _profile
-from stackllm.providers.hosts._profile import Profile
-from stackllm.providers.hosts._profiles import find_profile, profile_names
+from stackllm.providers.hosts._profile import Profile, find_profile, profile_names
 from stackllm.testing import Simulator, call, think
 from tests.providers import wires as w
 
@@ -255,6 +254,8 @@ def test_a_mistake_in_a_profile_shows_when_it_is_made():
 
 async def test_the_vendors_header_variables_reach_the_vendor_and_no_profile(monkeypatch):
     key = w.provider_for(OpenAI).key
+    monkeypatch.setenv("OPENAI_BASE_URL", w.URL)
+    monkeypatch.setenv("ANTHROPIC_BASE_URL", w.URL)
     monkeypatch.setenv("OPENAI_ORG_ID", "org-1")
     monkeypatch.setenv("OPENAI_PROJECT_ID", "proj-1")
     for vendor in ("OPENAI", "ANTHROPIC"):
@@ -271,6 +272,7 @@ async def test_the_vendors_header_variables_reach_the_vendor_and_no_profile(monk
     assert await headers(OpenAI) == ["org-1", "proj-1", "OPENAI: a", "yes"]
     assert await headers(Anthropic) == [None, None, "ANTHROPIC: a", "yes"]
     assert await headers(OpenAI, host=find_profile("groq")) == [None, None, None, "yes"]
+    assert await headers(OpenAI, base_url="https://other.invalid") == [None, None, None, "yes"]
     assert w.provider_for(OpenAI).key != key
 
 

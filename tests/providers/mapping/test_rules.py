@@ -53,7 +53,7 @@ def settings(vendor, body):
         ([ASK, calls("a", "b"), result("a")], "call 'b', which has no result"),
         ([ASK, calls("a"), ASK, result("a")], "call 'a', which has no result"),
         ([ASK, calls("a", "a"), result("a")], "two tool calls with the id 'a'"),
-        ([ASK, calls("a", arguments=None), result("a")], "was cut off"),
+        ([ASK, calls("a", arguments=None), ASK, result("a")], "messages[3] answers"),
         ([ASK | {"content": "a\ud83d"}], "messages[0].content"),
         ([ASK, calls("a", arguments={"s": "\udc00"}), result("a")], "lone surrogate"),
         ([ASK, calls("a", arguments={"n": float("nan")}), result("a")], "arguments.n is NaN"),
