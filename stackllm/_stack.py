@@ -166,6 +166,19 @@ def _place(layer: object) -> str | None:
     return place
 
 
+def backups_of(provider: Provider, layers: Sequence[Layer]) -> list[Provider]:
+    """The other providers that `Fallback` and `Balance` may move a call to."""
+    found = [provider]
+    for layer in layers:
+        if _place(layer) == "Fallback":
+            found += getattr(layer, "providers", ())
+        elif _place(layer) == "Balance":
+            members = getattr(layer, "members", ())
+            # It acts only on calls to its members, so one that balances other models does no harm.
+            found += members if {m.key for m in members} & {each.key for each in found} else ()
+    return list(dict.fromkeys(found))[1:]
+
+
 def explain(layers: Sequence[Layer], provider: Provider) -> str:
     """A layer that may call `call_next` more than once says how often in `max_calls`."""
     lines = [*map(_describe, layers), repr(provider)]

@@ -16,13 +16,14 @@ from .._jobs.map import Id, Input, MapRunner, Outcome, Progress, as_pairs, map_i
 from .._records.approval import Approvals
 from .._records.blocks import TextBlock
 from .._records.config import DECLARED, ConfigFields, ConfigLike, RuntimeConfig, parse_config
+from .._records.errors import StackLLMError
 from .._records.events import Event, Sink, Tap, replay
 from .._records.messages import Messages, SystemMessage, parse_messages
 from .._records.request import Request
 from .._records.response import Parsed, Response
 from .._records.schema import with_parsed
 from .._records.tools import ToolChoice, Tools
-from .._stack import Stack, check_layers, explain
+from .._stack import Stack, backups_of, check_layers, explain
 from .._util.fork_guard import ForkGuard
 from ..providers import Provider
 from .keywords import unknown_keyword
@@ -231,8 +232,23 @@ class Client:
         return job.run_reporting(as_pairs(rows), progress)
 
     async def ready(self) -> None:
-        """Probe the provider cheaply, and raise what a call would. It passes through no layer."""
+        """Probe the provider and its backups, at no cost, and raise what a call to one would.
+
+        The probes pass through no layer. A layer with a `check_providers(providers)` method is
+        asked about them all, as `Budget` is about their prices.
+        """
+        backups = backups_of(self.provider, self.layers)
+        for layer in self.layers:
+            if check := getattr(layer, "check_providers", None):
+                check([self.provider, *backups])
         await self.provider.ready()
+        for backup in backups:
+            try:
+                Request(self.provider, (), config=self.config).route(backup)
+                await backup.ready()
+            except StackLLMError as error:
+                error.args = (f"the backup {backup!r} isn't ready: {error}",)
+                raise
 
     def explain(self) -> str:
         """The stack, each layer's settings, and the most requests that one call can make."""

@@ -22,7 +22,7 @@ from .._records.progress import keep_progress
 from .._records.request import Request
 from .._records.response import Response
 from .._records.tokens import Tokens
-from .._stack import ORDER, Stack
+from .._stack import ORDER, Stack, backups_of
 from ..formats._embeddings import as_message, as_vector, mismatch, rows_of
 from ..providers.embeddings import EmbeddingProvider
 from .background_loop import Job
@@ -95,7 +95,7 @@ class Embedder:
         return Embeddings(vectors, response.total_tokens, response.model, response.cached)
 
     async def ready(self) -> None:
-        """Probe the provider cheaply, and raise what a call would. It passes through no layer."""
+        """As `Client.ready`: probe the provider and its backups, and raise what a call would."""
         await self._client.ready()
 
     async def aclose(self) -> None:
@@ -128,15 +128,7 @@ def _alternatives(provider: EmbeddingProvider, layers: Stack) -> list[EmbeddingP
 
     Raises if one has another model, so that the mistake shows now and not during an outage.
     """
-    found: list[Any] = []
-    for layer in layers:
-        place = getattr(layer, "place", None)
-        if place == "Fallback":
-            found += getattr(layer, "providers", ())
-        elif place == "Balance":
-            members = getattr(layer, "members", ())
-            # It acts only on calls to its members, so one that balances chat does no harm.
-            found += members if any(each.key == provider.key for each in members) else ()
+    found: list[Any] = backups_of(provider, layers)
     for other in found:
         require_same_vectors(provider, other)
     return found

@@ -202,7 +202,7 @@ RULES = (
     Rule(UnsupportedContentBlockError, (*_REFUSAL, 415), (_MEDIA, _REJECTED)),
     Rule(UnsupportedContentBlockError, (404,), (_MEDIA, r"no endpoints found")),
     Rule(InvalidModelError, (404,), (r"model",)),
-    Rule(InvalidRequestError, (NO_STATUS, 500), (_TOO_MANY_BYTES,)),
+    Rule(ContextOverflowError, (NO_STATUS, 400, 500), (_TOO_MANY_BYTES,)),
     Rule(UnavailableError, (400, 424), (_NO_CAPACITY,)),
     # MiniMax sends every error under 200, with codes that mean other things elsewhere.
     Rule(RateLimitError, (NO_STATUS,), (r"rate[ _]limit|too many requests",)),
@@ -211,6 +211,7 @@ RULES = (
     # Where the words say nothing more, the status decides.
     Rule(AuthenticationError, (401, 403, 407)),
     Rule(BillingError, (402,)),
+    Rule(ContextOverflowError, (413,)),
     Rule(RateLimitError, (429,)),
     Rule(UnavailableError, (NO_STATUS, 408, 409, 498, *range(500, 1000))),  # 498: Groq is full
     Rule(InvalidRequestError, range(400, 500)),

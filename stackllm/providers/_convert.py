@@ -52,14 +52,18 @@ def messages_from_anthropic(
 def messages_to_openai(messages: Messages) -> list[Json]:
     """The `messages` that `OpenAI` would send. Other vendors' thinking is left out."""
     url = "https://api.openai.com/v1"
-    turns: list[Json] = _encode(OpenAI("gpt", api_key="unused", base_url=url), messages)["messages"]
+    turns: list[Json] = _encode(
+        OpenAI("gpt", api_key="unused", base_url=url, origin="openai"), messages
+    )["messages"]
     return turns
 
 
 def messages_to_anthropic(messages: Messages) -> Json:
     """The `messages` and any `system` that `Anthropic` would send, as keyword arguments."""
     url = "https://api.anthropic.com"
-    body = _encode(Anthropic("claude", api_key="unused", base_url=url), messages)
+    body = _encode(
+        Anthropic("claude", api_key="unused", base_url=url, origin="anthropic"), messages
+    )
     return {key: body[key] for key in ("system", "messages") if key in body}
 
 

@@ -32,6 +32,9 @@ async def test_messages_to_the_anthropic_wire_and_back_is_lossless(data):
         turn = (await w.received(Anthropic, body)).message
         calls = {call.id: call.replace(id=f"{call.id}_{len(history)}") for call in turn.tool_calls}
         blocks = [calls.get(getattr(b, "id", 0), b) for b in turn.blocks]
+        if searches := [b for b in blocks if b.type == "opaque"]:  # one with no result isn't sent
+            found = {"type": "web_search_tool_result", "tool_use_id": "s", "content": []}
+            blocks.append(searches[0].replace(data=found))
         turn = turn.replace(content=blocks, signer=None)  # the wire has no place for a signer
         history += [s.UserMessage(content=draw(texts | inputs)), turn]
         for call in turn.tool_calls:

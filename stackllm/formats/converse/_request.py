@@ -77,7 +77,7 @@ def check(request: Request) -> None:
         blank = message.role == "user" and not message.text.strip()
         if blank and all(block.type == "text" for block in message.blocks):
             refuse(position, "is only white space, which Converse refuses; give it text")
-    check_media(request, _CLAUDES_MEDIA if family is CLAUDE else _MEDIA)
+    check_media(request, _CLAUDES_MEDIA if family.is_claude else _MEDIA)
 
 
 def encode(request: Request) -> Json:

@@ -121,7 +121,8 @@ async def test_claudes_thinking_continues_through_messages_and_back_but_not_on_n
     hidden = {"type": "redacted_thinking", "data": "HIDDEN"}
     assert as_messages == [w.thinking("Hm.", "SIGNED"), hidden, w.text("Yes.")]
 
-    turn = (await w.received(Anthropic, w.message(*as_messages), options=claude)).message
+    client = w.client_for(Anthropic, w.Server(w.message(*as_messages)), **claude)
+    turn = (await client.complete("Hi")).message
     assert (await sent(CLAUDE, [ASK, turn, ASK]))["messages"][1]["content"] == content
     assert (await sent(NOVA, [ASK, turn, ASK]))["messages"][1]["content"] == content[2:]
 

@@ -47,6 +47,7 @@ KINDS = {
         (Gemini, 429, exhausted("You exceeded your current quota, check your billing details.")),
     ],
     s.ContextOverflowError: [
+        (Anthropic, 413, "<html>413 Request Entity Too Large</html>"),
         (Anthropic, 400, anthropic("prompt is too long: 210000 tokens > 200000 maximum")),
         (Anthropic, 400, anthropic("input length and `max_tokens` exceed context limit")),
         (Anthropic, 400, {"error": {"code": 400, "type": "exceed_context_size_error"}}),
@@ -83,7 +84,6 @@ KINDS = {
         (Gemini, 503, w.google_error(503, "UNAVAILABLE", "The model is overloaded.")),
     ],
     s.InvalidRequestError: [
-        (Anthropic, 413, "<html>413 Request Entity Too Large</html>"),
         (Anthropic, 404, anthropic("File not found.", kind="not_found_error")),
         (Anthropic, 400, anthropic("The thinking block is bound to a different conversation.")),
         (Anthropic, 400, anthropic("`temperature` is not supported; see the documentation.")),

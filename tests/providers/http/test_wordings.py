@@ -13,6 +13,8 @@ WORDINGS = {
     (s.ContextOverflowError, FINAL): [
         (400, "Input is too long for requested model."),
         (413, "Prompt is too long"),
+        (500, "input (700 tokens) is too large to process. increase the physical batch size"),
+        (413, "Request exceeds the maximum size", "request_too_large"),
         (400, "Your input exceeds the context window of this model."),
         (400, "Input tokens exceed the configured limit of 272000 tokens."),
         (400, "Invalid request: Your request exceeded model token limit: 262144"),
@@ -80,8 +82,6 @@ WORDINGS = {
         (403, 'm requires moderation on OpenAI. Your input was flagged for "violence".'),
         (403, "Content violates usage guidelines."),
         (500, "Output blocked by content filtering policy"),
-        (500, "input (700 tokens) is too large to process. increase the physical batch size"),
-        (413, "Request exceeds the maximum size", "request_too_large"),
         (400, "max_tokens exceeds the limit of 8192"),
         (400, "Invalid 'messages[1].tool_calls[0].id': string too long."),
         (400, "Invalid schema for response_format 'Document': 'uniqueItems' is not supported"),
