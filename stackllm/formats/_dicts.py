@@ -1,6 +1,6 @@
 """Messages and tools that are given as dicts: which format each is in, and so which reader."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from .._records.errors import InvalidRequestError
@@ -8,6 +8,7 @@ from .._records.messages import Message, parse_message
 from .._records.record import plain
 from .._util.json import Json
 from ._fields import Reader, cache_hint, function_tool, others, read_with
+from ._remembered import read_each
 from .anthropic import _read as anthropic
 from .openai import _read as openai
 from .responses import _read as responses
@@ -20,19 +21,31 @@ def read_messages(messages: Iterable[Any], reader: Reader | None = None) -> list
     """Messages in the format that `reader` reads, or without one, each in the format it is in."""
     if isinstance(messages, str | bytes | Mapping) or not isinstance(messages, Iterable):
         raise InvalidRequestError(f"messages must be a list, not {type(messages).__name__}")
+    given = list(messages)
+    if reader:
+        read: Iterable[Sequence[Message]] = [_read_at(m, i, reader) for i, m in enumerate(given)]
+    else:
+        read = read_each(given, _read_at)
     turns: list[list[Message]] = []
     after_item = False
-    for position, given in enumerate(messages):
-        message = plain(given)
-        new = read_message(message, f"messages[{position}]", reader)
+    for message, new in zip(given, read, strict=True):
         # The Responses API splits one turn into several items.
-        is_item = isinstance(message, Mapping) and responses.is_output_item(message)
+        is_item = _is_output_item(message)
         if (is_item or after_item) and turns and turns[-1][0].role == new[0].role == "assistant":
             turns[-1] += new
         else:
-            turns += ([each] for each in new)
+            turns += [[each] for each in new]
         after_item = is_item
     return [pieces[0] if len(pieces) == 1 else responses.joined(pieces) for pieces in turns]
+
+
+def _read_at(message: object, position: int, reader: Reader | None = None) -> list[Message]:
+    return read_message(plain(message), f"messages[{position}]", reader)
+
+
+def _is_output_item(given: object) -> bool:
+    message = given if type(given) is dict else plain(given)
+    return isinstance(message, Mapping) and responses.is_output_item(message)
 
 
 def read_message(message: object, where: str, reader: Reader | None) -> list[Message]:

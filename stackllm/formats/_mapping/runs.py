@@ -81,3 +81,10 @@ def runs_of(messages: Sequence[Message]) -> list[Run]:
         else:
             stop += 1
     return [*runs, Run(start, messages[start:], {})]
+
+
+def mutable_parts(messages: Sequence[Message]) -> list[dict[str, Any]]:
+    """The messages' `arguments`, `extras` and opaque `data`: all that can change in them."""
+    blocks = [block for m in messages if not isinstance(m.content, str) for block in m.content]
+    fields = (value for record in (*messages, *blocks) for value in vars(record).values())
+    return [value for value in fields if isinstance(value, dict)]

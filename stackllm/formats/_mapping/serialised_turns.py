@@ -7,7 +7,7 @@ from ..._records.errors import InvalidRequestError
 from ..._records.messages import Message
 from ..._records.wire import dumps
 from ..._util.json import Json
-from .runs import MEMO_BYTES, MEMOS, Run
+from .runs import MEMO_BYTES, MEMOS, Run, mutable_parts
 
 _LARGEST = MEMO_BYTES // 16
 
@@ -15,7 +15,6 @@ _LARGEST = MEMO_BYTES // 16
 class _Kept(NamedTuple):
     data: bytes
     mutable: list[Json]
-    """The messages' `arguments`, `extras` and opaque `data`: all that can change in them."""
     snapshot: bytes
     """`mutable` as it was when `data` was made."""
 
@@ -60,9 +59,7 @@ def _member(name: str, value: object) -> bytes:
 
 
 def _keep(messages: Sequence[Message], encode: Callable[[], list[Json] | None]) -> _Kept | None:
-    blocks = [block for m in messages if not isinstance(m.content, str) for block in m.content]
-    fields = (value for record in (*messages, *blocks) for value in vars(record).values())
-    mutable = [value for value in fields if isinstance(value, dict)]
+    mutable = mutable_parts(messages)
     snapshot, turns = dumps(mutable, "messages"), encode()
     if not turns or len(data := dumps(turns, "messages")[1:-1]) + len(snapshot) > _LARGEST:
         return None
