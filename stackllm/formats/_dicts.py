@@ -74,7 +74,8 @@ def _reader_for(message: Mapping[str, Any]) -> Reader | None:
 
 def read_openai(message: Mapping[str, Any], origin: str | None = None) -> Iterable[Json]:
     """Read a Chat Completions message or a Responses item. One history may hold both."""
-    return (responses if responses.matches(message) else openai).read(message, origin)
+    read = responses.read if responses.matches(message) else openai.read
+    return read(message, origin)
 
 
 def read_tool(tool: Mapping[str, Any], wire_format: str | None) -> Mapping[str, Any]:

@@ -1,18 +1,25 @@
 """What the formats' readers share. A reader turns a vendor's message into our plain dicts."""
 
+import hashlib
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
+from .._records.blocks import OpaqueBlock
 from .._records.errors import InvalidRequestError
 from .._records.media import DocumentBlock, ImageBlock
 from .._records.media_types import as_base64, kind_of, sniff_base64
-from .._records.messages import Message, parse_message
+from .._records.messages import Message, UserMessage, parse_message
 from .._records.record import CacheHint, plain
 from .._util.json import Json, loads
 
 Reader = Callable[[Mapping[str, Any]], Iterable[Mapping[str, Any]]]
 MALFORMED = (KeyError, TypeError, ValueError, AttributeError, IndexError, InvalidRequestError)
 """A reader may index its input freely. These are what malformed input then causes."""
+
+
+OURS = "stackllm"
+"""Marks the reasoning that we write without a service's signature. It is left out when read."""
 
 
 def unreadable(where: str, error: Exception) -> InvalidRequestError:
@@ -27,6 +34,45 @@ def read_with(reader: Reader, message: Mapping[str, Any], where: str) -> list[Me
     except MALFORMED as error:
         raise unreadable(where, error) from None
     return [parse_message(each, where) for each in translated]
+
+
+def read_leniently(
+    reader: Reader, turn: Json, where: str, wire_format: str, key: str = "content"
+) -> list[Message]:
+    """`read_with` for a gateway, where the service judges: a part that we refuse is kept opaque."""
+    try:
+        return read_with(reader, turn, where)
+    except InvalidRequestError:
+        if not isinstance(parts := turn.get(key), list):
+            raise
+
+    def kept(part: Any, wrap: Callable[[Any], Any]) -> Any:
+        if isinstance(part, dict) and part.get("type") == "tool_result":
+            if isinstance(inner := part.get("content"), list):
+                bare = part | {"content": None}
+                blocks = [kept(each, lambda block: bare | {"content": [block]}) for each in inner]
+                return part | {"content": blocks}
+        elif isinstance(part, dict) and not str(part.get("type", "text")).endswith(("text", "use")):
+            try:
+                read_with(reader, turn | {key: [wrap(part)]}, where)
+            except InvalidRequestError:
+                return OpaqueBlock(data=part, wire_format=wire_format)
+        return part
+
+    parts = [kept(part, lambda same: same) for part in parts]
+    if turn.get("role") in ("system", "developer"):  # ours holds only text
+        texts = [part for part in parts if not isinstance(part, OpaqueBlock)]
+        rest = [part for part in parts if isinstance(part, OpaqueBlock)]
+        first = read_with(reader, turn | {key: texts}, where) if texts else []
+        return [*first, UserMessage(content=rest)]
+    return read_with(reader, turn | {key: parts}, where)
+
+
+def value_at(body: Json, path: str) -> Any:
+    """The value at a dotted path, or None."""
+    first, _, rest = path.partition(".")
+    value = body.get(first)
+    return (value_at(value, rest) if isinstance(value, dict) else None) if rest else value
 
 
 def others(wire: Mapping[str, Any], known: Collection[str]) -> Json:
@@ -58,6 +104,67 @@ def function_tool(wire: Mapping[str, Any], schema_key: str, *, keep_others: bool
 
 
 # OpenAI's two formats have the same calls, and nearly the same content parts.
+
+_OPENAI_ERRORS = {
+    401: ("invalid_request_error", "invalid_api_key"),
+    402: ("insufficient_quota", "insufficient_quota"),
+    404: ("invalid_request_error", "model_not_found"),
+    429: ("rate_limit_error", "rate_limit_exceeded"),
+}
+OPENAI_HINTS = frozenset(
+    {"metadata", "user", "safety_identifier", "store", "service_tier", "parallel_tool_calls"}
+    | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "reasoning", "top_k"}
+)
+
+
+class Declared(NamedTuple):
+    """A tool that is in a namespace, or that takes free text. Other formats get a function."""
+
+    name: str
+    namespace: str | None = None
+    is_custom: bool = False
+
+    @property
+    def function_name(self) -> str:
+        name = f"{self.namespace.rstrip('_')}__{self.name}" if self.namespace else self.name
+        if re.fullmatch(r"[A-Za-z_][A-Za-z0-9_-]{0,63}", name):
+            return name
+        digest = hashlib.sha256(ascii(name).encode()).hexdigest()[:8]
+        return f"_{re.sub(r'[^A-Za-z0-9_-]', '_', name)[-54:]}_{digest}"
+
+
+def custom_tool(custom: Mapping[str, Any]) -> Json:
+    """A `Tool`'s dict for a tool that takes free text, which becomes the argument `input`."""
+    form, about = custom.get("format") or {}, "The tool's whole input, as plain text."
+    if definition := (grammar := form.get("grammar") or form).get("definition"):
+        about += f" It must follow this {grammar.get('syntax')} grammar:\n{definition}"
+    argument = {"input": {"type": "string", "description": about}}
+    return {
+        "name": custom["name"],
+        "description": custom.get("description") or "",
+        "parameters": {"type": "object", "properties": argument, "required": ["input"]},
+    }
+
+
+def custom_input(arguments: str) -> str:
+    """The free text in the JSON arguments of a call to a `custom_tool`."""
+    try:
+        text = loads(arguments)["input"]
+    except (ValueError, KeyError, TypeError):
+        return arguments  # the caller judges it
+    return text if isinstance(text, str) else arguments
+
+
+def openai_error(status: int, message: str, overflow: str) -> Json:
+    kind = "server_error" if status >= 500 else "invalid_request_error"
+    kind, code = _OPENAI_ERRORS.get(status, (kind, None))
+    code = "context_length_exceeded" if message.startswith(overflow) else code
+    return {"error": {"message": message, "type": kind, "param": None, "code": code}}
+
+
+def openai_models(names: Iterable[str]) -> Json:
+    fields = {"object": "model", "created": 0, "owned_by": "stackllm"}
+    return {"object": "list", "data": [{"id": name, **fields} for name in names]}
 
 
 def function_call(call_id: object, function: Mapping[str, Any], extras: Json) -> Json:

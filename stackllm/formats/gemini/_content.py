@@ -13,7 +13,7 @@ from .._mapping.reading import MINTED
 
 # Gemini 3 refuses a turn whose first call is unsigned. Google documents this value for calls that
 # it didn't make.
-_PLACEHOLDER_SIGNATURE = base64.b64encode(b"skip_thought_signature_validator").decode()
+PLACEHOLDER_SIGNATURE = base64.b64encode(b"skip_thought_signature_validator").decode()
 _MEDIA_PARTS = ("inlineData", "fileData")
 
 
@@ -22,8 +22,8 @@ def encode_contents(messages: Sequence[Message]) -> list[Json]:
     contents: list[Json] = []
     for message in messages:
         if message.role == "user":
-            contents.append({"role": "user", "parts": _input_parts(message)})
-        elif message.role == "assistant" and (parts := list(_model_parts(message))):
+            contents.append({"role": "user", "parts": input_parts(message)})
+        elif message.role == "assistant" and (parts := list(model_parts(message))):
             if message.tool_calls:  # a turn with calls must directly follow a user turn
                 while contents and contents[-1]["role"] == "model":
                     parts = contents.pop()["parts"] + parts
@@ -31,12 +31,12 @@ def encode_contents(messages: Sequence[Message]) -> list[Json]:
                     contents.append({"role": "user", "parts": [{"text": "Begin."}]})
             contents.append({"role": "model", "parts": parts})
             # Results go in the order of their calls, since calls without ids pair by position.
-            if answers := [_result(call, results[call.id]) for call in message.tool_calls]:
+            if answers := [encode_result(call, results[call.id]) for call in message.tool_calls]:
                 contents.append({"role": "user", "parts": answers})
     return contents
 
 
-def _model_parts(message: AssistantMessage) -> Iterator[Json]:
+def model_parts(message: AssistantMessage) -> Iterator[Json]:
     first_call = True
     for block in message.blocks:
         if block.type == "opaque" and block.wire_format in (None, "gemini"):
@@ -50,7 +50,7 @@ def _model_parts(message: AssistantMessage) -> Iterator[Json]:
         signature = block.signature
         if block.type == "tool_use":
             part = {"functionCall": {**_reference(block), "args": block.arguments or {}}}
-            signature = signature or (_PLACEHOLDER_SIGNATURE if first_call else None)
+            signature = signature or (PLACEHOLDER_SIGNATURE if first_call else None)
             first_call = False
         elif not (block.text.strip() or signature):
             continue
@@ -66,8 +66,8 @@ def _reference(call: ToolCall) -> Json:
     return {"name": call.name} if call.id.startswith(MINTED) else {"name": call.name, "id": call.id}
 
 
-def _result(call: ToolCall, message: ToolMessage) -> Json:
-    parts = _input_parts(message)
+def encode_result(call: ToolCall, message: ToolMessage) -> Json:
+    parts = input_parts(message)
     text = "\n\n".join([part["text"] for part in parts if "text" in part])
     response = {**_reference(call), "response": {"error" if message.is_error else "result": text}}
     if media := [part for part in parts if "text" not in part]:
@@ -75,7 +75,7 @@ def _result(call: ToolCall, message: ToolMessage) -> Json:
     return {"functionResponse": merge_extras(response, message.extras, "a tool message's extras")}
 
 
-def _input_parts(message: UserMessage | ToolMessage) -> list[Json]:
+def input_parts(message: UserMessage | ToolMessage) -> list[Json]:
     if isinstance(message.content, str):
         return [{"text": message.content}]
     return [_part(block) for block in message.content]

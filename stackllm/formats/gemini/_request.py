@@ -23,7 +23,7 @@ from .._mapping.rules import refuse_citations
 from ._content import encode_contents
 from ._response import unfinished_turn
 
-_GENERATION = {
+GENERATION = {
     "temperature": "temperature",
     "max_tokens": "maxOutputTokens",
     "top_p": "topP",
@@ -37,7 +37,7 @@ _MODES = {"auto": "AUTO", "required": "ANY", "none": "NONE"}
 _BUDGETS = {"minimal": 512, "low": 1024, "medium": 8192, "high": 24576, "xhigh": 24576}
 _TOOL_SCHEMAS = ToolSchemaRules(named_references=True)
 # Extras go in generationConfig, except these, which the service takes only at the root.
-_ROOT_FIELDS = {
+ROOT_FIELDS = {
     *("contents", "systemInstruction", "tools", "toolConfig", "generationConfig"),
     *("safetySettings", "cachedContent", "cacheControl", "continuationToken"),
     *("serviceTier", "labels", "store", "modelArmorConfig"),
@@ -96,7 +96,7 @@ def encode(request: Request) -> Json:
         body["toolConfig"] = tool_config
 
     generation: Json = {}
-    for name, key in _GENERATION.items():
+    for name, key in GENERATION.items():
         if (value := getattr(config, name)) is not None:
             generation[key] = list(value) if name == "stop_sequences" else value
     if config.reasoning:
@@ -105,11 +105,11 @@ def encode(request: Request) -> Json:
         generation["responseMimeType"] = "application/json"
         generation["responseJsonSchema"] = request.output.schema
 
-    extras = {_camel_case(key): value for key, value in config.extras.items()}
+    extras = {camel_case(key): value for key, value in config.extras.items()}
     # These two go in the path and not in the body, but an extra still may not contradict them.
     in_path = {"model": model, "stream": request.on_event is not None}
     merge_extras(in_path, {key: extras.pop(key) for key in in_path.keys() & extras.keys()})
-    at_root = {key: extras.pop(key) for key in _ROOT_FIELDS & extras.keys()}
+    at_root = {key: extras.pop(key) for key in ROOT_FIELDS & extras.keys()}
     if merge_extras(generation, extras, stop_key="stopSequences", nested=_NESTED):
         body["generationConfig"] = generation
     return merge_extras(body, at_root, nested=_NESTED)
@@ -174,7 +174,7 @@ def _thinking(reasoning: Reasoning, family: Family) -> Json:
     return {"thinkingLevel": reasoning.effort.upper()}
 
 
-def _camel_case(name: str) -> str:
+def camel_case(name: str) -> str:
     return re.sub(r"(?<=[a-z0-9])_([a-z])", lambda match: match[1].upper(), name)
 
 

@@ -31,6 +31,11 @@ def matches(message: Mapping[str, Any]) -> bool:
     return kind != "message" or bool(is_output and "type" in message and "usage" not in message)
 
 
+def is_known(kind: str) -> bool:
+    """Whether an item of this type is read as a message, a result or a part of the model's turn."""
+    return kind == "function_call_output" or bool(_MODELS_WORK.fullmatch(kind))
+
+
 def is_output_item(item: Mapping[str, Any]) -> bool:
     """Whether it is only a piece of the model's turn, which the pieces beside it belong to."""
     kind = item.get("type")
