@@ -18,6 +18,7 @@ from .._records.blocks import TextBlock
 from .._records.config import DECLARED, ConfigFields, ConfigLike, RuntimeConfig, parse_config
 from .._records.errors import StackLLMError
 from .._records.events import Event, Sink, Tap, replay
+from .._records.media import MediaBlock
 from .._records.messages import Messages, SystemMessage, parse_messages
 from .._records.request import Request
 from .._records.response import Parsed, Response
@@ -230,6 +231,32 @@ class Client:
         """
         job = self._bulk_job(checkpoint, concurrency, batch, shared)
         return job.run_reporting(as_pairs(rows), progress)
+
+    async def upload(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        media_type: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        max_wait: float = 600.0,
+    ) -> MediaBlock:
+        """Stream a file to the provider's service, and return its block once the file is ready.
+
+        The block can be stored, and works only with the account that uploaded it. The file's
+        content gives its type; `media_type` counts for text and for an unknown format. `max_wait`
+        bounds the service's processing, in seconds. The upload passes through no layer.
+        """
+        from ..providers._uploads import Uploads  # late, since most programs upload nothing
+
+        return await Uploads(self.provider, headers).upload(path, media_type, max_wait)
+
+    async def delete_upload(
+        self, block: MediaBlock, *, headers: Mapping[str, str] | None = None
+    ) -> None:
+        """Delete an uploaded file from the service. No later call can use its block."""
+        from ..providers._uploads import Uploads
+
+        await Uploads(self.provider, headers).delete(block)
 
     async def ready(self) -> None:
         """Probe the provider and its backups, at no cost, and raise what a call to one would.

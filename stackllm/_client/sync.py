@@ -16,6 +16,7 @@ from .._chain import Layer
 from .._jobs.map import Id, Input, MapRunner, Outcome, Progress, as_pairs, reporter
 from .._records.config import ConfigLike, RuntimeConfig
 from .._records.events import Event
+from .._records.media import MediaBlock
 from .._records.messages import Messages
 from .._records.response import Parsed, Response
 from .._records.tools import ToolChoice, Tools
@@ -210,6 +211,20 @@ class SyncClient:
                     yield id, outcome
 
         return reporting()
+
+    def upload(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        media_type: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        max_wait: float = 600.0,
+    ) -> MediaBlock:
+        call = self._client.upload(path, media_type=media_type, headers=headers, max_wait=max_wait)
+        return Job(call).result()
+
+    def delete_upload(self, block: MediaBlock, *, headers: Mapping[str, str] | None = None) -> None:
+        Job(self._client.delete_upload(block, headers=headers)).result()
 
     def ready(self) -> None:
         Job(self._client.ready()).result()

@@ -76,7 +76,7 @@ class FastTransport(Transport):
         self._pools = LoopLocal(_Pool, _Pool.leave)
 
     async def _handle(self, request: httpx.Request) -> httpx.Response:
-        content = await request.aread()
+        content = None if _streams(request) else await request.aread()
         pool = await self._pools.get()
         pool.users += 1
         try:
@@ -93,7 +93,7 @@ class FastTransport(Transport):
         await self._pools.aclose()
 
     async def _send(
-        self, pool: _Pool, request: httpx.Request, content: bytes
+        self, pool: _Pool, request: httpx.Request, content: bytes | None
     ) -> aiohttp.ClientResponse:
         url, timeout = request.url, request.extensions.get("timeout", {})
         origin = (url.scheme, url.netloc)
@@ -112,10 +112,10 @@ class FastTransport(Transport):
         }
         send = pool.session.request
         try:
-            if len(content) <= _PIECE_BYTES:
+            if content is not None and len(content) <= _PIECE_BYTES:
                 return await send(request.method, target, data=content or None, **options)
             async with asyncio.timeout(None) as stall:
-                pieces = _upload(content, stall, timeout)
+                pieces = _upload(request, stall, timeout)
                 return await send(request.method, target, data=pieces, **options)
         except _FAULTS as error:
             raise _as_httpx(error) from error
@@ -178,14 +178,21 @@ def _mark_as_seen(closed: asyncio.Future[None]) -> None:
         closed.exception()
 
 
+def _streams(request: httpx.Request) -> bool:
+    """Whether the body is of a known length and still unread, as an uploaded file's is."""
+    return not isinstance(request.stream, httpx.ByteStream) and "content-length" in request.headers
+
+
 async def _upload(
-    content: bytes, stall: asyncio.Timeout, timeout: Mapping[str, float | None]
+    request: httpx.Request, stall: asyncio.Timeout, timeout: Mapping[str, float | None]
 ) -> AsyncIterator[memoryview]:
     """aiohttp has no write timeout, so a server that stopped reading would hang the call."""
     loop, seconds = asyncio.get_running_loop(), timeout.get("write")
-    for start in range(0, len(content), _PIECE_BYTES):
-        _postpone(stall, seconds and loop.time() + seconds)
-        yield memoryview(content)[start : start + _PIECE_BYTES]
+    assert isinstance(request.stream, httpx.AsyncByteStream)
+    async for content in request.stream:
+        for start in range(0, len(content), _PIECE_BYTES):
+            _postpone(stall, seconds and loop.time() + seconds)
+            yield memoryview(content)[start : start + _PIECE_BYTES]
     _postpone(stall, None)
 
 

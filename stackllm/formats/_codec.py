@@ -18,6 +18,7 @@ from ._capabilities import Capabilities
 from ._failure import Failure
 from ._mapping.listing import check_listing
 from ._mapping.reading import token_count
+from ._uploads import UploadFormat
 
 _KEEPALIVE = re.compile(r"ping|keep[-_]?alive|heartbeat", re.IGNORECASE)
 
@@ -64,6 +65,7 @@ class Codec(ABC):
     operation: ClassVar[str] = "chat"
     binds_reasoning_to_account: ClassVar[bool] = False
     """Only the account that got a piece of reasoning can send it back, so each is an origin."""
+    uploads: ClassVar[UploadFormat | None] = None
     batches: ClassVar[BatchFormat | None] = None
     """The bodies of the vendor's batch API, if it has one."""
 
@@ -121,7 +123,7 @@ class Codec(ABC):
         return failure.error()
 
     def capabilities(self, model: str) -> Capabilities:
-        return Capabilities()
+        return Capabilities(audio=False, video=False)  # a format that encodes them says so
 
     def output_strategies(self, request: Request) -> Sequence[Strategy]:
         """The ways of asking for structured output that will work for this request, best first."""

@@ -172,7 +172,7 @@ class Failure:
         if 300 <= self.status < 400:
             target = excerpt(self.headers.get("location", "").partition("?")[0])
             return f"; redirects aren't followed, so point base_url at {target} if you trust it"
-        if self.status in (404, 405) and kind is InvalidRequestError:
+        if self.status in (404, 405) and kind is InvalidRequestError and "file_" not in self._words:
             return "; check base_url (an OpenAI-compatible one usually ends in /v1)"
         return ""
 

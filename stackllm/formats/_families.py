@@ -24,6 +24,8 @@ class Family:
     native_output: bool = True
     forced_tools: bool = True
     system_prompt: bool = True
+    audio_and_video: bool = True
+    """If not, it takes neither."""
     reasons: bool = True
     takes_effort: bool = True
     """If not, it takes only a budget of tokens for its thinking."""
@@ -154,6 +156,7 @@ _ROWS = (
     _Row(r"gpt-|openai\.|(^|/)o\d\b", maker="openai"),
     _Row(r"^(ft:)?(gpt-[34]|chatgpt-)", reasons=False),
     _Row(r"openai\.(?!gpt-oss)", effort_path=("reasoning", "effort"), mantle_path="/openai/v1"),
+    _Row(r"(gpt-[345]|(^|/)o[134]\b)(?!.*(audio|realtime))", audio_and_video=False),
     _Row(r"gpt-oss", takes_signatures=False),
     _Row(r"gemini|gemma", maker="google"),
     _Row(
@@ -169,6 +172,7 @@ _ROWS = (
     _Row(
         _CLAUDE,
         maker="anthropic",
+        audio_and_video=False,
         quirks={"call_id": r"[A-Za-z0-9_-]{1,40}"},
         citations=True,
         result_status=True,

@@ -152,7 +152,9 @@ _BAD_MEDIA = _any(
 )
 # These name a model or a schema, whose name may hold one of the words for media.
 _BAD_SETTING = r"unsupported.parameter|invalid schema for"
-_MEDIA = r"\b(images?|image_url|media[ _]?type|mime[ _]?type|documents?|pdf|vision)(\b|_)"
+_MEDIA = (
+    r"\b(images?|image_url|media[ _]?type|mime[ _]?type|documents?|pdf|vision|audio|video)(\b|_)"
+)
 _REJECTED = _any(
     r"not[ _]support|unsupported|only supported|(not|unable to) process|does not match",
     r"media_type: input should be|unknown variant",

@@ -20,7 +20,7 @@ from pydantic_core import from_json, to_json
 
 from .._records.blocks import TextBlock
 from .._records.errors import InvalidRequestError, ToolError, ToolLoopError
-from .._records.media import PDF, DocumentBlock, ImageBlock, InlineSource
+from .._records.media import PDF, AudioBlock, DocumentBlock, ImageBlock, InlineSource
 from .._records.request import Request
 from .._records.tools import FunctionTool, Tool
 from .._records.wire import parse_headers
@@ -208,9 +208,10 @@ def _cleaned(name: str) -> str:
     return name if re.match(r"[A-Za-z_]", name) else f"_{name}"  # Gemini refuses a leading digit
 
 
-Block = TextBlock | ImageBlock | DocumentBlock
+Block = TextBlock | ImageBlock | AudioBlock | DocumentBlock
 
 _IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+_AUDIO_TYPES = ("audio/wav", "audio/mpeg")
 
 
 def content_of(result: types.CallToolResult, takes: Capabilities) -> str | list[Block]:
@@ -246,6 +247,8 @@ def _media(data: str, media_type: str | None, takes: Capabilities) -> str | Bloc
     """A block, or a note in place of media that the model can't take and the service refuses."""
     if data and media_type in _IMAGE_TYPES and takes.images:
         return ImageBlock(source=InlineSource(base64_data=data), media_type=media_type)
+    if data and media_type in _AUDIO_TYPES and takes.audio:
+        return AudioBlock(source=InlineSource(base64_data=data), media_type=media_type)
     if data and media_type == PDF and takes.documents:
         return DocumentBlock(source=InlineSource(base64_data=data))
     return f"[{media_type or 'binary'} content, which can't be shown to this model]"

@@ -123,6 +123,8 @@ class Provider(RemembersArguments):
             )
         if not family.forced_tools:
             self.capabilities = self.capabilities.override(Capabilities(forced_tool_choice=False))
+        if not family.audio_and_video:
+            self.capabilities = self.capabilities.override(Capabilities(audio=False, video=False))
         if capabilities is not None:
             overrides = Capabilities.parse(capabilities, "capabilities")
             self.capabilities = self.capabilities.override(overrides)

@@ -11,6 +11,7 @@ from .._codec import Codec
 from .._mapping import claude
 from .._mapping.environment import custom_headers
 from .._mapping.listing import path_segment
+from .._uploads import FormUploads
 from . import _request, _response, _stream
 from ._batch import AnthropicBatches
 
@@ -29,6 +30,7 @@ class AnthropicCodec(Codec):
     base_url_variable = "ANTHROPIC_BASE_URL"
     key_variables = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")
     url_endings = ("/v1/messages", "/v1")
+    uploads = FormUploads("anthropic", 500 * 2**20, "/v1/files")
     batches = AnthropicBatches()
     list_headers = ("anthropic-beta",)
     tool_name = _request.IDENTIFIER

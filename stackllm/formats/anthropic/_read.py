@@ -23,7 +23,7 @@ def matches(message: Mapping[str, Any]) -> bool:
 def _is_own(block: Mapping[str, Any]) -> bool:
     kind, source = block.get("type"), block.get("source")
     if isinstance(source, Mapping) and source.get("type") not in ("url", "inline"):
-        return "text" not in source
+        return "text" not in source and "service" not in source  # fields that only ours have
     if kind == "document" and isinstance(block.get("citations"), bool):
         return False  # ours has a flag where Anthropic's has an object
     return str(kind) in _OWN_TYPES or not _OWN_FIELDS.isdisjoint(block)

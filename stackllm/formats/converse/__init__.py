@@ -6,6 +6,7 @@ from ..._records.request import Request
 from ..._records.response import Strategy
 from ..._util.json import Json
 from .._billing import Billing, billing, member
+from .._capabilities import Capabilities
 from .._codec import Codec
 from .._mapping import claude
 from .._mapping.listing import path_segment
@@ -25,6 +26,9 @@ class ConverseCodec(Codec):
     assembler = staticmethod(_stream.BlockAssembler)
     # Bedrock holds every model's native output to the subset that Claude takes.
     adapt_schema = staticmethod(claude.DIALECT.adapt)
+
+    def capabilities(self, model: str) -> Capabilities:
+        return Capabilities()  # with audio and video
 
     def path(self, model: str, streaming: bool) -> str:
         return f"/model/{path_segment(model)}/{'converse-stream' if streaming else 'converse'}"

@@ -6,11 +6,13 @@ from collections.abc import Mapping, Sequence
 from ..._records.request import Request
 from ..._util.json import Json
 from .._billing import Billing, billing, member
+from .._capabilities import Capabilities
 from .._codec import Codec
 from .._mapping.listing import path_segment
 from .._mapping.reading import token_count
 from . import _request, _response, _stream
 from ._batch import GeminiBatches
+from ._uploads import GeminiUploads
 
 _VERTEX_TIERS = {
     "ON_DEMAND": "standard",
@@ -27,6 +29,7 @@ class GeminiCodec(Codec):
     base_url_variable = "GOOGLE_GEMINI_BASE_URL"
     key_variables = ("GOOGLE_API_KEY", "GEMINI_API_KEY")
     url_endings = ("/v1beta/models", "/v1beta", "/v1")
+    uploads = GeminiUploads()
     batches = GeminiBatches()
     tool_name = re.compile(r"[A-Za-z_][A-Za-z0-9_.:-]{0,127}")
 
@@ -36,6 +39,9 @@ class GeminiCodec(Codec):
     assembler = staticmethod(_stream.CandidateAssembler)
     output_strategies = staticmethod(_request.strategies)
     adapt_schema = staticmethod(_request.DIALECT.adapt)
+
+    def capabilities(self, model: str) -> Capabilities:
+        return Capabilities()  # with audio and video
 
     def path(self, model: str, streaming: bool) -> str:
         method = "streamGenerateContent?alt=sse" if streaming else "generateContent"

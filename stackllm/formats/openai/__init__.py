@@ -8,11 +8,13 @@ from ..._records.request import Request
 from ..._records.response import Response, Strategy
 from ..._util.json import Json
 from .._billing import openai_billing
+from .._capabilities import Capabilities
 from .._codec import Assembler, Codec
 from .._mapping.dialect import DIALECT
 from .._mapping.environment import openai_headers
 from .._mapping.openai_batch import OpenAIBatches
 from .._quirks import Quirks
+from .._uploads import OPENAI_UPLOADS
 from . import _request, _response, _stream
 
 
@@ -26,12 +28,15 @@ class OpenAICodec(Codec):
     base_url_variable = "OPENAI_BASE_URL"
     key_variables = ("OPENAI_API_KEY",)
     url_endings = ("/chat/completions",)
+    uploads = OPENAI_UPLOADS
     batches = OpenAIBatches()
 
     environment_headers = staticmethod(openai_headers)
     billing = staticmethod(openai_billing)
-    capabilities = staticmethod(_request.capabilities)
     error = staticmethod(_response.error)
+
+    def capabilities(self, model: str) -> Capabilities:
+        return Capabilities()  # with audio and video
 
     def path(self, model: str, streaming: bool) -> str:
         return "/chat/completions"

@@ -10,7 +10,6 @@ from ..._records.tools import NamedTool, ServerTool, Tool
 from ..._schema.corrections import corrected
 from ..._schema.repair import OPENAI_TOOL_SCHEMAS
 from ..._util.json import Json
-from .._capabilities import Capabilities
 from .._mapping.dialect import DIALECT, named_schema
 from .._mapping.extras import merge_config_extras, merge_extras
 from .._mapping.history import history, is_hosted
@@ -20,7 +19,6 @@ from .._quirks import Quirks
 from ._content import encode_turns, in_accepted_order
 
 _SAMPLING = ("temperature", "top_p", "seed", "frequency_penalty", "presence_penalty")
-_WITHOUT_AUDIO = re.compile(r"(ft:|openai/)?(gpt-[345]|o[134]\b)(?!.*(audio|realtime))")
 _ANY_SERVER = MediaRules(
     dict.fromkeys(("image", "audio", "video"), ("inline", "url"))
     | {"document": ("inline", "file")},
@@ -47,12 +45,6 @@ def check(request: Request, quirks: Quirks) -> None:
     refuse_citations(request)
     compatible = _WITH_DOCUMENT_URLS if quirks.document_url else _ANY_SERVER
     check_media(request, _HOSTED if is_hosted(request) else compatible)
-
-
-def capabilities(model: str) -> Capabilities:
-    if _WITHOUT_AUDIO.match(model):
-        return Capabilities(audio=False, video=False)
-    return Capabilities()
 
 
 def encode(request: Request, quirks: Quirks, send_reasoning: str | None) -> Json:

@@ -10,6 +10,7 @@ from .._codec import Codec
 from .._mapping.dialect import DIALECT
 from .._mapping.environment import openai_headers
 from .._mapping.openai_batch import OpenAIBatches
+from .._uploads import OPENAI_UPLOADS
 from . import _request, _response, _stream
 
 
@@ -20,6 +21,7 @@ class ResponsesCodec(Codec):
     base_url_variable = "OPENAI_BASE_URL"
     key_variables = ("OPENAI_API_KEY",)
     url_endings = ("/responses",)
+    uploads = OPENAI_UPLOADS
     batches = OpenAIBatches()
     binds_reasoning_to_account = True
 

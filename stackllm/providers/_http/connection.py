@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     import httpx
 
     from .._provider import Provider
-    from .exchange import Exchange
+    from .exchange import Exchange, StreamedBody
 
 _T = TypeVar("_T")
 _CONNECT_SECONDS = 10.0
@@ -50,8 +50,14 @@ class Connection:
         call_headers: Mapping[str, str],
         read: Callable[[Reply], Awaitable[_T]],
         call_timeout: float | httpx.Timeout | None = None,
+        *,
+        method: str | None = None,
+        body: StreamedBody | None = None,
     ) -> _T:
-        """Make one attempt, and return what `read` makes of the reply. No body means a GET."""
+        """Make one attempt, and return what `read` makes of the reply.
+
+        `body` takes the place of the wire's. With no `method`, a body means a POST, and none a GET.
+        """
         from .exchange import RETRY_AFTER, Exchange  # late, so that importing us doesn't load httpx
 
         endpoint, stand_in = self.endpoint, Connection.stand_in
@@ -67,7 +73,7 @@ class Connection:
             if stand_in is None and (endpoint.credential.source or endpoint.credential.auth):
                 headers, auth = await self._authenticate(exchange, headers)
             url, headers = endpoint.url(wire.path), {**wire.headers, **headers}
-            await exchange.open(url, headers, wire.body or None, timeout, auth, own)
+            await exchange.open(url, headers, body or wire.body or None, timeout, auth, own, method)
             return await read(Reply(provider, endpoint.host, exchange))
         except ProviderError as error:
             if error.provider is None:

@@ -8,7 +8,7 @@ import ssl
 import zlib
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Mapping
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import httpx
 
@@ -33,6 +33,8 @@ RETRY_AFTER = "stackllm.retry_after"
 
 _FAULTS = (httpx.HTTPError, httpx.InvalidURL, OSError)
 _QUOTED_BYTES = 8192
+# It starts after no backslash, so that taking it out leaves JSON valid.
+_BASE64 = re.compile(rb"(?<![\\\w+/-])(?:[\w+/-]|\\/){256,}+={0,2}")
 _url = lru_cache(maxsize=256)(httpx.URL)
 
 _MAX_STEPS = 20  # httpx's own limit
@@ -42,6 +44,13 @@ _NEVER_SECRET = re.compile(
 
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 _STEP_BYTES = 256 * 1024
+
+
+class StreamedBody(Protocol):
+    """A request's body that is produced as it is sent, and whose length is known beforehand."""
+
+    def __len__(self) -> int: ...
+    def __aiter__(self) -> AsyncIterator[bytes]: ...
 
 
 class Exchange:
@@ -67,14 +76,16 @@ class Exchange:
         self,
         url: str,
         headers: Mapping[str, str],
-        body: bytes | None,
+        body: bytes | StreamedBody | None,
         timeout: Mapping[str, float | None],
         auth: httpx.Auth | None,
         call_credentials: Mapping[str, str],
+        method: str | None = None,
     ) -> None:
-        """Send the request, a GET if it has no body, and wait for the reply's headers."""
+        """Send the request, and wait for the reply's headers."""
         try:
-            request = _request(url, headers, body, {"timeout": timeout, SECRETS: self.secrets})
+            extensions = {"timeout": timeout, SECRETS: self.secrets}
+            request = _request(method, url, headers, body, extensions)
         except _FAULTS as error:
             fault = self._fault(error)
         else:
@@ -166,12 +177,16 @@ class Exchange:
         """`data` without our credentials, which some servers quote back in their errors."""
         return self.secrets.scrub(data)
 
+    def quotable(self, data: bytes) -> bytes:
+        """`data` as an error may hold it: scrubbed, and without any file's base64."""
+        return _BASE64.sub(b"[base64 omitted]", self.scrub(data))
+
     def scrub_text(self, text: str) -> str:
         return self.scrub(text.encode(errors="replace")).decode()
 
     def unreadable(self, cause: str | Exception, data: bytes | None = None) -> InvalidResponseError:
         # Scrubbed before it is cut to length, or half of a key could stay.
-        start = None if data is None else self.scrub(data[: 2 * _QUOTED_BYTES])[:_QUOTED_BYTES]
+        start = None if data is None else self.quotable(data[: 2 * _QUOTED_BYTES])[:_QUOTED_BYTES]
         why = self.scrub_text(f"it has no {cause}" if isinstance(cause, KeyError) else str(cause))
         return InvalidResponseError(
             f"{self._source}'s reply can't be read: {why}"
@@ -255,20 +270,22 @@ class Exchange:
 
 
 def _request(
-    url: str, headers: Mapping[str, str], body: bytes | None, extensions: dict[str, Any]
+    method: str | None,
+    url: str,
+    headers: Mapping[str, str],
+    body: bytes | StreamedBody | None,
+    extensions: dict[str, Any],
 ) -> httpx.Request:
     # httpx would work out the framing from `content=`, but takes twice as long over it.
     target = _url(url)
     framing = {"host": target.netloc.decode(), "accept-encoding": "gzip"}
     if body is not None:
         framing["content-length"] = str(len(body))
-    request = httpx.Request(
-        "GET" if body is None else "POST",
-        target,
-        headers={**framing, **headers},
-        stream=httpx.ByteStream(body or b""),
-        extensions=extensions,
-    )
+    method, headers = method or ("GET" if body is None else "POST"), {**framing, **headers}
+    if not isinstance(body, bytes | None):
+        return httpx.Request(method, target, headers=headers, content=body, extensions=extensions)
+    stream = httpx.ByteStream(body or b"")
+    request = httpx.Request(method, target, headers=headers, stream=stream, extensions=extensions)
     request.read()  # so that a transport finds `content`
     return request
 
@@ -295,7 +312,8 @@ async def send_with_auth(
         for _ in range(_MAX_STEPS):
             try:
                 step = request_in(httpx, await flow.asend(response))  # type: ignore[arg-type]
-                await step.aread()
+                if step is not request:  # ours is read already, unless it streams from a file
+                    await step.aread()
             except StopAsyncIteration:
                 if response is not None:
                     return

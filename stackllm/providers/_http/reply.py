@@ -90,7 +90,7 @@ class Reply:
     def failure(self, data: bytes) -> ProviderError:
         """The error to raise for `data`, the body of an error reply or an error event."""
         exchange = self.exchange
-        data = exchange.scrub(data)
+        data = exchange.quotable(data)
         try:
             body: Any = loads(
                 data.removeprefix(codecs.BOM_UTF8), self.provider.limits.max_json_depth

@@ -22,6 +22,8 @@ _SECRET_NAMES = ("sig", "code")
 # Fields of a body that hold another service's credential, such as a remote MCP server's.
 _SECRET_FIELDS = ("authorization", "authorization_token", "api_key", "apiKeyString")
 _CONVERSATION_FIELDS = ("messages", "input", "contents")
+_BOUNDARY = re.compile(r'multipart/.*boundary="?([^";]+)')
+_EXPIRY = re.compile(rb'("expires_at":\s*)[1-9]\d*')
 _AWS_KEY_ID = re.compile(r"Credential=([^/]+)/")
 # The values that an auth flow parses in a token reply: the scheme, a lifetime or an expiry.
 _HARMLESS = re.compile(r"[Bb]earer|\d{1,10}|\d{4}-\d\d-\d\dT[\d:.+Z-]+")
@@ -72,6 +74,8 @@ class Scrubber:
             data = _event_stream.with_payloads_changed(data, lambda part: _without(secrets, part))
         else:
             data = _without(secrets, data)
+        if b'"transcript"' in data:  # once generated audio expires, the next request would differ
+            data = _EXPIRY.sub(rb"\g<1>9999999999", data)
         return Reply(status=status, headers=kept, body=Body.of(data))
 
 
@@ -90,7 +94,11 @@ def as_sent(request: httpx.Request) -> Sent:
 
 def _storable(request: httpx.Request) -> bytes:
     """The body, unless `auth` made the request for itself: then it holds a client secret."""
-    return b"" if request.extensions.get(AUTH_STEP) else request.content
+    if request.extensions.get(AUTH_STEP):
+        return b""
+    # A form's boundary is random, so it would never match.
+    form = _BOUNDARY.match(request.headers.get("content-type", ""))
+    return request.content.replace(form[1].encode(), b"boundary") if form else request.content
 
 
 def _token_reply(data: bytes) -> Body:

@@ -1,8 +1,9 @@
-"""The server side of the three batch APIs."""
+"""The server side of the three batch APIs, and of their files APIs."""
 
 import httpx
 
 from ..playback import ReplyAction, rejected
+from ..steps import Rejection
 from ..vendor import RefusedError
 from .anthropic import AnthropicBatches
 from .gemini import GeminiBatches
@@ -20,14 +21,22 @@ class Batches:
         self._services = (AnthropicBatches(polls), GeminiBatches(polls), OpenAIBatches(polls))
 
     def receive(self, request: httpx.Request) -> Submission | list[ReplyAction] | None:
-        """None if the request isn't for a batch API."""
+        """None if the request isn't for a batch API or a files API, and names no deleted file."""
         path = request.url.path
         if "batch" not in path and "/files" not in path:
-            return None
+            return self._refuse_deleted(request)
         for service in self._services:
             try:
                 if reply := service.receive(request):
                     return reply
             except RefusedError as refusal:
                 return rejected(service.vendor, refusal.rejection)
+        return None
+
+    def _refuse_deleted(self, request: httpx.Request) -> list[ReplyAction] | None:
+        """Any file that the simulator never held passes, since it may be from a real service."""
+        for service in self._services:
+            for id in service.described.keys() - service.files.keys():
+                if f'{id}"'.encode() in request.content:
+                    return rejected(service.vendor, Rejection(400, f"File not found: {id}"))
         return None

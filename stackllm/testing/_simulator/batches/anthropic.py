@@ -1,4 +1,4 @@
-"""Anthropic's Message Batches API, as its server."""
+"""Anthropic's Message Batches and Files APIs, as their server."""
 
 import json
 import re
@@ -16,6 +16,7 @@ from .service import (
     Submission,
     download,
     find,
+    form_of,
     require_size,
     to_lines,
 )
@@ -32,8 +33,37 @@ class AnthropicBatches(BatchService):
         ("DELETE", rf"{_PATH}/([^/]+)", "delete"),
         ("GET", rf"{_PATH}/([^/]+)/results", "results"),
         ("POST", rf"{_PATH}/([^/]+)/cancel", "cancel"),
+        ("POST", "/v1/files", "upload"),
+        ("GET", "/v1/files/([^/]+)", "file"),
+        ("DELETE", "/v1/files/([^/]+)", "delete_file"),
     )
     max_requests, max_bytes = 100_000, 256_000_000
+
+    def receive(self, request: httpx.Request) -> Submission | list[ReplyAction] | None:
+        # OpenAI's files are at the same path, so only the header tells them apart.
+        if "/files" in request.url.path and "anthropic-version" not in request.headers:
+            return None
+        return super().receive(request)
+
+    def upload(self, request: httpx.Request) -> list[ReplyAction]:
+        data, name, media_type = form_of(request)["file"]
+        require_size(data, 500 * 2**20)
+        self.files[id := self.new_id("file_")] = data
+        about = {"filename": name, "mime_type": media_type, "size_bytes": len(data)}
+        self.described[id] = {
+            "id": id,
+            "type": "file",
+            "created_at": "1970-01-01T00:00:00Z",
+        } | about
+        return answered(self.described[id])
+
+    def file(self, request: httpx.Request, id: str) -> list[ReplyAction]:
+        find(self.files, id)
+        return answered(self.described[id])
+
+    def delete_file(self, request: httpx.Request, id: str) -> list[ReplyAction]:
+        self.delete_upload(id)
+        return answered({"id": id, "type": "file_deleted"})
 
     def create(self, request: httpx.Request) -> Submission:
         require_size(request.content, self.max_bytes)

@@ -37,6 +37,8 @@ class GeminiBatches(BatchService):
         ("POST", f"{_VERSION}/(batches/[^/]+):cancel", "cancel"),
         ("POST", f"/upload{_VERSION}/files", "upload"),
         ("GET", f"{_VERSION}/(files/[^/]+):download", "content"),
+        ("GET", f"{_VERSION}/(files/[^/:]+)", "file"),
+        ("DELETE", f"{_VERSION}/(files/[^/:]+)", "delete_file"),
     )
     max_bytes = 20_000_000
 
@@ -88,14 +90,34 @@ class GeminiBatches(BatchService):
         command = request.headers["x-goog-upload-command"]
         if command == "start":
             self.files[name := self.new_id("files/")] = b""
+            self.described[name] = {
+                "name": name,
+                "uri": str(request.url.copy_with(path=f"/v1beta/{name}", query=None)),
+                "mimeType": request.headers.get("x-goog-upload-header-content-type", ""),
+                "state": "ACTIVE",
+            }
             url = request.url.copy_with(params={"upload_id": name})
             return _uploading("active", {}, {"x-goog-upload-url": str(url)})
         name = request.url.params["upload_id"]
-        self.files[name] = find(self.files, name) + request.content
+        received, offset = find(self.files, name), int(request.headers["x-goog-upload-offset"])
+        if offset > len(received):
+            reject(f"The upload's offset is {offset}, but {len(received)} bytes have arrived.")
+        self.files[name] = received[:offset] + request.content
         if "finalize" not in command:
             return _uploading("active", {}, {})
-        file = {"name": name, "sizeBytes": str(len(self.files[name])), "state": "ACTIVE"}
+        file = self.described[name]
+        file["sizeBytes"] = str(len(self.files[name]))
+        if file["mimeType"].startswith("video/"):  # it is ready at the first poll
+            file = file | {"state": "PROCESSING"}
         return _uploading("final", {"file": file}, {})
+
+    def file(self, request: httpx.Request, name: str) -> list[ReplyAction]:
+        find(self.files, name)
+        return answered(self.described[name])
+
+    def delete_file(self, request: httpx.Request, name: str) -> list[ReplyAction]:
+        self.delete_upload(name)
+        return answered({})
 
     def content(self, request: httpx.Request, name: str) -> list[ReplyAction]:
         return download(find(self.files, name))

@@ -1,7 +1,6 @@
 """OpenAI's Batch API and the files that it uses, as their server."""
 
 import json
-import re
 
 import httpx
 
@@ -17,6 +16,7 @@ from .service import (
     Submission,
     download,
     find,
+    form_of,
     from_lines,
     kind_of,
     require_size,
@@ -31,6 +31,7 @@ class OpenAIBatches(BatchService):
     routes = (
         ("POST", "/files", "upload"),
         ("GET", "/files/([^/]+)/content", "content"),
+        ("GET", "/files/([^/]+)", "file"),
         ("DELETE", "/files/([^/]+)", "delete_file"),
         ("POST", "/batches", "create"),
         ("GET", "/batches", "list_batches"),
@@ -40,21 +41,25 @@ class OpenAIBatches(BatchService):
     max_requests, max_bytes = 50_000, 200_000_000
 
     def upload(self, request: httpx.Request) -> list[ReplyAction]:
-        form = _form(request)
-        (name, data), purpose = form["file"], form["purpose"][1].decode()
-        require_size(data, self.max_bytes)
+        form = form_of(request)
+        (data, name, _), purpose = form["file"], form["purpose"].data.decode()
+        require_size(data, self.max_bytes if purpose == "batch" else 512 * 2**20)
         if purpose == "batch" and not name.endswith(".jsonl"):
             reject("Invalid file format for Batch API. Must be .jsonl")
         self.files[id := self.new_id("file-")] = data
         about = {"bytes": len(data), "created_at": 0, "filename": name, "purpose": purpose}
-        return answered({"id": id, "object": "file", "status": "processed", **about})
+        self.described[id] = {"id": id, "object": "file", "status": "processed", **about}
+        return answered(self.described[id])
+
+    def file(self, request: httpx.Request, id: str) -> list[ReplyAction]:
+        find(self.files, id)
+        return answered(self.described[id])
 
     def content(self, request: httpx.Request, id: str) -> list[ReplyAction]:
         return download(find(self.files, id))
 
     def delete_file(self, request: httpx.Request, id: str) -> list[ReplyAction]:
-        find(self.files, id)
-        del self.files[id]
+        self.delete_upload(id)
         return answered({"id": id, "object": "file", "deleted": True})
 
     def create(self, request: httpx.Request) -> Submission:
@@ -155,14 +160,3 @@ def _line(id: str, outcome: Outcome) -> Json:
         return line | {"error": {"code": f"batch_{outcome}", "message": f"The batch {outcome}."}}
     status, body, request_id = outcome
     return line | {"response": {"status_code": status, "request_id": request_id, "body": body}}
-
-
-def _form(request: httpx.Request) -> dict[str, tuple[str, bytes]]:
-    """Each field of a multipart form, with its file name if it has one."""
-    boundary = request.headers["content-type"].partition("boundary=")[2].strip('"').encode()
-    fields = {}
-    for part in (b"\r\n" + request.content).split(b"\r\n--" + boundary)[1:-1]:
-        head, _, data = part.partition(b"\r\n\r\n")
-        names = dict(re.findall(r'(\w+)="([^"]*)"', head.decode()))
-        fields[names["name"]] = names.get("filename", ""), data
-    return fields

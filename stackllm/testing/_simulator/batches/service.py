@@ -74,6 +74,8 @@ class BatchService:
     def __init__(self, polls: float) -> None:
         self.batches: dict[str, Batch] = {}
         self.files: dict[str, bytes] = {}
+        self.described: dict[str, Json] = {}
+        """What the service says of each file that was uploaded, even once it is deleted."""
         self._polls, self._made = polls, 0
 
     def receive(self, request: httpx.Request) -> Submission | list[ReplyAction] | None:
@@ -86,6 +88,10 @@ class BatchService:
                     why = f"{error}: Field required" if isinstance(error, KeyError) else error
                     reject(f"The request body is not valid: {why}")
         return None
+
+    def delete_upload(self, id: str) -> None:
+        find(self.files, id)
+        del self.files[id]
 
     def new_id(self, prefix: str) -> str:
         self._made += 1
@@ -147,3 +153,21 @@ def download(data: bytes) -> list[ReplyAction]:
     """In pieces that end mid-line, as a socket's do."""
     pieces = (data[start : start + 16_384] for start in range(0, len(data), 16_384))
     return [Head(200, {"content-type": "application/octet-stream"}), *pieces]
+
+
+class Field(NamedTuple):
+    data: bytes
+    filename: str
+    media_type: str
+
+
+def form_of(request: httpx.Request) -> dict[str, Field]:
+    """The fields of a multipart form."""
+    boundary = request.headers["content-type"].partition("boundary=")[2].strip('"').encode()
+    fields = {}
+    for part in (b"\r\n" + request.content).split(b"\r\n--" + boundary)[1:-1]:
+        head, _, data = part.partition(b"\r\n\r\n")
+        names = dict(re.findall(r'(\w+)="([^"]*)"', head.decode()))
+        typed = re.search(r"(?im)^content-type: *([^\r]*)", head.decode())
+        fields[names["name"]] = Field(data, names.get("filename", ""), typed[1] if typed else "")
+    return fields
