@@ -106,8 +106,8 @@ class _Row:
 _CLAUDE = r"claude|anthropic\."
 _FRONTIER = r"claude-(fable|mythos)"
 _MISTRAL = r"[sx]tral"  # Mistral, Mixtral, Codestral, Devstral, Pixtral...
-_CACHES = {"cache_points": frozenset({"messages", "tools"}), "long_cache": True}
-_BASIC = {"native_output": False, "takes_signatures": False}
+_CACHES: dict[str, Any] = {"cache_points": frozenset({"messages", "tools"}), "long_cache": True}
+_BASIC: dict[str, Any] = {"native_output": False, "takes_signatures": False}
 # A model that thinks between tool calls refuses a conversation that has lost that reasoning.
 _KEEPS_REASONING = {"reasoning_field": "reasoning_content", "empty_reasoning": True}
 

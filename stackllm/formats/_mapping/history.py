@@ -182,6 +182,8 @@ def _portable(turn: AssistantMessage, *, signed: bool = False) -> AssistantMessa
             block.type == "redacted_thinking" or (block.type == "thinking" and block.signature)
         ):
             blocks.append(block.replace(extras={}) if block.extras else block)
+    while blocks and blocks[-1].type in ("thinking", "redacted_thinking"):
+        blocks.pop()  # what it led to can't be sent, and a turn may not end in thinking
     return AssistantMessage(content=blocks, origin=turn.origin, name=turn.name, cache=turn.cache)
 
 

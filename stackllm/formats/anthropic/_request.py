@@ -138,7 +138,7 @@ def _ask_for_output(request: Request, body: Json) -> None:
 
 
 def _cache_to_the_end(request: Request, body: Json, hint: Json) -> None:
-    turn = body["messages"][-1] if body["messages"] else {"content": ""}
+    turn: Json = body["messages"][-1] if body["messages"] else {"content": ""}
     content = turn["content"]
     blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
     if (blocks[-1].get("cache_control") or {}).get("ttl") == "1h" != hint.get("ttl"):

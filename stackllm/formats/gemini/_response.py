@@ -45,7 +45,8 @@ def decode(request: Request, body: Json) -> Response:
     earlier = unfinished_turn(request)
     blocks: list[AssistantBlock] = list(earlier.blocks) if earlier else []
     finish: FinishReason = "content_filter"
-    problem, searches, extras = None, 0, {}
+    problem, searches = None, 0
+    extras: Json = {}
     if body.get("candidates") or not is_blocked(body):
         candidate = body["candidates"][0]
         reason = candidate.get("finishReason")

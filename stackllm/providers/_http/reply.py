@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..._records.errors import (
     AuthenticationError,
+    ContextOverflowError,
     IncompleteStreamError,
     InvalidRequestError,
     ProviderError,
@@ -115,6 +116,8 @@ class Reply:
                 raise TypeError("it isn't a JSON object")
             if not self.provider.codec.reports_error(body):
                 return read(body)
+        except ContextOverflowError:
+            raise  # the codec's verdict on a reply that it could read
         except MALFORMED as error:
             why = error
         else:

@@ -78,6 +78,7 @@ class Profile(Host):
         return f"Profile({self.name!r})"
 
 
+_NO_REASONING_BACK = {"": {"reasoning_field": None}}  # for every model: the field is refused
 _NO_SCHEMA = {"json_schema": False}
 # A service that thinks between tool calls refuses a conversation that has lost that reasoning.
 _KEEPS_REASONING = Quirks(
@@ -92,7 +93,10 @@ _BUILT_IN = (
         quirks=Quirks(
             json_schema_with_tools=False,
             think_tags=True,
-            by_model={r"llama-?3|qwen3-32b|qwq|gemma2|deepseek-r1|compound|allam": _NO_SCHEMA},
+            by_model={
+                **_NO_REASONING_BACK,
+                r"llama-?3|qwen3-32b|qwq|gemma2|deepseek-r1|compound|allam": _NO_SCHEMA,
+            },
         ),
     ),
     Profile(
@@ -143,7 +147,7 @@ _BUILT_IN = (
         "cerebras",
         "https://api.cerebras.ai/v1",
         "CEREBRAS_API_KEY",
-        quirks=Quirks(json_schema_with_tools=False, think_tags=True),
+        quirks=Quirks(json_schema_with_tools=False, think_tags=True, by_model=_NO_REASONING_BACK),
     ),
     Profile(
         "moonshot",

@@ -177,6 +177,7 @@ def _choice(wire: Json | None) -> ToolChoice | None:
 
 def _body(turn: Turn) -> Json:
     content = [_reply_block(turn, position, part) for position, part in enumerate(turn.parts)]
+    content[:0] = _resumed_searches(turn.call.body)
     if turn.stop == "pause":
         search = {"id": f"srvtoolu_{turn.number:06}", "name": "web_search", "input": {}}
         content.append({"type": "server_tool_use", **search})
@@ -200,6 +201,17 @@ def _body(turn: Turn) -> Json:
     }
 
 
+def _resumed_searches(body: Json) -> list[Json]:
+    """The result of the search that a paused turn ended on, with which the next reply opens."""
+    last = body["messages"][-1]
+    ending = last["content"][-1:] if last["role"] == "assistant" else []
+    return [
+        {"type": "web_search_tool_result", "tool_use_id": block["id"], "content": []}
+        for block in ending
+        if isinstance(block, dict) and block["type"] == "server_tool_use"
+    ]
+
+
 def _events(turn: Turn) -> Events:
     whole = _body(turn)
     so_far = {name: count for name, count in whole["usage"].items() if "input" in name}
@@ -208,14 +220,17 @@ def _events(turn: Turn) -> Events:
     yield {"type": "message_start", "message": start}
     yield {"type": "ping"}
     yield None
+    results = len(_resumed_searches(turn.call.body))
     for index, block in enumerate(whole["content"]):
         empty = {name: _EMPTY.get(name, value) for name, value in block.items()}
         yield {"type": "content_block_start", "index": index, "content_block": empty}
         if block["type"] in _DELTAS:
             kind, field = _DELTAS[block["type"]]
-            for piece in pieces(turn.parts[index]):
+            for piece in pieces(turn.parts[index - results]):
                 # A call without arguments has one empty delta, and not "{}".
-                empty_call = block["type"] == "tool_use" and turn.parts[index].text == "{}"
+                empty_call = (
+                    block["type"] == "tool_use" and turn.parts[index - results].text == "{}"
+                )
                 yield _delta(index, {"type": kind, field: "" if empty_call else piece})
                 yield None
         if "signature" in block:

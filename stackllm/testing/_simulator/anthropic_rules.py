@@ -62,6 +62,8 @@ def check(route: Route, headers: httpx.Headers, body: Json) -> None:
         _check_blocks(turn, is_claude=_release(body) > (0, 0))
         _check_signatures(body, turn)
     _check_pairing(turns)
+    if _release(body) > (0, 0):
+        _check_finished(turns)
     _check_last_turns(body, turns)
 
 
@@ -168,6 +170,30 @@ def _check_pairing(turns: list[_Turn]) -> None:
             )
 
 
+def _check_finished(turns: list[_Turn]) -> None:
+    """No turn may end in thinking, and no user's message may follow an unanswered server call."""
+    waiting: dict[str, str] = {}
+    for turn in turns:
+        wires = [block.wire for block in turn.blocks]
+        if turn.role == "assistant" and wires and wires[-1]["type"] == "thinking":
+            reject(
+                f"messages.{turn.position}: The final block in an assistant message cannot be "
+                "`thinking`."
+            )
+        for wire in wires:
+            if wire["type"] == "server_tool_use":
+                waiting[wire["id"]] = wire["name"]
+            waiting.pop(
+                wire.get("tool_use_id") or (wire.get("caller") or {}).get("tool_id", ""), ""
+            )
+        if turn.role == "user" and any(wire["type"] != "tool_result" for wire in wires):
+            for call, name in waiting.items():
+                reject(
+                    f"messages.{turn.position}: `{name}` tool use with id `{call}` was found "
+                    f"without a corresponding `{name}_tool_result` block"
+                )
+
+
 def _check_last_turns(body: Json, turns: list[_Turn]) -> None:
     latest = next((turn for turn in reversed(turns) if turn.role == "assistant"), None)
     if latest is None:
@@ -260,6 +286,9 @@ def _check_thinking(betas: str, body: Json) -> None:
     mode = thinking.get("type")
     if "block_binding" in thinking and (mode == "disabled" or _BINDING_BETA not in betas):
         reject(f"thinking.{mode}.block_binding: Extra inputs are not permitted")
+    has_no_off = "claude-sonnet" in body["model"] and _release(body) >= (5, 5)
+    if mode == "disabled" and has_no_off:
+        reject('"thinking.type.disabled" is not supported for this model. Use "between_tools".')
     if mode == "adaptive" and (0, 0) < _release(body) < (4, 6):
         reject("adaptive thinking is not supported on this model")
     if mode in ("adaptive", "enabled") and _release(body) > (0, 0):
@@ -311,6 +340,17 @@ def _check_cache_order(body: Json) -> None:
     ttls = [part["cache_control"].get("ttl", "5m") for part in parts if part.get("cache_control")]
     if "5m" in ttls and "1h" in ttls[ttls.index("5m") :]:
         reject("a ttl='1h' cache_control block must not come after a ttl='5m' cache_control block.")
+    at_the_end = [part.get("cache_control") for part in (*_blocks(body)[-1:], body)]
+    if all(at_the_end) and len({(hint or {}).get("ttl", "5m") for hint in at_the_end}) > 1:
+        reject("cache_control: the last block has a cache_control with a different ttl.")
+
+
+def check_on_bedrock(body: Json) -> None:
+    """What Bedrock refuses of a request that Anthropic's own API takes."""
+    if "cache_control" in body and (0, 0) < _release(body) <= (4, 6):
+        reject("cache_control: Extra inputs are not permitted")
+    if "format" in (body.get("output_config") or {}) and "claude-fable-5" in body["model"]:
+        reject("output_config.format: Extra inputs are not permitted")
 
 
 def _blocks(body: Json) -> list[Json]:

@@ -15,6 +15,7 @@ from ..._records.errors import BillingError, ContextOverflowError
 from ..._util.json import Json
 from .. import _event_stream
 from .anthropic import AnthropicService
+from .anthropic_rules import check_on_bedrock
 from .openai import OpenAIService
 from .received import ReceivedCall
 from .steps import Rejection
@@ -103,6 +104,7 @@ class BedrockInvokeService(BedrockRuntime):
         if betas := body.get("anthropic_beta"):
             own["anthropic-beta"] = ",".join(betas)
         super().check(route, httpx.Headers(own), _as_messages(route, body))
+        check_on_bedrock(_as_messages(route, body))
 
     def read(self, route: Route, body: Json) -> ReceivedCall:
         body = _invoked(route, body)

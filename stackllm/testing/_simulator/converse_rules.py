@@ -10,7 +10,8 @@ _TOOL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
 _PROPERTY_NAME = re.compile(r"[a-zA-Z0-9_.-]{1,64}")
 _CALL_ID = re.compile(r"[a-zA-Z0-9_.:-]{1,64}")
 _DOCUMENT_NAME = re.compile(r"[A-Za-z0-9()\[\]-]+( [A-Za-z0-9()\[\]-]+)*")
-_RESULTS_ALONE = re.compile(r"(meta|mistral)\.")
+_RESULTS_ALONE = re.compile(r"(meta|mistral|writer)\.")
+_NO_NATIVE_OUTPUT = re.compile(r"claude-fable-5|xai\.grok-4\.6")
 _TAKES_CACHE_POINTS = re.compile(r"anthropic\.|claude|amazon\.nova|^arn:")
 
 
@@ -23,6 +24,8 @@ def check(model: str, body: Json) -> None:
         reject("The content field in the Message object is empty. Add a ContentBlock object.")
     if body.get("inferenceConfig", {}).get("temperature", 0) > 1:
         reject("Value at 'inferenceConfig.temperature' must be less than or equal to 1")
+    if "textFormat" in body.get("outputConfig", {}) and _NO_NATIVE_OUTPUT.search(model):
+        reject("This model doesn't support the outputConfig field. Remove it and try again.")
     blocks = [block for _, content in turns for block in content]
     for block in (*body.get("system", ()), *blocks):
         _check_block(model, block)

@@ -10,6 +10,7 @@ from .vendor import Route, is_simulated, reject, schema_nodes, seal
 _ROOT_FIELDS = {
     *("model", "contents", "systemInstruction", "tools", "toolConfig", "generationConfig"),
     *("safetySettings", "cachedContent", "continuationToken", "serviceTier", "labels", "store"),
+    "modelArmorConfig",
 }
 _GENERATION_FIELDS = {
     *("temperature", "topP", "topK", "seed", "maxOutputTokens", "stopSequences", "candidateCount"),

@@ -185,6 +185,13 @@ def _deepseek(body: Json) -> None:
     _needs_reasoning(body)
 
 
+def _openrouter(body: Json) -> None:
+    turns = (message for message in body["messages"] if message.get("tool_calls"))
+    is_kept = all(any(name.startswith("reasoning") for name in turn) for turn in turns)
+    if body["model"].startswith("deepseek/deepseek-v4") and not is_kept:
+        _needs_reasoning(body)
+
+
 def _groq_or_cerebras(body: Json) -> None:
     if _has_schema(body) and body.get("tools"):
         reject("`response_format` cannot be combined with tool calling")
@@ -207,6 +214,7 @@ _SERVICES: dict[str, Callable[[Json], None]] = {
     "api.mistral.ai": _mistral,
     "api.deepseek.com": _deepseek,
     "api.moonshot.ai": _needs_reasoning,
+    "openrouter.ai": _openrouter,
     "api.groq.com": _groq_or_cerebras,
     "api.cerebras.ai": _groq_or_cerebras,
 }
