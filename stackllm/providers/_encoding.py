@@ -22,7 +22,6 @@ _STREAM_FIELDS = ("stream", "stream_options")
 
 
 def encode_call(endpoint: Endpoint, request: Request) -> Wire:
-    request.validate()
     provider, streaming = request.provider, request.on_event is not None
     if received := request.received:
         if received.wire_format == provider.wire_format:
@@ -30,6 +29,7 @@ def encode_call(endpoint: Endpoint, request: Request) -> Wire:
             wire = _wire(endpoint, request, path, body, "stream" if streaming else "call")
             return received.as_written(wire)
         request = received.portable(request)
+    request.validate()
     _check_output(request)
     path = provider.codec.path(provider.model, streaming)
     body = endpoint.host._encode(request)

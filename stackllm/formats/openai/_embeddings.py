@@ -1,9 +1,12 @@
 """OpenAI's `/embeddings`, and the servers that copy it."""
 
+import base64
+import struct
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..._records.embeddings import EmbeddingRequest
+from ..._records.embeddings import EmbeddingRequest, Embeddings
+from ..._records.errors import InvalidRequestError
 from ..._util.json import Json
 from .._embeddings import EmbeddingCodec, Row
 from .._mapping.extras import merge_extras
@@ -18,6 +21,7 @@ _KNOWN_TO_TAKE_BASE64 = ("openai", "azure")
 _OPENAI_LIMITS = (2048, 300_000)
 # As JSON numbers, 2,048 wide vectors would pass `Limits.max_reply_bytes`.
 _LIMITS_WITHOUT_BASE64 = (512, 300_000)
+_READ_FIELDS = ("model", "input", "dimensions", "encoding_format", "user")
 
 
 class OpenAIEmbeddingCodec(EmbeddingCodec, OpenAICodec):
@@ -55,6 +59,42 @@ class OpenAIEmbeddingCodec(EmbeddingCodec, OpenAICodec):
     def batch_limits(self, service: str | None, extras: Mapping[str, Any]) -> tuple[int, int]:
         usual = _OPENAI_LIMITS if _asks_for_base64(service, extras) else _LIMITS_WITHOUT_BASE64
         return _LIMITS.get(service or "", usual)
+
+
+def read_embedding(body: Any) -> tuple[str, list[str], int | None]:
+    """The model, texts and dimensions that a gateway's caller asks for."""
+    if not isinstance(body, dict):
+        raise InvalidRequestError("the request's body must be a JSON object")
+    model, given = body.get("model"), body.get("input")
+    texts = given if isinstance(given, list) else [given]
+    if not isinstance(model, str) or not model.strip() or not model.isprintable():
+        raise InvalidRequestError("model must be a model's name, on one line")
+    if not texts or not all(isinstance(text, str) and text for text in texts):
+        raise InvalidRequestError(
+            "input must be a text or a list of texts, none of them empty; token ids aren't taken"
+        )
+    if body.get("encoding_format") not in (None, "float", "base64"):
+        raise InvalidRequestError("encoding_format must be 'float' or 'base64'")
+    # Another field, such as a router's input_type, might have changed the vectors.
+    if unknown := [name for name in body if name not in _READ_FIELDS and body[name] is not None]:
+        raise InvalidRequestError(
+            f"{unknown[0][:100]} isn't passed on for embeddings; leave it out"
+        )
+    return model, texts, body.get("dimensions")
+
+
+def write_embedding(body: Json, found: Embeddings) -> Json:
+    """The reply to a body that `read_embedding` has read."""
+    rows: Sequence[Any] = found.vectors
+    if body.get("encoding_format") == "base64":
+        rows = [base64.b64encode(struct.pack(f"<{len(row)}f", *row)).decode() for row in rows]
+    tokens = found.tokens.input or 0
+    return {
+        "object": "list",
+        "data": [{"object": "embedding", "index": i, "embedding": r} for i, r in enumerate(rows)],
+        "model": found.model or body["model"],
+        "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+    }
 
 
 def _asks_for_base64(service: str | None, extras: Mapping[str, Any]) -> bool:

@@ -1,0 +1,157 @@
+"""What the gateway keeps between a tenant's calls: whole turns, and the ids that replies named."""
+
+import asyncio
+import hashlib
+import json
+import logging
+import time
+from collections.abc import Iterable, Sequence
+
+from stackllm_middleware import Store
+
+from .._records.errors import StackLLMError, StoreUnavailableError
+from .._records.messages import AssistantMessage, Message
+from .._records.response import Response
+from .._records.storage import dump_messages, load_messages
+from ..formats._inward import Reference
+
+TURN_SECONDS = 24 * 3600
+REFERENCE_SECONDS = 30 * 24 * 3600
+MAX_TURN_BYTES = 4 * 1024 * 1024
+
+_TURNS_PROBED = 3
+_AT_ONCE = 32
+_NOTHING_HIDDEN = b"-"
+_canonical = json.JSONEncoder(sort_keys=True).encode
+_log = logging.getLogger("stackllm.gateway")
+
+
+class Turns:
+    """One conversation's turns, with what the caller's format has no place for.
+
+    That is signed reasoning, and the turns of our own tool loop. A turn is found again by its text
+    and its calls, which are all that a caller is sure to send back.
+    """
+
+    def __init__(self, store: Store, tenant: str | None, *, keeps_ids: bool) -> None:
+        self._store, self._tenant, self._keeps_ids = store, tenant, keeps_ids
+        self._is_known = False
+
+    async def restored(self, messages: tuple[Message, ...]) -> tuple[Message, ...]:
+        """`messages` with each stored turn in place of the caller's copy of it."""
+        positions = [i for i, message in enumerate(messages) if message.role == "assistant"]
+        # Once a conversation has a stored turn, all its later ones are stored. So the last few
+        # tell whether the others are worth looking up.
+        found = await self._load(messages, positions[-_TURNS_PROBED:])
+        if not found:
+            return messages
+        self._is_known = True
+        found |= await self._load(messages, positions[:-_TURNS_PROBED])
+        result: list[Message] = []
+        ids: dict[str, str] = {}
+        for position, message in enumerate(messages):
+            if message.role == "assistant":
+                stored = _parsed(found.get(position, _NOTHING_HIDDEN))
+                ids = _stored_ids(message, stored) if stored else {}
+                result += _with_cache_hint(stored, message) if stored else [message]
+            elif message.role == "tool" and message.tool_call_id in ids:
+                result.append(message.replace(tool_call_id=ids[message.tool_call_id]))
+            else:
+                result.append(message)
+        return tuple(result)
+
+    async def keep(
+        self, before: Sequence[Message], shown: AssistantMessage, response: Response, *, whole: bool
+    ) -> None:
+        """Store a reply. `whole` says that its last turn reaches the caller as it came."""
+        turns, data = response.new_messages, _NOTHING_HIDDEN
+        if len(turns) > 1 or (not whole and _hides_something(response.message)):
+            data = dump_messages(turns).encode()
+        elif not self._is_known:
+            return
+        key, now = self._key(before[-1] if before else None, shown), time.time()
+        kept = data if len(data) <= MAX_TURN_BYTES else _NOTHING_HIDDEN
+        try:
+            await self._store.put(key, kept, now + TURN_SECONDS, now)
+        except StoreUnavailableError as error:
+            _log.warning("a turn's reasoning wasn't stored: %s", error)
+
+    async def _load(self, messages: Sequence[Message], positions: list[int]) -> dict[int, bytes]:
+        keys = [self._key(messages[i - 1] if i else None, messages[i]) for i in positions]
+        try:
+            values = await _get_all(self._store, keys)
+        except StoreUnavailableError as error:
+            _log.warning("a conversation goes on without its reasoning: %s", error)
+            return {}
+        return {i: value for i, value in zip(positions, values, strict=True) if value}
+
+    def _key(self, previous: Message | None, turn: Message) -> str:
+        assert turn.role == "assistant"
+        calls = turn.tool_calls
+        # Without call ids, the message before tells a short turn from another conversation's.
+        ids = [call.id for call in calls] if self._keeps_ids else []
+        parts = [self._tenant, ids or (previous and previous.text.strip()), turn.text.strip()]
+        return _key("turn", *parts, [(call.name, call.arguments) for call in calls])
+
+
+async def note_references(store: Store, tenant: str, references: Iterable[Reference]) -> None:
+    """Record that a tenant's own reply introduced some state at the vendor."""
+    now = time.time()
+    try:
+        for reference in references:
+            await store.put(_key("state", tenant, reference.id), b"1", now + REFERENCE_SECONDS, now)
+    except StoreUnavailableError as error:
+        _log.warning("a reply's ids weren't stored, so a reference to them will fail: %s", error)
+
+
+async def foreign_references(
+    store: Store, tenant: str, references: Sequence[Reference]
+) -> list[Reference]:
+    """Those of `references` that none of the tenant's replies introduced."""
+    known = await _get_all(store, [_key("state", tenant, each.id) for each in references])
+    return [each for each, value in zip(references, known, strict=True) if not value]
+
+
+async def _get_all(store: Store, keys: Sequence[str]) -> list[bytes | None]:
+    now = time.time()
+    if getattr(store, "in_memory", False):  # there is no round trip to overlap
+        return [await store.get(key, now) for key in keys]
+    values: list[bytes | None] = []
+    for start in range(0, len(keys), _AT_ONCE):
+        values += await asyncio.gather(*(store.get(k, now) for k in keys[start : start + _AT_ONCE]))
+    return values
+
+
+def _key(kind: str, *parts: object) -> str:
+    return f"gateway:{kind}:{hashlib.sha256(_canonical(parts).encode()).hexdigest()[:32]}"
+
+
+def _hides_something(turn: AssistantMessage) -> bool:
+    """Whether a turn has more than text and calls."""
+    return bool(turn.reasoning or turn.extras) or any(
+        (block.type != "text" and block.type != "tool_use") or block.signature or block.extras
+        for block in turn.blocks
+    )
+
+
+def _parsed(data: bytes) -> list[Message]:
+    try:
+        return [] if data == _NOTHING_HIDDEN else list(load_messages(data))
+    except StackLLMError:  # written by a later release
+        return []
+
+
+def _stored_ids(shown: AssistantMessage, stored: Sequence[Message]) -> dict[str, str]:
+    """The service's id for each of the caller's calls, where the two differ."""
+    last = max(i for i, message in enumerate(stored) if message.role == "assistant")
+    turn, answered = stored[last], {m.tool_call_id for m in stored[last:] if m.role == "tool"}
+    assert turn.role == "assistant"
+    own = [call.id for call in turn.tool_calls if call.id not in answered]
+    return {call.id: id for call, id in zip(shown.tool_calls, own, strict=False) if call.id != id}
+
+
+def _with_cache_hint(stored: list[Message], shown: AssistantMessage) -> list[Message]:
+    hints = [shown.cache, *(getattr(block, "cache", False) for block in shown.blocks)]
+    if hint := next(filter(None, hints), False):
+        return [*stored[:-1], stored[-1].replace(cache=hint)]
+    return stored
