@@ -4,6 +4,7 @@ Python's `re` backtracks, and holds the GIL while it does: 30 characters from a 
 process for a minute. pydantic-core's engine is linear, but has no lookaround or backreferences.
 """
 
+import itertools
 import re
 from collections.abc import Callable, Iterator
 from functools import lru_cache
@@ -18,7 +19,9 @@ _TOKEN = re.compile(
     r"|\(\?<(?![=!])|\(\?[=!]|\\k<\w+>|\\c[A-Za-z]|\\0(?!\d)|\\.|.",
     re.DOTALL,
 )
-_IN_CLASS = re.compile(r"\[:\^?[a-z]+:\]|\\[pPu]\{[^}]*\}|\\c[A-Za-z]|\\0(?!\d)|\\.|.", re.DOTALL)
+_IN_CLASS = re.compile(
+    r"\[:\^?[a-z]+:\]|\\[pPu]\{[^}]*\}|\\[pP][A-Z]|\\c[A-Za-z]|\\0(?!\d)|\\.|.", re.DOTALL
+)
 _SHORTHAND = re.compile(r"\\[dDwWsSpP]")
 # ECMAScript's spellings, which JSON Schema uses, in a form that both engines read alike.
 _SPELLINGS = {"[^]": r"[\s\S]", "(?<": "(?P<", r"\0": r"\x00", r"\<": "<", r"\>": ">"}
@@ -37,10 +40,7 @@ def check_pattern(pattern: str) -> None:
 
 
 def matcher(pattern: str) -> Matcher:
-    """A function that tells whether `pattern` is found in a string.
-
-    A valid pattern that neither engine can run, such as a lookbehind with `\\p{L}`, takes any.
-    """
+    """A function that tells whether `pattern` is found in a string."""
     return lambda text: _compiled(pattern, text.isascii())(text)
 
 
@@ -55,7 +55,27 @@ def _compiled(pattern: str, for_ascii: bool) -> Matcher:
     try:
         return re.compile(_for_re(tokens)).search
     except re.error:
-        return lambda text: True
+        return lambda text: re.search(_without_properties(_for_re(tokens), text), text)
+
+
+def _without_properties(pattern: str, text: str) -> str:
+    """`pattern`, with each `\\p{...}`, which `re` lacks, as the characters of `text` in it."""
+    present = set(text)
+    absent = next(chr(code) for code in itertools.count() if chr(code) not in present)
+
+    def members(found: re.Match[str]) -> str:
+        if not _PROPERTY.fullmatch(found[0]):
+            return found[0]
+        has_it = _linear([found[0]]) or (lambda character: False)
+        # `absent` keeps the class from being empty, and matches nothing.
+        return "".join(rf"\U{ord(c):08x}" for c in (absent, *sorted(filter(has_it, present))))
+
+    def spell(found: re.Match[str]) -> str:
+        if _PROPERTY.fullmatch(found[0]):
+            return f"[{members(found)}]"
+        return _IN_CLASS.sub(members, found[0]) if found[0].startswith("[") else found[0]
+
+    return re.sub(f"{_PROPERTY.pattern}|{_TOKEN.pattern}", spell, pattern, flags=re.DOTALL)
 
 
 def _linear(tokens: list[str]) -> Matcher | None:

@@ -103,6 +103,7 @@ def takes(schema, value):
     ("schema", "good", "bad"),
     [
         ({"pattern": r"^\p{L}+$"}, "Zoë", "Zoë\n"),
+        ({"pattern": r"(?<=\p{Lu})([^\p{L}])\1$"}, "É--", "é--"),
         ({"pattern": r"^([A-Za-z]+ ?)+$"}, "a b", "a" * 500 + "!"),
         ({"pattern": r"^(?!\.)(?=.*\d)(\w+\.?)+$"}, "a.1", "1" * 500 + "!"),
         ({"pattern": r"^[^\W\d]\w{1,3}\d$"}, "Zoë٣", "1oe3"),

@@ -7,9 +7,8 @@ from ..._records.request import Request
 from ..._records.wire import parse_headers
 from ..._util.json import Json
 from .._billing import REGIONAL_PREMIUM, Billing, billing, member
-from .._codec import Codec
+from .._codec import Codec, custom_headers
 from .._mapping import claude
-from .._mapping.environment import custom_headers
 from .._mapping.listing import path_segment
 from .._uploads import FormUploads
 from . import _request, _response, _stream

@@ -9,9 +9,8 @@ from ..._records.response import Response, Strategy
 from ..._util.json import Json
 from .._billing import openai_billing
 from .._capabilities import Capabilities
-from .._codec import Assembler, Codec
+from .._codec import Assembler, Codec, openai_headers
 from .._mapping.dialect import DIALECT
-from .._mapping.environment import openai_headers
 from .._mapping.openai_batch import OpenAIBatches
 from .._quirks import Quirks
 from .._uploads import OPENAI_UPLOADS

@@ -6,9 +6,8 @@ from ..._records.request import Request
 from ..._records.response import Strategy
 from ..._util.json import Json
 from .._billing import openai_billing
-from .._codec import Codec
+from .._codec import Codec, openai_headers
 from .._mapping.dialect import DIALECT
-from .._mapping.environment import openai_headers
 from .._mapping.openai_batch import OpenAIBatches
 from .._uploads import OPENAI_UPLOADS
 from . import _request, _response, _stream
