@@ -268,6 +268,9 @@ class Inward(ABC):
         """The body's `tools`, from each tool and its definition."""
         return [definition for _, definition in tools]
 
+    def mend_reasoning(self, body: Json, request: Request) -> None:  # noqa: B027
+        """Make `body` acceptable, though its reasoning is stale or has been taken out."""
+
     def encoded_tool(self, body: Json) -> Json:
         """The definition in a body that the codec wrote for one tool."""
         definition: Json = body["tools"][0]

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 from .._records.config import Effort, Reasoning, RuntimeConfig
 from .._records.errors import InvalidRequestError
 from .._records.messages import Message, UserMessage
 from .._records.request import Request
-from .._records.tools import Tool
+from .._records.tools import NamedTool, Tool
 from .._util.json import Json
 from ._families import family_of
 
@@ -36,10 +37,16 @@ def portable(asked: Asked, request: Request) -> Request:
     kept = {name: own[name] for name in given.keys() & own.keys()}
     kept |= {k: v for k, v in extras.items() if k not in given or v != given[k]}
     settings = request.config.declared()
-    _translate(settings, request)
-    if asked.one_call and request.tools and request.provider.wire_format in _OPENAI:
-        kept["parallel_tool_calls"] = False
+    _translate(settings, request, asked.inward.wire_format)
     changes: Json = {}
+    if asked.one_call and request.tools and (choice := request.tool_choice) != "none":
+        if request.provider.wire_format in _OPENAI:
+            kept["parallel_tool_calls"] = False
+        elif request.provider.wire_format == "anthropic":  # where it is part of the tool choice
+            kind = {"type": "any" if choice == "required" else "auto"}
+            named = choice.to_dict() if isinstance(choice, NamedTool) else kind
+            kept.setdefault("tool_choice", named | {"disable_parallel_tool_use": True})
+            changes["tool_choice"] = None
     if settings != request.config.declared() or kept != extras:
         changes["config"] = RuntimeConfig(**settings, extras=kept)
     if (messages := tuple(_messages(request))) != request.messages:
@@ -49,7 +56,7 @@ def portable(asked: Asked, request: Request) -> Request:
     return request.replace(**changes) if changes else request
 
 
-def _translate(settings: Json, request: Request) -> None:
+def _translate(settings: Json, request: Request, callers: str) -> None:
     """Move each setting to the nearest that the provider takes, and drop hints that it lacks."""
     wire_format, model = request.provider.wire_format, request.provider.model
     reasoning: Reasoning | None = settings.pop("reasoning", None)
@@ -75,7 +82,9 @@ def _translate(settings: Json, request: Request) -> None:
         if effort != "none" and (budget or not family.takes_effort):
             # A budget is spent out of max_tokens, and rules out a forced call.
             room = settings.get("max_tokens", 1 << 30) - 1
-            if room < _CLAUDES_LEAST_BUDGET or request.tool_choice not in (None, "auto", "none"):
+            is_forced = request.tool_choice not in (None, "auto", "none")
+            is_bare = is_loop_without_thinking(request.messages, unless_from=callers)
+            if room < _CLAUDES_LEAST_BUDGET or is_forced or is_bare:
                 effort = budget = None
             elif budget:
                 budget = min(max(budget, _CLAUDES_LEAST_BUDGET), room)
@@ -90,6 +99,18 @@ def _translate(settings: Json, request: Request) -> None:
         del settings["stop_sequences"]
     if effort or budget:
         settings["reasoning"] = Reasoning(effort=effort, budget_tokens=budget)
+
+
+def is_loop_without_thinking(messages: Sequence[Message], unless_from: str | None = None) -> bool:
+    """Whether the tool loop in progress has no thinking, which Claude refuses under a budget.
+
+    The thinking of turns whose origin is `unless_from` won't be sent, and doesn't count.
+    """
+    loop = takewhile(lambda message: message.role != "user", reversed(messages))
+    turns = [message for message in loop if message.role == "assistant"]
+    sent = [turn for turn in turns if unless_from is None or turn.origin != unless_from]
+    has_thinking = any(block.type.endswith("thinking") for turn in sent for block in turn.blocks)
+    return any(turn.tool_calls for turn in turns) and not has_thinking
 
 
 def _messages(request: Request) -> Iterator[Message]:

@@ -42,6 +42,8 @@ def spliced(asked: Asked, request: Request) -> Json:
             body.pop("tool_choice", None)
     if request.config != asked.config or request.tool_choice != asked.tool_choice or is_new_schema:
         _put_settings(asked, request, body)
+    if request.edited or not asked.verbatim:
+        inward.mend_reasoning(body, request)
     return asked.body if body == fields else body
 
 

@@ -198,7 +198,8 @@ def test_messages_has_one_start_and_a_closed_block_for_each_kind_of_delta():
 def test_each_responses_item_is_added_before_its_deltas_and_done_after_them():
     events = payloads(streamed(asked_in("responses"), OPENING + INTERLEAVED, PARALLEL))
     assert [event["sequence_number"] for event in events] == list(range(len(events)))
-    assert len(output := events[-1]["response"]["output"]) == 4
+    output = events[-1]["response"]["output"]
+    assert len(output) == 4
     for index, item in enumerate(output):
         first, *middle, last = [event for event in events if event.get("output_index") == index]
         assert (first["type"], first["item"]["id"]) == ("response.output_item.added", item["id"])

@@ -1,7 +1,7 @@
 """Serving the Messages API: a caller's body as records, and a response as its reply."""
 # ruff: noqa: RUF012  (`Inward` declares the tables as read-only class variables)
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from pydantic_core import to_json
@@ -23,7 +23,9 @@ from .._inward import (
     output_schema,
     reading,
 )
+from .._mapping.claude import must_strip_thinking, needs_drop_block
 from .._mapping.history import is_hosted
+from .._portable import is_loop_without_thinking
 from .._remembered import read_each
 from .._writer import Part, StreamWriter, named_frame, new_id, object_arguments
 from ._content import encode_turns, with_cache
@@ -103,7 +105,7 @@ class MessagesInward(Inward):
             asked.system.append(Source([block], read_with(read, turn, where)))
         turns = objects(fields.get("messages"), "messages")
         for given, messages in zip(turns, read_each(turns, _read_turn), strict=True):
-            turn = _without_our_thinking(given)
+            turn = _without(given, _is_ours)
             asked.verbatim = asked.verbatim and turn is given
             if turn is given or turn["content"]:
                 asked.turns.append(Source([turn], messages))
@@ -146,6 +148,17 @@ class MessagesInward(Inward):
     def write_system(self, asked: Asked, pieces: list[Any]) -> object:
         return [_system_block(p) if isinstance(p, SystemMessage) else p for p in pieces]
 
+    def mend_reasoning(self, body: Json, request: Request) -> None:
+        thinking = body.get("thinking") or {"type": "adaptive"}
+        if needs_drop_block(request):
+            binding = {"block_binding": {"prefix_mismatch_behavior": "drop_block"}}
+            body["thinking"] = binding | thinking
+        elif must_strip_thinking(request):
+            turns = [_without(turn, _is_thinking) for turn in body["messages"]]
+            body["messages"] = [turn for turn in turns if turn["content"]]
+        elif thinking["type"] == "enabled" and is_loop_without_thinking(request.messages):
+            del body["thinking"]
+
     def writer(self, asked: Asked) -> StreamWriter:
         return _Writer(asked)
 
@@ -164,13 +177,21 @@ class MessagesInward(Inward):
 
 
 def _read_turn(turn: Json, position: int) -> list[Message]:
-    return read_leniently(read, _without_our_thinking(turn), f"messages[{position}]", "anthropic")
+    return read_leniently(read, _without(turn, _is_ours), f"messages[{position}]", "anthropic")
 
 
-def _without_our_thinking(turn: Json) -> Json:
+def _is_ours(block: Json) -> bool:
+    return block.get("signature") == OURS
+
+
+def _is_thinking(block: Json) -> bool:
+    return block.get("type") in ("thinking", "redacted_thinking")
+
+
+def _without(turn: Json, goes: Callable[[Json], bool]) -> Json:
     if type(content := turn.get("content")) is not list:
         return turn
-    kept = [b for b in content if type(b) is not dict or b.get("signature") != OURS]
+    kept = [b for b in content if type(b) is not dict or not goes(b)]
     return turn if len(kept) == len(content) else turn | {"content": kept}
 
 
