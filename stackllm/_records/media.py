@@ -305,7 +305,7 @@ def block_class(media_type: str | None) -> type[MediaBlock]:
 
 def media_block(item: bytes | os.PathLike[str]) -> MediaBlock:
     """The block for bytes or a `Path` that a message's content holds directly."""
-    data = item if isinstance(item, bytes) else read_file(item)
+    data = read_data(item)[0] if isinstance(item, bytes) else read_file(item)
     label = None if isinstance(item, bytes) else type_by_name(item)
     media_type = file_type(data[:HEAD_BYTES], label)
     if kind_of(media_type) != "document" or isinstance(item, bytes):

@@ -218,7 +218,7 @@ def read_file(path: str | os.PathLike[str]) -> bytes:
     if max(size, len(data)) > MAX_INLINE_BYTES:
         raise InvalidRequestError(
             f"{path} is over {in_mib(MAX_INLINE_BYTES)}, the most that any service takes in a "
-            "request; upload it with client.upload(path)"
+            "request; upload it, with client.upload(path) or ask --upload"
         )
     if not data:
         raise InvalidRequestError(f"{path} is empty")

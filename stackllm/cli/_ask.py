@@ -1,21 +1,28 @@
 import asyncio
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+import itertools
+import os
+import re
+from collections.abc import Awaitable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import typer
 from rich.text import Text
 
 from .._client.client import Client
 from .._records.blocks import TextBlock
+from .._records.errors import ProviderError
 from .._records.events import Event
+from .._records.media import MediaBlock
+from .._records.media_types import is_pcm
 from .._records.messages import Message, SystemMessage, UserMessage
 from .._records.response import Response
 from .._util.json import Json
+from ..formats._mapping.media import suffix_of
 from . import _dry_run, _options
-from ._inputs import STDIN, read_attachment, read_stdin, read_text
+from ._inputs import STDIN, is_url, read_attachment, read_stdin, read_text
 from ._options import (
     BaseUrl,
     ClientName,
@@ -28,8 +35,10 @@ from ._options import (
     Temperature,
     option,
 )
-from ._terminal import UNFINISHED, console, tell, visible, write, write_json
+from ._terminal import UNFINISHED, CommandError, console, tell, visible, write, write_json
 from ._waterfall import traced
+
+_T = TypeVar("_T")
 
 
 def ask(
@@ -43,8 +52,14 @@ def ask(
     system: System = None,
     files: Annotated[
         list[str] | None,
-        option("--file -f --image -i", "An image or a PDF. Repeatable.", "FILE|URL"),
+        option(
+            "--file -f --image -i", "An image, audio, video or a document. Repeatable.", "FILE|URL"
+        ),
     ] = None,
+    upload: Annotated[
+        bool,
+        option("--upload", "Upload the files first, as large ones need, and then delete them."),
+    ] = False,
     schema: SchemaFile = None,
     strategy: Strategy = None,
     max_tokens: MaxTokens = None,
@@ -65,6 +80,8 @@ def ask(
     """
     if trace and dry_run:
         raise typer.BadParameter("--dry-run leaves nothing to trace", param_hint="--trace")
+    if upload and dry_run:
+        raise typer.BadParameter("--dry-run sends nothing", param_hint="--upload")
     readers = [*(prompt or ()), *(files or ()), str(schema)].count(STDIN)
     if readers > 1:
         raise typer.BadParameter("standard input can be read only once", param_hint=STDIN)
@@ -74,13 +91,22 @@ def ask(
             model, base_url, client_name, schema, strategy, tracer_provider
         )
         call = _options.settings(client, schema, max_tokens, temperature, reasoning)
-        call["messages"] = list(_messages(system, prompt or (), files or (), not readers and stdin))
+        blocks = [
+            cleanup.enter_context(_uploaded(client, file))
+            if upload and file != STDIN and not is_url(file)
+            else read_attachment(file)
+            for file in files or ()
+        ]
+        call["messages"] = list(_messages(system, prompt or (), blocks, not readers and stdin))
         echo = call["on_event"] = _Echo(quiet=as_json or schema is not None)
         if dry_run:
             _dry_run.show(asyncio.run(_dry_run.encoded(client, **call)), as_json=as_json)
             return
         cleanup.callback(echo.end_line)
-        response = asyncio.run(_complete(client, call))
+        response = asyncio.run(_closing(client, client.complete(**call)))
+        for block in response.media:
+            echo.end_line()
+            tell(f"saved {_save(block)}")
         if as_json or schema:
             echo.end_line()
             write_json(_summary(response) if as_json else response.parsed)
@@ -89,9 +115,8 @@ def ask(
 
 
 def _messages(
-    system: str | None, words: Iterable[str], files: Iterable[str], stdin: bool | None
+    system: str | None, words: Iterable[str], blocks: list[MediaBlock], stdin: bool | None
 ) -> Iterator[Message]:
-    blocks = list(map(read_attachment, files))
     prompt = " ".join(read_text(Path(word)) if word == STDIN else word for word in words)
     piped = read_stdin(stdin, has_prompt=bool(prompt or blocks))
     text = "\n\n".join(part for part in (prompt, piped) if part.strip())
@@ -104,9 +129,32 @@ def _messages(
     )
 
 
-async def _complete(client: Client, call: Json) -> Response:
+async def _closing(client: Client, call: Awaitable[_T]) -> _T:
     async with client:
-        return await client.complete(**call)
+        return await call
+
+
+@contextmanager
+def _uploaded(client: Client, path: str) -> Iterator[MediaBlock]:
+    block = asyncio.run(_closing(client, client.upload(path)))
+    try:
+        yield block
+    finally:
+        try:
+            asyncio.run(_closing(client, client.delete_upload(block)))
+        except ProviderError as error:  # which mustn't hide the answer, or the call's own error
+            tell(f"the upload of {path} couldn't be deleted: {error}")
+
+
+def _save(block: MediaBlock) -> Path:
+    """Save generated media in the working directory, under a name that no file has."""
+    suffix = "wav" if is_pcm(block.media_type) else re.sub(r"\W", "", suffix_of(block))
+    names = (Path(f"{block.type}-{number}.{suffix}") for number in itertools.count(1))
+    path = next(name for name in names if not os.path.lexists(name))
+    try:
+        return block.save(path)
+    except OSError as error:
+        raise CommandError(f"can't write {path}: {error.strerror}") from None
 
 
 def _summary(response: Response) -> Json:

@@ -2,16 +2,19 @@
 
 import io
 import os
+import re
 import select
 import sys
 from pathlib import Path
 
-from .._records.media import DocumentBlock, ImageBlock
+from .._records.media import MediaBlock, block_class, media_block
+from .._records.media_types import type_by_name
 from .._records.schema import Schema
 from .._util.json import Json, loads
 from ._terminal import CommandError, tell
 
 STDIN = "-"
+_YOUTUBE = re.compile(r"https?://(\w+\.)?(youtube\.com|youtu\.be)/")
 _STDIN_SECONDS = 3
 
 
@@ -23,15 +26,16 @@ def read_text(path: Path) -> str:
     return _decode(_read_bytes(path), name_of(path))
 
 
-def read_attachment(given: str) -> ImageBlock | DocumentBlock:
-    """A file goes by its content, and a URL by the ending of its path."""
-    if given.startswith(("http://", "https://")):
-        is_pdf = given.partition("#")[0].partition("?")[0].lower().endswith(".pdf")
-        return (DocumentBlock if is_pdf else ImageBlock).from_url(given)
-    data = _read_bytes(path := Path(given))
-    if data.startswith(b"%PDF-"):
-        return DocumentBlock.from_bytes(data, title=None if given == STDIN else path.name)
-    return ImageBlock.from_bytes(data) if given == STDIN else ImageBlock.from_path(path)
+def is_url(given: str) -> bool:
+    return given.startswith(("http://", "https://", "gs://", "s3://"))
+
+
+def read_attachment(given: str) -> MediaBlock:
+    """A file goes by its content, and a URL by the ending of its path, or else is an image."""
+    if is_url(given):
+        unless_known = "video/" if _YOUTUBE.match(given) else "image/"
+        return block_class(type_by_name(given) or unless_known).from_url(given)
+    return media_block(_read_bytes(Path(given)) if given == STDIN else Path(given))
 
 
 def read_schema(path: Path) -> Json:

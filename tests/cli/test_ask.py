@@ -9,6 +9,7 @@ import pytest
 
 from stackllm.testing import answer, fail, refuse, say, think
 from tests.cli.shell import HOSTILE, SHOWN, started
+from tests.media_samples import PDF, WAV, b64, saved
 
 SCHEMA = {"type": "object", "properties": {"città": {"type": "integer", "maximum": 5}}}
 
@@ -261,3 +262,25 @@ def test_json_and_the_trace_show_the_cost(run, model):
 def test_a_schema_in_geminis_upper_case_names_the_cause(run, model, schema):
     schema.write_text('{"type": "OBJECT"}')
     assert "lower" in run("ask", *model(), "--schema", schema, "Hi").error_line
+
+
+def test_a_file_of_any_kind_goes_by_its_content(run, model, tmp_path):
+    files = [saved(tmp_path, name, data) for name, data in (("a.png", WAV), ("b", b"BMW,1"))]
+    given = [word for file in (*files, "gs://b/c.mp4") for word in ("--file", file)]
+    assert run("ask", *model("Ok.", vendor="gemini"), *given, "Hi") == (0, "Ok.\n", "")
+    sound, text, clip, _ = model.simulator.calls[0].body["contents"][0]["parts"]
+    assert sound == {"inlineData": {"mimeType": "audio/wav", "data": b64(WAV)}}
+    assert (text["text"], clip["fileData"]["mimeType"]) == ("b\n\nBMW,1", "video/mp4")
+
+
+def test_a_large_file_is_refused_with_the_advice_to_upload_it(run, model, tmp_path):
+    with (tmp_path / "film.mp4").open("wb") as file:
+        file.truncate(2**32)
+    assert "ask --upload" in run("ask", *model(), "--file", file.name, "Hi").error_line
+
+
+def test_an_upload_is_deleted_even_if_the_call_fails(run, model, tmp_path):
+    result = run("ask", *model(fail(400, "No.")), "--upload", "-f", saved(tmp_path, "a", PDF), "Hi")
+    assert "No." in result.error_line
+    assert [request.method for request in model.simulator.requests] == ["POST", "POST", "DELETE"]
+    assert "file_000001" in json.dumps(model.simulator.calls[0].body)

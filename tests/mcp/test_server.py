@@ -234,7 +234,7 @@ def test_what_a_model_cant_take_becomes_a_note():
         types.TextContent(text="Found one."),
     ]
     result = types.CallToolResult(content=content, structured_content={"id": 7})
-    assert content_of(result, Capabilities(images=False)).splitlines() == [
+    assert content_of(result, Capabilities(images=False, audio=False)).splitlines() == [
         "[image/png content, which can't be shown to this model]",
         "[audio/wav content, which can't be shown to this model]",
         "A page.",

@@ -14,8 +14,7 @@ from urllib.parse import urlsplit
 from pydantic_core import to_json
 
 from stackllm import (
-    DocumentBlock,
-    ImageBlock,
+    MediaBlock,
     Message,
     Request,
     Response,
@@ -173,8 +172,10 @@ def _parts(capture: Capture, message: Message) -> list[_Json]:
         elif block.type == "tool_use":
             call = {"type": "tool_call", "id": block.id, "name": block.name}
             parts.append(call | {"arguments": redacted(capture, block.arguments)})
-        elif block.type == "image" or block.type == "document":
+        elif isinstance(block, MediaBlock):
             parts.append(_media(capture, block))
+            if block.type == "audio" and block.transcript:
+                parts.append(_text(capture, block.transcript))
         else:
             parts.append({"type": block.type})
     return parts
@@ -184,12 +185,13 @@ def _text(capture: Capture, text: str, kind: str = "text") -> _Json:
     return {"type": kind, "content": redacted(capture, text)}
 
 
-def _media(capture: Capture, block: ImageBlock | DocumentBlock) -> _Json:
+def _media(capture: Capture, block: MediaBlock) -> _Json:
     source = block.source
     if source.type == "text":
         return _text(capture, source.text)
-    media_type = block.media_type if block.type == "image" else "application/pdf"
-    part = without_gaps({"modality": block.type, "mime_type": media_type})
+    part = without_gaps({"modality": block.type, "mime_type": block.content_type})
+    if source.type == "file":
+        return {"type": "file", **part, "file_id": source.id}
     if source.type == "inline" or (url := urlsplit(source.url)).scheme == "data":
         return {"type": "blob", **part, "content": ""}
     bare = url._replace(netloc=url.netloc.rpartition("@")[2], query="", fragment="").geturl()

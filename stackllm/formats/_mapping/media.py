@@ -78,7 +78,8 @@ def _refusal(block: MediaBlock, rules: MediaRules) -> tuple[str, str] | None:
         return f"{name} of type {media_type}", f"convert it to {names}"
     size, limit = block.size or 0, rules.max_bytes
     if source.type == "inline" and limit and size > limit:
-        fix = "upload it with client.upload(path)" if "file" in sources else "make it smaller"
+        upload = "upload it, with client.upload(path) or ask --upload"
+        fix = upload if "file" in sources else "make it smaller"
         return f"{name} of {in_mib(size)}", f"its limit is {in_mib(limit)}, so {fix}"
     return None
 
