@@ -8,7 +8,7 @@ import pytest
 import stackllm as s
 from stackllm import Anthropic, Azure, Bedrock, Converse, Gemini, OpenAI, OpenAIResponses, Vertex
 from stackllm._transports._base import _from_variables
-from stackllm.middleware import Balance, Cache, Fallback, Retry, default_layers
+from stackllm.middleware import Balance, Cache, Fallback, Retry, ToolLoop, default_layers
 from stackllm.testing import Simulator, fail, forever
 from tests.providers import wires as w
 
@@ -209,6 +209,26 @@ async def test_an_action_at_the_vendor_isnt_repeated_once_it_may_have_run(
         await client.complete("Pay.", tools=[MCP], on_event=lambda event: None)
     assert caught.value.may_have_run is may_have_run
     assert (len(server.requests) == 1) is may_have_run
+
+
+@pytest.mark.parametrize(
+    ("reply", "layer"),
+    [
+        (w.status(400, {"error": {"code": "tool_use_failed"}}), lambda provider: ToolLoop([])),
+        (
+            w.says(OpenAIResponses, "Paid."),
+            lambda provider: Fallback(provider, when=lambda e: True),
+        ),
+    ],
+)
+async def test_a_models_mistake_after_an_action_doesnt_start_the_call_again(reply, layer):
+    server = w.Server(reply)
+    layers = stack(layer(w.provider_for(OpenAIResponses, server)))
+    with pytest.raises((s.MalformedToolCallError, s.StructuredOutputError)):
+        await w.client_for(OpenAIResponses, server, layers=layers).complete(
+            "Pay.", tools=[MCP], response_schema={"type": "object"}
+        )
+    assert len(server.requests) == 1
 
 
 async def test_an_action_that_times_out_doesnt_move_to_a_backup():

@@ -70,7 +70,12 @@ def problem_of(response: Response, request: Request) -> str | None:
 
 
 def refused_turn(error: ModelMistake) -> Response:
-    """The model's turn that caused `error`. It is empty if the service didn't return one."""
+    """The model's turn that caused `error`. It is empty if the service didn't return one.
+
+    Raises `error` if the lost turn may have acted at the vendor, since the model would act again.
+    """
+    if error.may_have_run:
+        raise error
     if not isinstance(error, MalformedToolCallError):
         return error.response
     turn = error.response or Response(message=AssistantMessage())

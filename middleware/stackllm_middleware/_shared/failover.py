@@ -130,7 +130,8 @@ class Failover(ABC):
         if error is not self.errors.get(provider):  # Retry raises it again if it can't resume
             self._raised.append(error)
         self.errors[provider] = error
-        if self.tap.emitted or self.tap.failed or error.may_have_run:
+        has_acted = error.response is not None and provider.has_side_effects(self.request)
+        if self.tap.emitted or self.tap.failed or error.may_have_run or has_acted:
             self.final, self.untried, self.skipped = provider, [], []
             return False
         if error.skipped_wait:

@@ -140,7 +140,9 @@ def _ask_for_output(request: Request, body: Json) -> None:
 def _cache_to_the_end(request: Request, body: Json, hint: Json) -> None:
     turn: Json = body["messages"][-1] if body["messages"] else {"content": ""}
     content = turn["content"]
-    blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    blocks: list[Json] = (
+        [{"type": "text", "text": content}] if isinstance(content, str) else content
+    )
     if (blocks[-1].get("cache_control") or {}).get("ttl") == "1h" != hint.get("ttl"):
         return  # the last block's own hint outlasts this one, and one place can't have two
     if family_of(request).automatic_cache:
