@@ -217,6 +217,8 @@ class Client:
         checkpoint: str | os.PathLike[str],
         concurrency: int = 16,
         batch: bool | Literal["cancel"] = False,
+        changed: Literal["reuse", "resend"] | None = None,
+        patience: float = 600.0,
         progress: Progress = False,
         **shared: Any,
     ) -> AsyncGenerator[tuple[Id, Outcome]]:
@@ -224,12 +226,16 @@ class Client:
 
         Inputs, `shared` and `progress` are as for `map()`. Each reply is in `checkpoint`, a SQLite
         file, before it is yielded. A later run yields it from there, unless the row's request has
-        changed. An error that would fail every row, such as a bad key, is raised.
+        changed. If its address or the plain data in its `context` has, the job stops unless
+        `changed` says to reuse such rows or to resend them.
+
+        An error that other rows get too is the job's. It waits out a rate limit or an outage until
+        no row has succeeded for `patience` seconds, and raises that error or any other.
 
         With `batch=True` the rows go through the vendor's batch API, at half the price. Leaving
         cancels nothing. `batch="cancel"` cancels the job's batches, and yields what they finished.
         """
-        job = self._bulk_job(checkpoint, concurrency, batch, shared)
+        job = self._bulk_job(checkpoint, concurrency, batch, changed, patience, shared)
         return job.run_reporting(as_pairs(rows), progress)
 
     async def upload(
@@ -365,14 +371,16 @@ class Client:
         checkpoint: str | os.PathLike[str],
         concurrency: int,
         batch: bool | Literal["cancel"],
+        changed: Literal["reuse", "resend"] | None,
+        patience: float,
         shared: Mapping[str, Any],
     ) -> BulkJob:
         with ForkGuard():  # imported late, so that other programs don't load sqlite3
             from .._jobs.job import BulkJob
             from .._jobs.rows import RowReader
 
-        reader = RowReader(self._request, self.layers, shared)
-        return BulkJob(reader, self._send, checkpoint, concurrency, batch)
+        reader = RowReader(self._request, self.layers, shared, changed)
+        return BulkJob(reader, self._send, checkpoint, concurrency, batch, patience)
 
     def _provider_for(self, given: Provider | str | None, model: str | None) -> Provider:
         if isinstance(given, str):

@@ -197,11 +197,13 @@ class SyncClient:
         checkpoint: str | os.PathLike[str],
         concurrency: int = 16,
         batch: bool | Literal["cancel"] = False,
+        changed: Literal["reuse", "resend"] | None = None,
+        patience: float = 600.0,
         progress: Progress = False,
         **shared: Any,
     ) -> Generator[tuple[Id, Outcome]]:
         """See `Client.bulk`. Rows are read in this thread, so a database cursor will do."""
-        job = self._client._bulk_job(checkpoint, concurrency, batch, shared)
+        job = self._client._bulk_job(checkpoint, concurrency, batch, changed, patience, shared)
         done = iterate(job.run, map(job.reader.snapshot, as_pairs(rows)), ahead=concurrency)
 
         def reporting() -> Generator[tuple[Id, Outcome]]:  # nested, so that bad arguments raise now

@@ -3,36 +3,61 @@
 import asyncio
 import os
 import sqlite3
+import sys
 import time
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 from .._records.errors import CheckpointError
 
 APPLICATION_ID = int.from_bytes(b"sllb")
-VERSION = 1
+VERSION = 2
 
 _LOCK_WAIT_SECONDS = 1.0
 """A job that was just left with `break`, or killed, takes a moment to release its file."""
 _SQLITE_HEADER_BYTES = 100
 _CREATE = f"""
-    BEGIN;
     PRAGMA application_id = {APPLICATION_ID};
-    PRAGMA user_version = {VERSION};
     CREATE TABLE replies (id TEXT PRIMARY KEY, request TEXT NOT NULL, response TEXT NOT NULL);
-    COMMIT;
 """
+# A new file is made as format 1, in which the tables of batches were optional, and then upgraded.
+_UPGRADE = """
+    PRAGMA user_version = 2;
+    CREATE TABLE IF NOT EXISTS batches (
+        tag TEXT PRIMARY KEY, id TEXT, vendor TEXT NOT NULL, account TEXT NOT NULL,
+        requests TEXT NOT NULL
+    );
+    CREATE TABLE IF NOT EXISTS batch_requests (
+        id TEXT PRIMARY KEY, row TEXT NOT NULL, request TEXT NOT NULL, turn TEXT NOT NULL,
+        messages TEXT NOT NULL, reserved_at REAL, batch TEXT, result TEXT
+    );
+    CREATE INDEX IF NOT EXISTS batch_requests_by_row ON batch_requests (row);
+    CREATE INDEX batch_requests_by_request ON batch_requests (request);
+    ALTER TABLE batch_requests ADD COLUMN origin TEXT;
+    ALTER TABLE batch_requests ADD COLUMN payers TEXT;
+    ALTER TABLE batch_requests ADD COLUMN settled INTEGER;
+    ALTER TABLE replies ADD COLUMN origin TEXT;
+    CREATE TABLE unfinished (
+        id TEXT, request TEXT, origin TEXT, turns TEXT, error TEXT, is_own INTEGER,
+        PRIMARY KEY (id, request, origin)
+    );
+    CREATE TABLE job (name TEXT PRIMARY KEY, value);
+"""
+_FROM_FORMAT_1 = "INSERT INTO job VALUES ('upgraded', 1);"
+_ROW_COLUMNS = {"replies": "id", "unfinished": "id", "batch_requests": "row"}
+_IS_KEY = "id = ? AND request = ? AND origin = ?"
 # A commit to the write-ahead log survives a killed process without waiting for the disk. The ids
-# of this run go in a temporary table, which spills to a file, so that memory stays flat.
+# of this run, and whatever waits for a batch, go in temporary tables, which spill to a file.
 _START_RUN = """
     PRAGMA journal_mode = WAL;
     PRAGMA synchronous = NORMAL;
     PRAGMA temp_store = FILE;
     PRAGMA temp.journal_mode = OFF;
     CREATE TEMP TABLE seen (id TEXT PRIMARY KEY) WITHOUT ROWID;
+    CREATE TEMP TABLE spool (name TEXT PRIMARY KEY, data BLOB NOT NULL);
 """
 _FOREIGN = "isn't a stackllm checkpoint, and was left as it is; give the job another path"
 _PROBLEMS = {
@@ -46,6 +71,29 @@ _PROBLEMS = {
 }
 
 
+class Key(NamedTuple):
+    """What a stored reply must match."""
+
+    id: str
+    request: str
+    """A digest of the request."""
+    origin: str
+
+
+class Fault(NamedTuple):
+    """How a row failed, and whether other rows showed that the error was its own."""
+
+    error: str
+    is_own: bool
+
+    @classmethod
+    def of(cls, error: Exception, *, is_own: bool) -> Self:
+        return cls(type(error).__name__, is_own)
+
+    def matches(self, error: Exception) -> bool:
+        return self.error == type(error).__name__
+
+
 class Checkpoint:
     """Replies by row id. It holds the file's lock until it is closed or its process dies."""
 
@@ -53,8 +101,10 @@ class Checkpoint:
         self._path = path
         # Not tied to a thread, since the garbage collector may close it from any.
         self._db = sqlite3.connect(path, timeout=0, isolation_level=None, check_same_thread=False)
-        self.close = weakref.finalize(self, _close, self._db, os.getpid())
+        self._lock = _Lock(path)
+        self.close = weakref.finalize(self, _close, self._db, self._lock, os.getpid())
         try:
+            self._lock.acquire()
             self._lock_and_check()
             self._db.executescript(_START_RUN)
             self._inode = path.stat().st_ino
@@ -71,28 +121,101 @@ class Checkpoint:
             except sqlite3.Error as error:
                 if _code_of(error) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
                     raise _explained(path, error) from error
+            except BlockingIOError:
+                if time.monotonic() > deadline:
+                    raise _error(path, _PROBLEMS[sqlite3.SQLITE_BUSY]) from None
+            except OSError as error:
+                raise _error(path, f"can't be locked: {error}") from error
             await asyncio.sleep(0.02)
 
     def is_new_id(self, id: str) -> bool:
         """Record that this run has met `id`. Returns False if it had met it before."""
         return self.execute("INSERT OR IGNORE INTO seen VALUES (?)", id).rowcount == 1
 
-    def load(self, id: str, request: str) -> str | None:
-        """The row's stored reply, if it answers the request with this digest."""
-        query = "SELECT response FROM replies WHERE id = ? AND request = ?"
-        found = self.execute(query, id, request).fetchone()
-        return found[0] if found else None
+    def load(self, key: Key) -> str | None:
+        """The row's stored reply, if it answers this request from this origin."""
+        reply: str | None = self._value(f"SELECT response FROM replies WHERE {_IS_KEY}", *key)
+        return reply
 
-    def save(self, id: str, request: str, response: str) -> None:
+    def save(self, key: Key, response: str) -> None:
         """Store a reply in place of any earlier one. Once this returns, a kill can't lose it."""
-        self.execute("INSERT OR REPLACE INTO replies VALUES (?, ?, ?)", id, request, response)
+        columns = "id, request, origin, response"
+        self.execute(f"REPLACE INTO replies ({columns}) VALUES (?, ?, ?, ?)", *key, response)
+        self.execute("DELETE FROM unfinished WHERE id = ?", key.id)
         self._check_in_place()
 
+    def turns(self, key: Key) -> str | None:
+        """The tool turns that an unfinished row has behind it."""
+        turns: str | None = self._value(f"SELECT turns FROM unfinished WHERE {_IS_KEY}", *key)
+        return turns
+
+    def save_turns(self, key: Key, turns: str) -> None:
+        self.execute(
+            "INSERT INTO unfinished VALUES (?, ?, ?, ?, NULL, NULL)"
+            " ON CONFLICT (id, request, origin) DO UPDATE SET turns = excluded.turns",
+            *(*key, turns),
+        )
+
+    def fault(self, key: Key) -> Fault | None:
+        query = f"SELECT error, is_own FROM unfinished WHERE {_IS_KEY} AND error IS NOT NULL"
+        found = self.execute(query, *key).fetchone()
+        return Fault._make(found) if found else None
+
+    def save_fault(self, key: Key, fault: Fault) -> None:
+        self.execute(
+            "INSERT INTO unfinished VALUES (?, ?, ?, NULL, ?, ?) ON CONFLICT (id, request, origin)"
+            " DO UPDATE SET error = excluded.error, is_own = excluded.is_own",
+            *(*key, *fault),
+        )
+
+    def other_origins(self, key: Key) -> list[str | None]:
+        """The other origins from which this request has a reply, turns or a place in a batch."""
+        query = (
+            "SELECT origin FROM (SELECT request, origin FROM replies WHERE id = ?1"
+            " UNION ALL SELECT request, origin FROM unfinished WHERE id = ?1 AND turns NOT NULL"
+            " UNION ALL SELECT request, origin FROM batch_requests WHERE row = ?1"
+            ") WHERE request = ?2"
+        )
+        found = {origin for (origin,) in self.execute(query, key.id, key.request)}
+        return [] if key.origin in found else [*found]
+
+    def set_origins(self, old: str | None, new: str, id: str | None = None) -> None:
+        """Move one row, or every row, from the origin `old` to `new`."""
+        for table, column in _ROW_COLUMNS.items():
+            update = f"UPDATE OR REPLACE {table} SET origin = ? WHERE origin IS ?"
+            if id is None:
+                self.execute(update, new, old)
+            else:
+                self.execute(f"{update} AND {column} = ?", new, old, id)
+
+    def has_rows(self) -> bool:
+        """Whether any row has a reply, tool turns or a place in a batch."""
+        query = "SELECT 1 FROM replies UNION ALL SELECT 1 FROM unfinished WHERE turns NOT NULL"
+        return bool(self._value(f"{query} LIMIT 1")) or self.has_batched_rows()
+
     def has_batched_rows(self) -> bool:
-        """Whether an earlier run has left any row in a batch, or on its way to one."""
-        if not self.execute("SELECT 1 FROM sqlite_master WHERE name = 'batch_requests'").fetchall():
-            return False
-        return bool(self.execute("SELECT 1 FROM batch_requests LIMIT 1").fetchall())
+        """Whether an earlier run has left a batch, or a row on its way to one or back."""
+        query = "SELECT 1 FROM batch_requests UNION ALL SELECT 1 FROM batches LIMIT 1"
+        return bool(self._value(query))
+
+    def setting(self, name: str) -> Any:
+        return self._value("SELECT value FROM job WHERE name = ?", name)
+
+    def set_setting(self, name: str, value: object) -> None:
+        self.execute("REPLACE INTO job VALUES (?, ?)", name, value)
+
+    def spool(self, name: str, data: bytes) -> None:
+        """Keep data out of memory, in a temporary file that ends with the run."""
+        self.execute("REPLACE INTO spool VALUES (?, ?)", name, data)
+
+    def spooled(self, name: str) -> bytes:
+        return bytes(self._value("SELECT data FROM spool WHERE name = ?", name))
+
+    def unspool(self, name: str) -> None:
+        self.execute("DELETE FROM spool WHERE name = ?", name)
+
+    def error(self, problem: str) -> CheckpointError:
+        return _error(self._path, problem)
 
     @contextmanager
     def transaction(self, *, durable: bool = False) -> Iterator[None]:
@@ -116,6 +239,10 @@ class Checkpoint:
         except sqlite3.Error as error:
             raise _explained(self._path, error) from error
 
+    def _value(self, query: str, *values: object) -> Any:
+        found = self.execute(query, *values).fetchall()
+        return found[0][0] if found else None
+
     def _check_in_place(self) -> None:
         try:
             in_place = os.stat(self._path).st_ino == self._inode
@@ -134,7 +261,7 @@ class Checkpoint:
             " FROM pragma_application_id, pragma_user_version"
         ).fetchone()
         if owner == version == tables == 0:
-            self._db.executescript(_CREATE)
+            self._db.executescript(f"BEGIN; {_CREATE} {_UPGRADE} COMMIT;")
         elif owner != APPLICATION_ID:
             raise _error(self._path, _FOREIGN)
         elif version > VERSION:
@@ -143,11 +270,67 @@ class Checkpoint:
                 f"has format version {version}, which is newer than the version {VERSION} "
                 "that this stackllm reads; upgrade stackllm",
             )
+        elif version == 1:
+            self._db.executescript(f"BEGIN; {_UPGRADE} {_FROM_FORMAT_1} COMMIT;")
 
 
-def _close(db: sqlite3.Connection, opened_by: int) -> None:
+class _Lock:
+    """An `flock` on a file beside the checkpoint.
+
+    SQLite's own lock is a POSIX record lock, which a process loses when it closes any descriptor
+    of the file, as copying it does. On Windows, SQLite's lock is enough.
+    """
+
+    def __init__(self, checkpoint: Path) -> None:
+        self._path = f"{os.path.realpath(checkpoint)}-lock"
+        self._descriptor: int | None = None
+
+    def acquire(self) -> None:
+        """Raises BlockingIOError if another job has it."""
+        if sys.platform != "win32":
+            import fcntl
+
+            descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if not os.fstat(descriptor).st_nlink:  # its last holder has just removed it
+                    raise BlockingIOError
+            except BaseException:
+                os.close(descriptor)
+                raise
+            self._descriptor = descriptor
+            _held_locks.add(self)
+
+    def release(self) -> None:
+        if self._descriptor is not None:
+            with suppress(OSError):
+                os.unlink(self._path)
+            self.close()
+
+    def close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, None
+        _held_locks.discard(self)
+        if descriptor is not None:
+            os.close(descriptor)
+
+
+_held_locks: set[_Lock] = set()
+
+
+def _close_inherited_locks() -> None:
+    """Otherwise a forked child would keep the checkpoint locked after its parent was killed."""
+    for lock in [*_held_locks]:
+        lock.close()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_close_inherited_locks)
+
+
+def _close(db: sqlite3.Connection, lock: _Lock, opened_by: int) -> None:
     if os.getpid() == opened_by:
         db.close()
+        lock.release()
     else:
         # Closing it in a forked child would delete the log that the parent is still writing.
         # Python closes whatever it frees, even at exit, so the connection is leaked on purpose.

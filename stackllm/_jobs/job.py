@@ -2,48 +2,43 @@
 
 import asyncio
 import os
-from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Iterable
-from contextlib import AsyncExitStack, aclosing
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Iterable,
+    Sequence,
+)
+from contextlib import AsyncExitStack, aclosing, suppress
 from pathlib import Path
 from typing import Any
 
 from .._chain import Handler
-from .._records.errors import (
-    AllProvidersFailedError,
-    AuthenticationError,
-    BudgetExceededError,
-    CheckpointError,
-    InvalidModelError,
-    ProviderError,
-    UnknownPriceError,
-)
+from .._records.errors import CheckpointError, ProviderError
+from .._records.messages import Message
+from .._records.progress import keep_progress
 from .._records.request import Request
 from .._records.response import Response
-from .checkpoint import Checkpoint
-from .dispatcher import Dispatcher
+from .._records.tokens import Tokens
+from . import stored
+from .batched import BatchedRows
+from .checkpoint import Checkpoint, Fault
 from .journal import Journal
-from .map import Outcome, Progress, as_async, reporter, window_for
+from .map import Outcome, Place, Progress, as_async, reporter, window_for
 from .rows import Row, RowReader, Snapshot
-from .sender import BatchSender, Mode, RowEntries, check_batchable
+from .sender import Mode, check_batchable
+from .triage import Triage, Trial
+from .turns import resuming
 
 Finished = tuple[Any, Outcome]
-
-_FAIL_EVERY_ROW = (
-    *(AuthenticationError, InvalidModelError),
-    *(BudgetExceededError, UnknownPriceError, CheckpointError),
-)
-_MAX_BATCHED_ROWS = 50_000
-"""A batched row stays in memory, as a call waiting inside its layers, until its batch ends."""
-_GRACE_SECONDS = 2
-"""How long the calls in flight get once the provider has refused the key, account or model.
-
-They may be waiting in a rate limit's queue only to be refused too. After any other stop they are
-likely to succeed, and are waited for.
-"""
 
 
 class BulkJob:
     """One run of a job. `send(request)` is the client's call, and takes another chain of layers."""
+
+    checkpoint: Checkpoint
 
     def __init__(
         self,
@@ -52,9 +47,12 @@ class BulkJob:
         checkpoint: str | os.PathLike[str],
         concurrency: int,
         batch: Mode,
+        patience: float,
     ) -> None:
         if not isinstance(batch, bool) and batch != "cancel":
             raise ValueError(f"batch must be True, False or 'cancel', not {batch!r}")
+        if not (isinstance(patience, int | float) and patience >= 0):
+            raise ValueError(f"patience must be 0 or more seconds, not {patience!r}")
         if batch:
             check_batchable(reader.sample, reader.layers)
         self.reader, self._send, self._mode = reader, send, batch
@@ -64,39 +62,36 @@ class BulkJob:
                 f"the checkpoint {str(self._path)!r} doesn't exist, so nothing was cancelled; "
                 "give the path that the job was started with"
             )
-        # These two bound the live and the batched rows that have been read and not yet yielded.
-        # The first leaves out the `concurrency` rows that a sync caller reads ahead.
+        self.triage = Triage(patience, self.stop)
+        self.stopped = self.has_stored_answers = False
+        # It bounds the live rows that have been read and not yet yielded, less the `concurrency`
+        # rows that a sync caller reads ahead.
         self._room = asyncio.Semaphore(window_for(concurrency) - concurrency)
-        self._batch_room = asyncio.Semaphore(_MAX_BATCHED_ROWS)
         self._slots = asyncio.Semaphore(concurrency)
-        self._finished: asyncio.Queue[tuple[Finished, asyncio.Semaphore] | None] = asyncio.Queue()
+        self._runs_tools = any(getattr(x, "place", None) == "ToolLoop" for x in reader.layers)
+        self._finished: asyncio.Queue[tuple[Finished, Place] | None] = asyncio.Queue()
         self._tasks: set[asyncio.Task[None]] = set()
         self._error: BaseException | None = None
-        self._stopped = False
         self._unsaved: dict[Any, Response] = {}
-        self._grace: asyncio.TimerHandle | None = None
-        self._batches: Dispatcher | None = None
-        self._batched_tasks: set[asyncio.Task[None]] = set()
+        self._batched: BatchedRows | None = None
 
     async def run(self, rows: AsyncIterable[Snapshot]) -> AsyncGenerator[Finished]:
         async with AsyncExitStack() as closing:
-            self._checkpoint = await Checkpoint.open(self._path)
-            closing.callback(self._checkpoint.close)
-            if self._mode or self._checkpoint.has_batched_rows():
-                journal, cancelling = Journal(self._checkpoint), self._mode == "cancel"
-                self._batches = Dispatcher(journal, self._stop, cancelling=cancelling)
-                self._sender = BatchSender(
-                    self._batches, self.reader.layers, self._mode, self._send_in_slot
-                )
-                closing.push_async_callback(self._batches.aclose)
+            self.checkpoint = await Checkpoint.open(self._path)
+            closing.callback(self.checkpoint.close)
+            if self._mode != "cancel":  # which sends nothing, and may have been given no context
+                self.reader.adopt(self.checkpoint)
+            if self._mode or self.checkpoint.has_batched_rows():
+                self._batched = BatchedRows(self, self._mode)
+                closing.push_async_callback(self._batched.aclose)
             closing.push_async_callback(self._leave)
-            self._feeder = self._track(asyncio.create_task(self._feed(rows)))
+            self._feeder = self.start(self._feed(rows))
+            if self._batched:
+                self.start(self._batched.collect())
             while item := await self._finished.get():
-                finished, room = item
+                finished, place = item
                 yield finished
-                room.release()
-            if self._batches and self._mode == "cancel" and not self._stopped:
-                await self._batches.cancel_the_rest(self.reader.sample)
+                place.free()
             if self._error is not None:
                 raise self._error
 
@@ -110,118 +105,158 @@ class BulkJob:
                     report(outcome)
                     yield id, outcome
 
-    async def _feed(self, rows: AsyncIterable[Snapshot]) -> None:
-        """Read rows and start their tasks. It is a task, so a slow source delays no outcome."""
+    async def unsent(self, rows: Iterable[Any]) -> AsyncGenerator[Any]:
+        """The ids of the rows that a run would send. The checkpoint's rows stay as they are."""
+        checkpoint = await Checkpoint.open(self._path)
         try:
-            await self._room.acquire()
-            async for snapshot in rows:
-                row = self.reader.read(snapshot, self._checkpoint)
+            checkpoint.execute("BEGIN")  # closing the file rolls it back
+            self.reader.adopt(checkpoint)
+            for pair in rows:
+                row = self.reader.read(self.reader.snapshot(pair), checkpoint)
                 if not isinstance(row, Row):
-                    self._finished.put_nowait((row, self._room))
-                elif self._batches and await self._start_batched(row, self._batches):
-                    continue
-                else:
-                    self._track(asyncio.create_task(self._answer(row)))
-                await self._room.acquire()
+                    if isinstance(row[1], Exception):
+                        raise row[1]
+                elif not Journal(checkpoint).is_submitted(row.key):
+                    yield row.id
         finally:
-            if self._batches:
-                self._batches.reading = False
+            checkpoint.close()
 
-    async def _answer(self, row: Row) -> None:
-        # The slot is held until the reply is stored, which bounds what a kill can lose.
+    async def call(self, row: Row, handler: Handler | None) -> Outcome:
+        """Pass the row through the layers. A reply that broke off or was blocked is an error."""
+        try:
+            response = await self._send(row.request, handler)
+        except CheckpointError as error:
+            self.stop(error)
+            return error
+        except Exception as error:
+            return error
+        if problem := stored.UNFINISHED.get(response.finish_reason):
+            return ProviderError(problem, response=response)
+        return response
+
+    async def send_in_slot(self, send: Handler, request: Request) -> Response:
         async with self._slots:
-            if not self._stopped and (outcome := await self._outcome(row)) is not None:
-                self._finished.put_nowait(((row.id, outcome), self._room))
-
-    async def _start_batched(self, row: Row, batches: Dispatcher) -> bool:
-        """Start a batched row's task. Returns False for a row that is to be sent live."""
-        batches.warn_if_superseded(row)
-        entries = RowEntries(batches, row)
-        if not (self._mode or entries.is_resumed):
-            return False
-        await batches.has_room.wait()
-        await self._batch_room.acquire()
-        self._batched_tasks.add(
-            self._track(asyncio.create_task(self._answer_batched(row, entries)))
-        )
-        await asyncio.sleep(0)  # or the loop would stall until the whole window had been read
-        return True
-
-    async def _answer_batched(self, row: Row, entries: RowEntries) -> None:
-        if (outcome := await self._outcome(row, self._sender.handler(entries))) is None:
-            await entries.suspend()
-        else:
-            await entries.finish()
-            self._finished.put_nowait(((row.id, outcome), self._batch_room))
-
-    async def _send_in_slot(self, send: Handler, request: Request) -> Response:
-        async with self._slots:
-            if self._stopped:
+            if self.stopped:
                 raise asyncio.CancelledError
             return await send(request)
 
-    async def _outcome(self, row: Row, handler: Handler | None = None) -> Outcome | None:
-        """Send the row and store its reply. None if that has stopped the job."""
+    def save(self, row: Row, response: Response) -> bool:
+        """Store a reply. Returns False, having stopped the job, if that failed."""
         try:
-            response = await self._send(row.request, handler)
-        except Exception as error:
-            if not _fails_every_row(error):
-                return error
-            self._stop(error)
-            return None
-        try:
-            row.save(response, self._checkpoint)
+            row.save(response, self.checkpoint)
         except CheckpointError as error:
             self._unsaved[row.id] = response
-            self._stop(error)
-            return None
-        return response
+            self.stop(error)
+            return False
+        return True
 
-    def _stop(self, error: Exception) -> None:
-        """Send no more rows, and raise `error` once those in flight have ended."""
+    async def verdict(self, row: Row, trial: Trial, error: Exception, place: Place) -> str:
+        """Wait until it is known whose error this is, and remember that for later runs."""
         if isinstance(error, CheckpointError):
-            error.unsaved, self._error = self._unsaved, error
-        elif not self._stopped:
-            self._error = error
-        if not self._stopped and isinstance(error, ProviderError):
-            self._grace = asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._end_grace)
-        if self._batches and isinstance(error, ProviderError | CheckpointError):
-            self._batches.halt()
-        self._stopped = True
-        self._feeder.cancel()
+            return "stopped"
+        if not (pending := self.triage.judge(trial, error)).done():
+            place.free()  # the evidence has to come from rows that aren't yet read
+        if (verdict := await pending) != "again":
+            with suppress(CheckpointError):  # the next reply's write reports it
+                self.checkpoint.save_fault(row.key, Fault.of(error, is_own=verdict == "failed"))
+        return verdict
 
-    def _end_grace(self) -> None:
-        # Batched rows are spared: the dispatcher has halted, so they only read stored results.
-        for task in self._tasks - self._batched_tasks:
-            task.cancel()
+    def deliver(self, id: Any, outcome: Outcome, place: Place) -> None:
+        self._finished.put_nowait(((id, outcome), place))
 
-    async def _leave(self) -> None:
-        self._stopped = True
-        if self._grace is not None:
-            self._grace.cancel()
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
-
-    def _track(self, task: asyncio.Task[None]) -> asyncio.Task[None]:
-        self._tasks.add(task)
+    def start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Run `work` as part of the job, which ends when its last task does."""
+        self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._on_task_done)
         return task
 
+    def stop(self, error: Exception) -> None:
+        """Send no more rows, and raise `error` once those in flight have ended."""
+        if isinstance(error, CheckpointError):
+            error.unsaved, self._error = self._unsaved, error
+        elif not self.stopped:
+            self._error = error
+        self.stopped = True
+        if self._batched and isinstance(error, ProviderError | CheckpointError):
+            self._batched.halt()
+        self.triage.close()
+        self._feeder.cancel()
+
+    async def _feed(self, rows: AsyncIterable[Snapshot]) -> None:
+        """Read rows and start their tasks. It is a task, so a slow source delays no outcome."""
+        place = await Place.take(self._room)
+        async for snapshot in rows:
+            row = self.reader.read(snapshot, self.checkpoint)
+            if not isinstance(row, Row):
+                if isinstance(row[1], Response):
+                    self.has_stored_answers = self.triage.has_answers = True
+                self.deliver(*row, place)
+            elif self._batched and await self._batched.take(row):
+                continue
+            else:
+                trial = self.triage.enter(self.checkpoint.fault(row.key))
+                self.start(self._answer(row, trial, place))
+            place = await Place.take(self._room)
+
+    async def _answer(self, row: Row, trial: Trial, place: Place) -> None:
+        try:
+            spent = Tokens()
+            while isinstance(outcome := await self._attempt(row, trial, spent), Exception):
+                if (verdict := await self.verdict(row, trial, outcome, place)) == "stopped":
+                    return
+                if verdict == "failed":
+                    break
+                spent = getattr(outcome, "total_tokens", spent)
+            if outcome is not None:
+                self.deliver(row.id, outcome, place)
+        finally:
+            self.triage.leave(trial)
+
+    async def _attempt(self, row: Row, trial: Trial, spent: Tokens) -> Outcome | None:
+        """One live call, after earlier ones that used `spent`. None if the job has stopped."""
+        # The slot is held until the reply is stored, which bounds what a kill can lose.
+        async with self._slots:
+            if not await self.triage.admit(trial):
+                return None
+            outcome = await self.call(row, self._resuming(row) if self._runs_tools else None)
+            if isinstance(outcome, Exception):
+                if spent.total:
+                    keep_progress(outcome, tokens=spent)
+                return outcome
+            if spent.total:
+                outcome = outcome.replace(earlier_tokens=spent + outcome.earlier_tokens)
+            if not outcome.cached:
+                self.triage.succeeded(trial)
+            return outcome if self.save(row, outcome) else None
+
+    def _resuming(self, row: Row) -> Handler:
+        def save(turns: Sequence[Message]) -> None:
+            self.checkpoint.save_turns(row.key, stored.encode_turns(turns))
+
+        turns = stored.decode_turns(self.checkpoint.turns(row.key))
+        return resuming(self.reader.layers, turns, save)
+
+    async def _leave(self) -> None:
+        self.stopped = True
+        if self._batched:
+            self._batched.halt()
+        for task in self._tasks:
+            task.cancel()
+        self.triage.close()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
     def _on_task_done(self, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)
-        self._batched_tasks.discard(task)
-        # A source's error, or a duplicate id, is raised after the rows that came before it.
-        if not task.cancelled():
-            error = task.exception()
-            self._error = self._error or error
-        elif not self._stopped:  # ending quietly would pass a missing row off as a finished job
-            self._stop(RuntimeError("a layer or the source of rows raised CancelledError"))
+        if task.cancelled():
+            if not self.stopped:  # ending quietly would pass a missing row off as a finished job
+                self.stop(RuntimeError("a layer or the source of rows raised CancelledError"))
+        elif task is not self._feeder and isinstance(error := task.exception(), Exception):
+            self.stop(error)
+        else:  # a source's error, or a duplicate id, is raised after the rows that came before it
+            self._error = self._error or task.exception()
+        if task is self._feeder:
+            self.triage.end_of_rows()
+            if self._batched:
+                self._batched.end_of_rows(is_whole=self._error is None and not self.stopped)
         if not self._tasks:
             self._finished.put_nowait(None)
-
-
-def _fails_every_row(error: Exception) -> bool:
-    if isinstance(error, AllProvidersFailedError):
-        return all(map(_fails_every_row, error.errors))
-    return isinstance(error, _FAIL_EVERY_ROW)

@@ -1,35 +1,31 @@
 """The checkpoint's record of batched requests, from before they are sent until their rows end."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._util.json import loads, serialise
 from ..formats._batch import Result
-from .checkpoint import Checkpoint
+from .checkpoint import Checkpoint, Key
 
-_CREATE = (
-    """CREATE TABLE IF NOT EXISTS batches (
-        tag TEXT PRIMARY KEY, id TEXT, vendor TEXT NOT NULL, account TEXT NOT NULL,
-        requests TEXT NOT NULL
-    )""",
-    """CREATE TABLE IF NOT EXISTS batch_requests (
-        id TEXT PRIMARY KEY, row TEXT NOT NULL, request TEXT NOT NULL, turn TEXT NOT NULL,
-        messages TEXT NOT NULL, reserved_at REAL, batch TEXT, result TEXT
-    )""",
-    "CREATE INDEX IF NOT EXISTS batch_requests_by_row ON batch_requests (row)",
-)
+_RECORD = "SELECT id, row, request, origin, turn, messages, reserved_at, payers FROM batch_requests"
+_IS_KEY = "row = ? AND request = ? AND origin = ?"
+_SUCCEEDED = """result LIKE '["succeeded"%'"""
+_MAY_BE_WANTED = f"""{_SUCCEEDED} AND NOT EXISTS (
+    SELECT 1 FROM replies WHERE replies.id = row AND replies.request = batch_requests.request
+)"""
 
 
 class StoredRequest(NamedTuple):
     id: str
-    row: str
-    request: str
-    """The row's digest."""
+    key: Key
+    """Its row's."""
     turn: str
     """The wire format, model and number of messages, which tell a reask from the first request."""
     messages: str
     """A digest of the messages as the layers left them."""
     reserved_at: float | None = None
+    payers: Sequence[str | None] = ()
+    """The tenant on each budget that has reserved for it."""
 
 
 class StoredBatch(NamedTuple):
@@ -45,31 +41,68 @@ class StoredBatch(NamedTuple):
 
 class Journal:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint, self._execute = checkpoint, checkpoint.execute
-        with checkpoint.transaction():
-            for statement in _CREATE:
-                self._execute(statement)
+        self.checkpoint, self._execute = checkpoint, checkpoint.execute
+        self.kept_a_success = False
 
-    def requests_of(self, row: str, digest: str) -> list[StoredRequest]:
-        query = (
-            "SELECT id, row, request, turn, messages, reserved_at FROM batch_requests"
-            " WHERE row = ? AND request = ? ORDER BY rowid"
-        )
-        return [*map(StoredRequest._make, self._execute(query, row, digest))]
+    def request(self, id: str) -> StoredRequest | None:
+        found = self._execute(f"{_RECORD} WHERE id = ?", id).fetchone()
+        return _record(*found) if found else None
 
-    def is_superseded(self, row: str, digest: str) -> bool:
+    def requests_of(self, key: Key) -> list[StoredRequest]:
+        query = f"{_RECORD} INDEXED BY batch_requests_by_row WHERE {_IS_KEY} ORDER BY rowid"
+        return [_record(*found) for found in self._execute(query, *key)]
+
+    def is_submitted(self, key: Key) -> bool:
+        return any(self.state(record.id)[0] for record in self.requests_of(key))
+
+    def has_result(self, key: Key) -> bool:
+        return any(self.state(record.id)[1] for record in self.requests_of(key))
+
+    def twins_of(self, key: Key) -> list[Key]:
+        """The rows that have submitted the same request from the same origin."""
+        where = "request = ?1 AND coalesce(origin, ?2) = ?2 AND batch NOT NULL"
+        self._execute(f"UPDATE batch_requests SET origin = ?2 WHERE {where}", *key[1:])
+        found = self._execute(f"SELECT DISTINCT row FROM batch_requests WHERE {where}", *key[1:])
+        return [key._replace(id=row) for (row,) in found]
+
+    def move(self, key: Key, row: str) -> None:
+        self._execute(f"UPDATE batch_requests SET row = ? WHERE {_IS_KEY}", row, *key)
+
+    def is_superseded(self, key: Key) -> bool:
         """Whether an open batch holds a request that the row made before it was changed."""
         query = (
             "SELECT 1 FROM batch_requests"
             " WHERE row = ? AND request != ? AND batch IS NOT NULL AND result IS NULL"
         )
-        return bool(self._execute(query, row, digest).fetchall())
+        return bool(self._execute(query, key.id, key.request).fetchall())
+
+    def has_success(self) -> bool:
+        return bool(self._ids(f"{_SUCCEEDED} LIMIT 1"))
+
+    def unsubmitted(self) -> list[str]:
+        return self._ids("batch IS NULL")
+
+    def idle_requests(self, *, is_final: bool) -> list[str]:
+        """The requests in no open batch that have to be settled or, at the end, forgotten."""
+        unsettled = "settled IS NULL AND reserved_at NOT NULL"
+        needs = f"{unsettled} OR NOT ({_MAY_BE_WANTED})" if is_final else unsettled
+        return self._ids(f"batch IS NULL OR (result NOT NULL AND ({needs}))")
+
+    def may_be_wanted(self, id: str) -> bool:
+        """Whether the request has a paid result, and its row has no reply yet."""
+        return bool(self._ids(f"id = ? AND {_MAY_BE_WANTED}", id))
+
+    def mark_settled(self, id: str) -> None:
+        self._execute("UPDATE batch_requests SET settled = 1 WHERE id = ?", id)
 
     def add(self, request: StoredRequest) -> None:
+        id, key, turn, messages, reserved_at, payers = request
         self._execute(
-            "INSERT INTO batch_requests VALUES (?, ?, ?, ?, ?, ?, NULL, NULL)"
-            " ON CONFLICT (id) DO UPDATE SET reserved_at = excluded.reserved_at",
-            *request,
+            "INSERT INTO batch_requests"
+            " (id, row, request, origin, turn, messages, reserved_at, payers)"
+            " VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id)"
+            " DO UPDATE SET reserved_at = excluded.reserved_at, payers = excluded.payers",
+            *(id, *key, turn, messages, reserved_at, _json(payers) if payers else None),
         )
 
     def state(self, id: str) -> tuple[str | None, bool]:
@@ -83,7 +116,7 @@ class Journal:
         return Result(*loads(found[0])) if found and found[0] else None
 
     def forget(self, ids: Iterable[str]) -> None:
-        with self._checkpoint.transaction():
+        with self.checkpoint.transaction():
             for id in ids:
                 self._execute("DELETE FROM batch_requests WHERE id = ?", id)
 
@@ -101,7 +134,7 @@ class Journal:
 
     def begin(self, batch: StoredBatch) -> None:
         """Record a batch that is about to be submitted. Not even a power cut can lose this."""
-        with self._checkpoint.transaction(durable=True):
+        with self.checkpoint.transaction(durable=True):
             self._execute(
                 "INSERT INTO batches VALUES (?, ?, ?, ?, ?)", *batch[:-1], _json(batch.requests)
             )
@@ -114,9 +147,10 @@ class Journal:
     def keep(self, tag: str, results: Iterable[tuple[str, Result]]) -> None:
         """Store results. One for a request that isn't in this batch is ignored."""
         update = "UPDATE batch_requests SET result = ? WHERE id = ? AND batch = ?"
-        with self._checkpoint.transaction():
+        with self.checkpoint.transaction():
             for id, result in results:
                 self._execute(update, _json(result), id, tag)
+                self.kept_a_success |= result.kind == "succeeded"
 
     def end(self, batch: StoredBatch, rest: Result | None) -> None:
         """Give `rest` to the requests with no result. With None, they may be submitted again."""
@@ -125,10 +159,20 @@ class Journal:
             " WHERE id = ? AND batch = ? AND result IS NULL"
         )
         state = (batch.tag, _json(rest)) if rest else (None, None)
-        with self._checkpoint.transaction():
+        with self.checkpoint.transaction():
             for id in batch.requests:
                 self._execute(update, *state, id, batch.tag)
             self._execute("DELETE FROM batches WHERE tag = ?", batch.tag)
+
+    def _ids(self, condition: str, *values: object) -> list[str]:
+        query = f"SELECT id FROM batch_requests WHERE {condition}"
+        return [id for (id,) in self._execute(query, *values)]
+
+
+def _record(id: str, row: str, request: str, origin: str, *rest: Any) -> StoredRequest:
+    turn, messages, reserved_at, payers = rest
+    key = Key(row, request, origin)
+    return StoredRequest(id, key, turn, messages, reserved_at, loads(payers) if payers else ())
 
 
 def _json(values: Iterable[object]) -> str:

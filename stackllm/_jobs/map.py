@@ -13,7 +13,7 @@ from collections.abc import (
 )
 from contextlib import contextmanager
 from decimal import Decimal
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from .._records.config import DECLARED, parse_config
 from .._records.errors import InvalidRequestError
@@ -107,6 +107,23 @@ class MapRunner:
                 return await self._complete(**arguments)
             except Exception as error:
                 return error
+
+
+class Place:
+    """A row's place in a bounded window. It can be freed early, and is freed only once."""
+
+    def __init__(self, room: asyncio.Semaphore) -> None:
+        self._room: asyncio.Semaphore | None = room
+
+    @classmethod
+    async def take(cls, room: asyncio.Semaphore) -> Self:
+        await room.acquire()
+        return cls(room)
+
+    def free(self) -> None:
+        room, self._room = self._room, None
+        if room is not None:
+            room.release()
 
 
 def window_for(concurrency: int) -> int:

@@ -4,7 +4,6 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from typing import TypeVar
 
 from .._records.errors import CheckpointError, InvalidRequestError, ProviderError
@@ -89,17 +88,24 @@ class Poller:
             await backoff.wait()
 
     async def _ended(self, id: str, *, cancel: bool) -> RemoteBatch:
-        async def try_to_cancel() -> None:
-            with suppress(InvalidRequestError):  # it has ended, or is being cancelled already
-                await self._api.cancel(id)
-
-        if cancel:
-            await _retrying(try_to_cancel)
         backoff = Backoff()
         while True:
+            cancel = cancel and not await self._try_to_cancel(id)
             await backoff.wait()
             if (remote := await _retrying(lambda: self._api.poll(id))).ended:
                 return remote
+
+    async def _try_to_cancel(self, id: str) -> bool:
+        """Returns False if it is worth asking again."""
+        try:
+            await self._api.cancel(id)
+        except ProviderError as error:
+            if error.status == 409 or isinstance(error, InvalidRequestError):
+                return True  # it has ended, or is being cancelled already
+            if error.retryable:
+                return False
+            raise
+        return True
 
     async def _collect(self, remote: RemoteBatch) -> Result:
         results: list[tuple[str, Result]] = []
@@ -113,9 +119,17 @@ class Poller:
             if len(results) >= _RESULTS_PER_COMMIT:
                 commit()
 
-        rest = await _retrying(lambda: self._api.results(remote, self._batch.requests, keep))
-        commit()
-        return rest
+        polled = [remote]
+
+        async def download() -> Result:
+            try:
+                # Results that come with the batch's state are fetched again by another poll.
+                latest = polled.pop() if polled else await self._api.poll(remote.id)
+                return await self._api.results(latest, self._batch.requests, keep)
+            finally:
+                commit()
+
+        return await _retrying(download)
 
 
 async def _retrying(attempt: Callable[[], Awaitable[_T]]) -> _T:

@@ -1,16 +1,20 @@
 """Turning the caller's `(id, input)` pairs into rows that know their request and stored reply."""
 
+import pickle
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from .._chain import Layer
 from .._records.errors import InvalidRequestError
 from .._records.request import Request
 from .._records.response import Response
 from . import stored
-from .checkpoint import Checkpoint
+from .checkpoint import Checkpoint, Key
 from .map import Outcome, SharedArguments
+
+Changed = Literal["reuse", "resend"] | None
+"""`bulk()`'s argument `changed`."""
 
 _NOT_SETTINGS = {"messages", "system", "context", "headers"}
 
@@ -20,8 +24,10 @@ class Snapshot(NamedTuple):
 
     id: Any
     arguments: dict[str, Any] | Exception
-    has_settings: bool
-    """Its settings may differ from the shared ones."""
+    own: frozenset[str] = frozenset()
+    """The names of the arguments that the row itself gave."""
+    context: str = ""
+    """A digest of the plain data in its context."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,26 +35,58 @@ class Row:
     """A row that has to be sent."""
 
     id: Any
-    stored_id: str
+    key: Key
     request: Request
-    digest: str
+    arguments: dict[str, Any] | None
+    """None if it has nothing of its own but messages."""
 
     def save(self, response: Response, checkpoint: Checkpoint) -> None:
-        checkpoint.save(self.stored_id, self.digest, stored.encode_response(response))
+        checkpoint.save(self.key, stored.encode_response(response))
+
+
+class ShelvedRow(NamedTuple):
+    """A row whose messages are on disk while it waits."""
+
+    id: Any
+    key: Key
+    arguments: dict[str, Any] | None
 
 
 class RowReader:
     """Raises at construction if the shared arguments are wrong, since every row would fail."""
 
     def __init__(
-        self, build: Callable[..., Request], layers: Sequence[Layer], shared: Mapping[str, Any]
+        self,
+        build: Callable[..., Request],
+        layers: Sequence[Layer],
+        shared: Mapping[str, Any],
+        changed: Changed,
     ) -> None:
-        self._build = build
+        if changed not in (None, "reuse", "resend"):
+            raise ValueError(f"changed must be 'reuse' or 'resend', not {changed!r}")
+        self._build, self._changed = build, changed
         self.layers = layers
         self._shared = SharedArguments(shared)
         self.sample = build(**self._shared.merged_with("any row"))
         """The request of a row that has no arguments of its own."""
         self._shared_settings = stored.digest_settings(self.sample, layers)
+        # Read once, since tools may change the context's values while the job runs.
+        self._plain_context = stored.plain_data(self.sample.context)
+        self._context = stored.digest_context(self._plain_context)
+        self._origin = stored.origin(self.sample, self._context)
+
+    def adopt(self, checkpoint: Checkpoint) -> None:
+        """Make this run's address and context the job's, or raise if its rows had others."""
+        earlier = checkpoint.setting("origin")
+        if earlier == self._origin:
+            return
+        if earlier is not None and checkpoint.has_rows():
+            self._require_decision(checkpoint, "rows that came", earlier, self._origin)
+            # Rows from a release that kept no origins have that of the first run to open them.
+            checkpoint.set_origins(None, earlier)
+            if self._changed == "reuse":
+                checkpoint.set_origins(earlier, self._origin)
+        checkpoint.set_setting("origin", self._origin)
 
     def snapshot(self, pair: object) -> Snapshot:
         """Call this before reading the next pair, since the source may reuse its objects."""
@@ -58,15 +96,19 @@ class RowReader:
                 "come in the same order, enumerate(inputs) will do"
             )
         id, item = pair
-        has_settings = isinstance(item, Mapping) and not item.keys() <= _NOT_SETTINGS
+        own = item if isinstance(item, Mapping) and "messages" in item else {}
         try:
-            return Snapshot(id, self._shared.merged_with(item), has_settings)
+            arguments, context = self._shared.merged_with(item), self._context
+            if own.get("context"):
+                plain = self._plain_context | stored.plain_data(own["context"])
+                context = stored.digest_context(plain)
         except Exception as error:
-            return Snapshot(id, error, has_settings)
+            return Snapshot(id, error)
+        return Snapshot(id, arguments, frozenset(own), context)
 
     def read(self, snapshot: Snapshot, checkpoint: Checkpoint) -> Row | tuple[Any, Outcome]:
         """A row to send, or the id with its outcome if that is stored or the input is invalid."""
-        id, arguments, has_settings = snapshot
+        id, arguments, own, context = snapshot
         stored_id = stored.encode_id(id)
         if not checkpoint.is_new_id(stored_id):
             raise InvalidRequestError(
@@ -77,11 +119,38 @@ class RowReader:
             return id, arguments
         try:
             request = self._build(**arguments)
-            own = stored.digest_settings(request, self.layers) if has_settings else None
-            digest = stored.digest_request(request, own or self._shared_settings)
+            settings = stored.digest_settings(request, self.layers) if own - _NOT_SETTINGS else None
+            digest = stored.digest_request(request, settings or self._shared_settings)
         except Exception as error:
             return id, error
-        reply = checkpoint.load(stored_id, digest)
+        key = Key(stored_id, digest, stored.origin(request, context) if own else self._origin)
+        for earlier in checkpoint.other_origins(key):
+            if earlier is not None:
+                self._require_decision(checkpoint, f"row {id!r:.80}", earlier, key.origin)
+            if earlier is None or self._changed == "reuse":
+                checkpoint.set_origins(earlier, key.origin, stored_id)
+        reply = checkpoint.load(key)
         if reply is not None and (response := stored.decode_response(reply, request)):
             return id, response
-        return Row(id, stored_id, request, digest)
+        return Row(id, key, request, arguments if own - {"messages", "system"} else None)
+
+    def shelve(self, row: Row, checkpoint: Checkpoint) -> ShelvedRow:
+        checkpoint.spool(f"row {row.key.id}", pickle.dumps(row.request.messages))
+        rest = row.arguments and row.arguments | {"messages": None, "system": None}
+        return ShelvedRow(row.id, row.key, rest)
+
+    def restore(self, row: ShelvedRow, checkpoint: Checkpoint) -> Row:
+        messages = pickle.loads(checkpoint.spooled(name := f"row {row.key.id}"))
+        checkpoint.unspool(name)
+        arguments = row.arguments or self._shared.merged_with(messages)
+        request = self._build(**arguments | {"messages": messages, "system": None})
+        return Row(row.id, row.key, request, row.arguments)
+
+    def _require_decision(self, checkpoint: Checkpoint, what: str, old: str, new: str) -> None:
+        if self._changed is None:
+            was, now = map(stored.address_of, (old, new))
+            how = f"{was}, and this run calls {now}" if was != now else "a run with other context"
+            raise checkpoint.error(
+                f"has {what} from {how}. Pass changed='reuse' to keep such rows, or "
+                "changed='resend' to send them again (--changed on the command line)"
+            )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import math
 import os
 from collections.abc import Awaitable, Callable, Sequence
@@ -10,15 +11,15 @@ from typing import Literal
 
 from .._chain import Handler, Layer, compose
 from .._records.batch import BatchEntry
-from .._records.errors import InvalidRequestError, ProviderError
+from .._records.errors import CheckpointError, InvalidRequestError, ProviderError
 from .._records.progress import Delivery
 from .._records.request import Request
 from .._records.response import Response
 from ..providers._batches import batch_format_for, response_for
 from . import stored
+from .checkpoint import Key
 from .dispatcher import Dispatcher
 from .journal import StoredRequest
-from .rows import Row
 
 Mode = bool | Literal["cancel"]
 """`bulk()`'s argument `batch`."""
@@ -27,6 +28,11 @@ Limiter = Callable[[Handler, Request], Awaitable[Response]]
 # The places of the layers that don't apply to a batch.
 _PER_CALL = ("Timeout", "Fallback", "Balance")
 _PER_ATTEMPT = ("CircuitBreaker", "Retry", "RateLimit")
+_OBSERVERS = ("CallSpan", "Logging", "Tracing")
+
+
+class NeedsMaxTokensError(InvalidRequestError):
+    """A batch can't be stopped at the cap, so a budget has to know each reply's limit."""
 
 
 class _NotSubmittedError(ProviderError):
@@ -46,26 +52,52 @@ class BatchSender:
     """Puts `request.batch` on each request just outside `Budget` and `Cost`, and batches it.
 
     In a live job it serves the rows that an earlier run left in a batch. Any further request of
-    such a row is sent live, through `limit`.
+    such a row is sent live, through `limit`. `sample` has the job's shared arguments.
     """
 
     def __init__(
-        self, dispatcher: Dispatcher, layers: Sequence[Layer], mode: Mode, limit: Limiter
+        self,
+        dispatcher: Dispatcher,
+        layers: Sequence[Layer],
+        sample: Request,
+        mode: Mode,
+        limit: Limiter,
     ) -> None:
-        self._dispatcher, self._mode, self._limit = dispatcher, mode, limit
+        self.dispatcher, self._journal = dispatcher, dispatcher.journal
+        self.held: set[str] = set()
+        """The ids of the requests that a row of this run will settle."""
+        self.settling = asyncio.Lock()
+        """Keeps a row from taking up a request while that is being settled without it."""
+        self._sample, self._mode, self._limit = sample, mode, limit
         priced = (n for n, layer in enumerate(layers) if _place(layer) in ("Budget", "Cost"))
         split = next(priced, len(layers))
         outer, inner = layers[:split], layers[split:]
-        self._outer, self._inner = _for_batches(outer), _for_batches(inner)
+        self._outer, self._inner = (_without(x, *_PER_CALL, *_PER_ATTEMPT) for x in (outer, inner))
+        self._budgets = [layer for layer in layers if _place(layer) == "Budget"]
         self._live = compose([*(x for x in outer if _place(x) in _PER_ATTEMPT), *inner])
 
-    def handler(self, entries: RowEntries) -> Handler:
+    def hold(self, key: Key) -> bool:
+        """Leave a row's stored requests to that row. Returns whether it has any."""
+        self.held.update(ids := [record.id for record in self._journal.requests_of(key)])
+        return bool(ids)
+
+    def adopt(self, key: Key) -> bool:
+        """Give a row the requests of an identical one that this run hasn't taken up."""
+        for other in self._journal.twins_of(key):
+            if not any(record.id in self.held for record in self._journal.requests_of(other)):
+                self._journal.move(other, key.id)
+                return self.hold(key)
+        return False
+
+    def handler(self, entries: RowEntries, *, is_quiet: bool) -> Handler:
         async def enter(request: Request, call_next: Handler) -> Response:
             entry = entries.claim(request)
             # A stored entry passes through even if it wasn't submitted, to free its reservation.
             if self._mode is True or entry.is_stored:
                 batch_format_for(request.provider)
                 entry.is_withdrawn = self._mode is not True and not entry.submitted
+                if self._budgets and not entry.submitted:
+                    _require_max_tokens(request)
                 with suppress(_NotSubmittedError):
                     return await call_next(request.replace(batch=entry))
             if self._mode == "cancel":
@@ -76,62 +108,119 @@ class BatchSender:
             entry = request.batch
             if not isinstance(entry, Entry) or entry.is_used:  # an inner layer has asked again
                 entry = entries.claim(request)
-            return await self._send(request, entry)
+            entry.is_used = True
+            if not entry.is_stored:
+                entry.store()
+            while (result := self._journal.result(entry.id)) is None:
+                if entry.is_withdrawn or not (self._mode is True or entry.submitted):
+                    raise _unsent(_NotSubmittedError)
+                await entries.wait(entry, request)
+            return await response_for(result, request)
 
-        chain = compose([*self._outer, enter, *self._inner, send])
+        layers = [*self._outer, enter, *self._inner, send]
+        chain = compose(_without(layers, *_OBSERVERS) if is_quiet else layers)
         # No batch streams, so the client replays the reply to the caller's `on_event`. `Cache`
-        # merges only calls with equal `max_wait`, so no live call waits hours for a batched twin.
-        return lambda request: chain(request.replace(on_event=None, max_wait=math.inf))
+        # merges only calls with equal `max_wait`, so no other call follows one that waits hours.
+        max_wait = math.inf if entries.waits else None
+        return lambda request: chain(request.replace(on_event=None, max_wait=max_wait))
 
-    async def _send(self, request: Request, entry: Entry) -> Response:
-        entry.is_used, dispatcher = True, self._dispatcher
-        if not entry.is_stored:
-            entry.store()
-        while (result := dispatcher.journal.result(entry.id)) is None:
-            if entry.is_withdrawn or not (self._mode is True or entry.submitted):
+    async def settle(self, *, is_final: bool) -> None:
+        """Charge or release the requests that are over, and that no row of this run has taken up.
+
+        A paid result is kept until its row is finished, since a later run may have that row.
+        """
+        for id in self._journal.idle_requests(is_final=is_final):
+            if id not in self.held:
+                await self._settle(id, is_final=is_final)
+
+    async def release_unsubmitted(self) -> None:
+        """Free the reservations of shelved rows that the job, now ending, will never submit."""
+        self.held.clear()
+        with suppress(CheckpointError):  # the job has raised it, and the next run frees them
+            for id in self._journal.unsubmitted():
+                await self._settle(id, is_final=False)
+
+    async def _settle(self, id: str, *, is_final: bool) -> None:
+        async with self.settling:
+            if id in self.held or (record := self._journal.request(id)) is None:
+                return
+            entry = Entry(self.dispatcher, record, is_stored=True, is_orphan=True)
+            entry.is_withdrawn = not entry.submitted
+            if not entry.ended or (
+                record.reserved_at is not None and not await self._charge(entry)
+            ):
+                return
+            if entry.is_withdrawn or (is_final and not self._journal.may_be_wanted(id)):
+                await self.forget([entry])
+            else:
+                self._journal.mark_settled(id)
+
+    async def _charge(self, entry: Entry) -> bool:
+        """Pass a stand-in request through the budgets. Returns False if that wasn't possible."""
+        wire_format, _, rest = entry.record.turn.partition(" ")
+        providers = (self._sample.provider, *self.dispatcher.providers)
+        provider = next((each for each in providers if each.wire_format == wire_format), None)
+        if provider is None or not self._budgets:
+            return False
+
+        async def send(request: Request, call_next: Handler) -> Response:
+            entry.is_used = True
+            if (result := self._journal.result(entry.id)) is None:
                 raise _unsent(_NotSubmittedError)
-            await dispatcher.wait(entry.id, request)
-        return await response_for(result, request)
+            return await response_for(result, request)
 
+        if (model := rest.rpartition(" ")[0]) != provider.model:
+            provider = provider.replace(model=model)
+        request = self._sample.route(provider).replace(batch=entry, on_event=None)
+        with suppress(Exception):  # the row's own error, which nobody is waiting for
+            await compose([*self._budgets, send])(request)
+        return entry.is_used
 
-def _unsent(kind: type[ProviderError], message: str = "no batch has the request") -> ProviderError:
-    error = kind(message)
-    error.delivery = Delivery()
-    return error
-
-
-def _for_batches(layers: Sequence[Layer]) -> list[Layer]:
-    return [layer for layer in layers if _place(layer) not in (*_PER_CALL, *_PER_ATTEMPT)]
-
-
-def _place(layer: Layer) -> object:
-    return getattr(layer, "place", None)
+    async def forget(self, entries: Sequence[Entry]) -> None:
+        self._journal.forget(entry.id for entry in entries)
+        for entry in entries:
+            for callback in entry.callbacks:
+                await callback()
 
 
 class Entry(BatchEntry):
-    """`request.batch`, backed by the journal."""
+    """`request.batch`, backed by the journal. An orphan's row isn't among this run's."""
 
-    def __init__(self, dispatcher: Dispatcher, record: StoredRequest, *, is_stored: bool) -> None:
-        self.id, self.reserved_at = record.id, record.reserved_at
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        record: StoredRequest,
+        *,
+        is_stored: bool,
+        is_orphan: bool = False,
+    ) -> None:
+        self.id, self.reserved_at, self.record = record.id, record.reserved_at, record
         self.is_stored = is_stored
         self.is_used = False
         """A call has reached the dispatcher with it."""
         self.is_withdrawn = False
         """It will never be submitted. It counts as ended, so that no budget holds it back."""
         self.callbacks: list[Callable[[], Awaitable[object]]] = []
-        self._dispatcher, self._record = dispatcher, record
+        self._dispatcher = dispatcher
+        self._payers: list[str | None] = []
+        self._earlier_payers = iter(record.payers if is_orphan else ())
 
     @property
     def submitted(self) -> bool:
-        return self.is_withdrawn or self._state()[0] is not None
+        return self.is_withdrawn or self.id in self._dispatcher.pending or bool(self._state()[0])
 
     @property
     def ended(self) -> bool:
         return self.is_withdrawn or self._state()[1]
 
     def store(self) -> None:
-        self._dispatcher.journal.add(self._record._replace(reserved_at=self.reserved_at))
+        record = self.record._replace(reserved_at=self.reserved_at, payers=self._payers)
+        self._dispatcher.journal.add(record)
         self.is_stored = True
+
+    def payer(self, tenant: str | None) -> str | None:
+        self._payers.append(next(self._earlier_payers, tenant))
+        return self._payers[-1]
 
     def record_reservation(self, now: float) -> None:
         self.reserved_at = now
@@ -148,16 +237,22 @@ class Entry(BatchEntry):
 
 
 class RowEntries:
-    """One row's entries. A row has several when a layer such as `Reask` asks again."""
+    """The entries of one call. It has several when a layer such as `Reask` asks again.
 
-    def __init__(self, dispatcher: Dispatcher, row: Row) -> None:
-        self._dispatcher, self._row = dispatcher, row
-        self._unclaimed = dispatcher.journal.requests_of(row.stored_id, row.digest)
+    Unless it `waits` for its batch, the call is unwound, and `awaited` names its request.
+    """
+
+    def __init__(self, sender: BatchSender, key: Key, *, waits: bool) -> None:
+        self._sender, self._dispatcher, self._key = sender, sender.dispatcher, key
+        self._unclaimed = self._dispatcher.journal.requests_of(key)
         self._claimed: list[Entry] = []
-        self.is_resumed = bool(self._unclaimed)
+        self.waits = waits
+        self.awaited: str | None = None
+        self.on_queued: Callable[[], object] = _nothing
+        self.on_new_request: Callable[[], object] = _nothing
 
     def claim(self, request: Request) -> Entry:
-        """The entry that an earlier run had for this request, or else a new one."""
+        """The entry that an earlier call had for this request, or else a new one."""
         provider, messages = request.provider, stored.digest_request(request, b"")
         turn = f"{provider.wire_format} {provider.model} {len(request.messages)}"
         # Equal messages are preferred but not required, since a layer may add today's date.
@@ -166,25 +261,68 @@ class RowEntries:
             record = min(earlier, key=lambda record: record.messages != messages)
             self._unclaimed.remove(record)
         else:
-            row = self._row
-            record = StoredRequest(os.urandom(12).hex(), row.stored_id, row.digest, turn, messages)
+            record = StoredRequest(os.urandom(12).hex(), self._key, turn, messages)
+            self._sender.held.add(record.id)
+            self.on_new_request()
         self._claimed.append(entry := Entry(self._dispatcher, record, is_stored=bool(earlier)))
         return entry
 
+    async def wait(self, entry: Entry, request: Request) -> None:
+        """Have the request submitted unless a batch has it, and return when that batch is over."""
+        try:
+            withdraw, size = self._dispatcher.submit(entry.id, request)
+            self.on_queued()
+            if not self.waits:
+                self.awaited = self.awaited or entry.id
+                raise asyncio.CancelledError
+            try:
+                await self._dispatcher.wait(entry.id, size)
+            finally:
+                withdraw()
+        except BaseException as error:
+            # Marked as unbilled, since the call that collects its result charges for it.
+            vars(error)["delivery"] = Delivery()
+            raise
+
     async def finish(self) -> None:
         """Forget the requests of a row that has its outcome, unless a batch still has one."""
-        if not any(entry.submitted and not entry.ended for entry in self._claimed):
-            await self._forget(self._claimed, [record.id for record in self._unclaimed])
+        is_over = not any(entry.submitted and not entry.ended for entry in self._claimed)
+        await self._leave(self._claimed if is_over else [])
 
     async def suspend(self) -> None:
         """Forget only the failed requests, as the job stops, so that a later run resends them."""
         results = [(entry, self._dispatcher.journal.result(entry.id)) for entry in self._claimed]
-        await self._forget(
-            [e for e, result in results if result and result.kind != "succeeded"], []
+        await self._leave([e for e, result in results if result and result.kind != "succeeded"])
+
+    async def _leave(self, forgotten: list[Entry]) -> None:
+        await self._sender.forget(forgotten)
+        records = (*(entry.record for entry in self._claimed), *self._unclaimed)
+        self._sender.held.difference_update(record.id for record in records)
+
+
+def _nothing() -> None:
+    pass
+
+
+def _require_max_tokens(request: Request) -> None:
+    # Extras may spell the limit in the vendor's way, and then the budget itself is the judge.
+    if request.config.max_tokens is None and not request.config.extras:
+        raise _unsent(
+            NeedsMaxTokensError,
+            "a batched job under a budget needs max_tokens, since a batch can't be stopped at "
+            "the cap",
         )
 
-    async def _forget(self, entries: list[Entry], others: list[str]) -> None:
-        self._dispatcher.journal.forget([*(entry.id for entry in entries), *others])
-        for entry in entries:
-            for callback in entry.callbacks:
-                await callback()
+
+def _unsent(kind: type[ProviderError], message: str = "no batch has the request") -> ProviderError:
+    error = kind(message)
+    error.delivery = Delivery()
+    return error
+
+
+def _without(layers: Sequence[Layer], *places: str) -> list[Layer]:
+    return [layer for layer in layers if _place(layer) not in places]
+
+
+def _place(layer: Layer) -> object:
+    return getattr(layer, "place", None)

@@ -6,13 +6,23 @@ makes every unfinished job pay again for all of its rows.
 
 import hashlib
 import operator
-from collections.abc import Hashable, Iterable
+import sys
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import fields, is_dataclass
+from datetime import date, time, timedelta
+from decimal import Decimal
+from enum import Enum
+from numbers import Number
+from pathlib import PurePath
 from typing import Any
+from uuid import UUID
 
+from pydantic import BaseModel
 from pydantic_core import to_json
 
 from .._chain import Layer
 from .._records.errors import InvalidRequestError, StructuredOutputError
+from .._records.messages import Message, parse_messages
 from .._records.request import Request
 from .._records.response import Response
 from .._records.schema import Schema, with_parsed
@@ -20,6 +30,14 @@ from .._records.tools import Tool
 from .._records.wire import dumps
 from .._util.headers import is_secret_header
 from .._util.json import loads
+
+UNFINISHED = {
+    "error": "the provider ended the reply with an error",
+    "content_filter": "the model refused, or its reply was filtered",
+}
+"""A reply with one of these finish reasons leaves its row unfinished."""
+_SCALARS = (str, bytes, int, float, Decimal, UUID, date, time, timedelta, PurePath, type(None))
+_MAX_CONTEXT_DEPTH = 32
 
 
 def encode_id(id: Any) -> str:
@@ -38,7 +56,8 @@ def encode_id(id: Any) -> str:
 def digest_settings(request: Request, layers: Iterable[Layer]) -> bytes:
     """A digest of what shapes the answer besides the messages.
 
-    The credential, address and headers are left out, so that a job can go on after they change.
+    The credential and headers are left out, so that a job can go on after they change. The address
+    and the context make up the row's `origin`.
     """
     schema, choice = request.response_schema, request.tool_choice
     config = request.config
@@ -59,6 +78,53 @@ def digest_request(request: Request, settings: bytes) -> str:
     return hashlib.sha256(settings + messages).hexdigest()
 
 
+def plain_data(values: Mapping[Any, Any], within: tuple[int, ...] = ()) -> dict[str, str]:
+    """Each value that is data, as text that is equal in every run. Other objects are left out."""
+    texts = ((_as_text(key, within), _as_text(value, within)) for key, value in values.items())
+    return {key: text for key, text in texts if key and text}
+
+
+def _as_text(value: object, within: tuple[int, ...]) -> str:
+    if isinstance(value, Enum):
+        return value.name
+    if isinstance(value, _SCALARS):
+        return ascii(value)
+    if id(value) in within or len(within) > _MAX_CONTEXT_DEPTH:
+        return ""
+    within = (*within, id(value))
+    if isinstance(value, BaseModel):
+        value = dict(value)
+    elif is_dataclass(value) and not isinstance(value, type):
+        value = {field.name: getattr(value, field.name, None) for field in fields(value)}
+    if isinstance(value, Mapping):
+        return digest_context(plain_data(value, within))
+    if isinstance(value, list | tuple | set | frozenset):
+        items = [text for item in value if (text := _as_text(item, within))]
+        return f"[{','.join(items if isinstance(value, list | tuple) else sorted(items))}]"
+    return str(value) if isinstance(value, Number) else ""  # as numpy's are
+
+
+def digest_context(plain: Mapping[str, str]) -> str:
+    return hashlib.sha256(ascii(sorted(plain.items())).encode()).hexdigest()[:32]
+
+
+def origin(request: Request, context: str) -> str:
+    """Where a reply comes from: the provider's address, and the digest of the context."""
+    return sys.intern(f"{request.provider.base_url} {context}")
+
+
+def address_of(origin: str) -> str:
+    return origin.rpartition(" ")[0]
+
+
+def encode_turns(turns: Sequence[Message]) -> str:
+    return dumps([turn.to_dict() for turn in turns], "turns").decode()
+
+
+def decode_turns(stored: str | None) -> tuple[Message, ...]:
+    return parse_messages(loads(stored)) if stored else ()
+
+
 def encode_response(response: Response) -> str:
     """Everything but `parsed`, which may be of any type, and is made again from the text."""
     plain = response.to_dict()
@@ -71,8 +137,10 @@ def decode_response(stored: str, request: Request) -> Response | None:
     """None if the reply is no longer a valid answer, as when its class has gained a validator."""
     try:
         # A later release may store fields that this one doesn't know.
-        fields = {k: v for k, v in loads(stored).items() if k in Response.model_fields}
-        response: Response = Response.model_validate(fields)
+        known = {k: v for k, v in loads(stored).items() if k in Response.model_fields}
+        response: Response = Response.model_validate(known)
+        if response.finish_reason in UNFINISHED:  # earlier releases stored these
+            return None
         if request.response_schema is None:
             return response
         if response.output_strategy is None:  # a layer answered by itself, perhaps in prose

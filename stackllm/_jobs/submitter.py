@@ -6,11 +6,18 @@ import asyncio
 import logging
 import os
 import time
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import httpx
 
-from .._records.errors import InvalidModelError, InvalidRequestError, ProviderError, RateLimitError
+from .._records.errors import (
+    BillingError,
+    InvalidModelError,
+    InvalidRequestError,
+    ProviderError,
+    RateLimitError,
+)
 from .._records.wire import Wire
 from ..formats._batch import Result
 from ..providers._batches import BatchAPI, error_for
@@ -32,6 +39,10 @@ _MAX_GATHERING_SECONDS = 600
 _ENVELOPE_BYTES = 1000
 _MAX_FAILURES = 6
 """Consecutive failed submissions after which the error is passed on."""
+_MAX_LONE_REFUSALS = 10
+"""Once this many batches of one request are refused, and none accepted, the error is the job's."""
+_USUAL_BYTES = 32_000_000
+"""A batch is put together in memory, so it takes no more requests once it has this size."""
 
 
 class Submitter:
@@ -40,15 +51,15 @@ class Submitter:
     def __init__(self, dispatcher: Dispatcher, api: BatchAPI, path: str, account: str) -> None:
         self.api = api
         self._dispatcher, self._journal = dispatcher, dispatcher.journal
-        self._path, self._account = path, account
-        self._queue: dict[str, bytes] = {}
+        self._path, self.account = path, account
+        self._queue: dict[str, int] = {}
+        """Each waiting request's size. The requests themselves are spooled."""
         self._queued_bytes = 0
-        self._preparing: dict[str, bytes] = {}
-        """The requests that have left the queue, and aren't yet a batch in the journal."""
-        self._max_requests, self._max_bytes = (
-            api.format.max_requests,
-            api.format.max_bytes - _ENVELOPE_BYTES,
-        )
+        self._max_requests = api.format.max_requests
+        self._max_bytes = api.format.max_bytes - _ENVELOPE_BYTES
+        self._trial_size = self._max_requests
+        """It is halved while batches are refused for a bad request, and doubled as they pass."""
+        self._lone_refusals, self._was_accepted = 0, False
         self._task: asyncio.Task[None] | None = None
         self._followers: set[asyncio.Task[None]] = set()
         self._one_at_a_time = False
@@ -56,40 +67,45 @@ class Submitter:
         self._last_error: ProviderError | None = None
 
     def add(self, id: str, wire: Wire) -> None:
-        if id in self._preparing:
-            return
         item = self.api.format.item(id, wire)
         if len(item) >= self._max_bytes:
             raise InvalidRequestError(
                 f"the request is {len(item):,} bytes, and a batch at {self.api.format.vendor} "
                 f"holds {self.api.format.max_bytes:,}; shorten it, or send it without batch=True"
             )
-        self._queue[id] = item
-        self._queued_bytes += len(item) + 1
-        if self._task is None or self._task.done():
-            self._task = self._dispatcher.start(self._submit_all())
+        self._journal.checkpoint.spool(id, item)
+        self._dispatcher.pending.add(id)
+        self._enqueue(id, len(item))
 
-    def discard(self, id: str) -> None:
-        if item := self._queue.pop(id, None):
-            self._queued_bytes -= len(item) + 1
+    def withdraw(self, id: str) -> None:
+        """Take a request off the queue, unless it is already on its way to the vendor."""
+        if size := self._queue.pop(id, None):
+            self._queued_bytes -= size
+            self._dispatcher.pending.discard(id)
 
     def follow(self, tag: str) -> None:
         self._followers.add(task := self._dispatcher.start(self._follow(tag)))
         task.add_done_callback(self._followers.discard)
+
+    def _enqueue(self, id: str, size: int) -> None:
+        self._queue[id] = size + 1  # with its separator
+        self._queued_bytes += size + 1
+        if self._task is None or self._task.done():
+            self._task = self._dispatcher.start(self._submit_all())
 
     async def _submit_all(self) -> None:
         while self._queue:
             while self._one_at_a_time and self._followers:
                 await asyncio.wait(self._followers)
             await self._gather()
-            if items := self._take():
-                await self._submit(items)
+            if ids := self._take():
+                await self._submit(ids)
 
     async def _gather(self) -> None:
         quiet, deadline = 0, time.monotonic() + _MAX_GATHERING_SECONDS
         while (
-            len(self._queue) < self._max_requests
-            and self._queued_bytes < self._max_bytes
+            len(self._queue) < min(self._max_requests, self._trial_size)
+            and self._queued_bytes < min(self._max_bytes, _USUAL_BYTES)
             and quiet < (_QUIET_TICKS_WHILE_READING if self._dispatcher.reading else _QUIET_TICKS)
             and time.monotonic() < deadline
         ):
@@ -97,46 +113,46 @@ class Submitter:
             await asyncio.sleep(_TICK_SECONDS)
             quiet = quiet + 1 if len(self._queue) == before else 0
 
-    def _take(self) -> dict[str, bytes]:
-        items: dict[str, bytes] = {}
-        room = self._max_bytes
-        for id, item in self._queue.items():
-            if (room := room - len(item) - 1) < 0 or len(items) == self._max_requests:
+    def _take(self) -> list[str]:
+        ids: list[str] = []
+        size, most = 0, min(self._max_requests, self._trial_size)
+        for id, needed in self._queue.items():
+            if size + needed > self._max_bytes or size >= _USUAL_BYTES or len(ids) == most:
                 break
-            items[id] = item
-        for id in items:
-            self.discard(id)
-        return items
+            ids.append(id)
+            size += needed
+        self._queued_bytes -= sum(map(self._queue.pop, ids))
+        return ids
 
-    async def _submit(self, items: dict[str, bytes]) -> None:
+    async def _submit(self, ids: list[str]) -> None:
         api, tag = self.api, f"stackllm-{os.urandom(12).hex()}"
-        batch, may_exist = StoredBatch(tag, None, api.format.vendor, self._account, [*items]), False
-        self._preparing = items
+        batch, may_exist = StoredBatch(tag, None, api.format.vendor, self.account, ids), False
         try:
-            path, body = await api.prepare(tag, self._path, [*items.values()])
+            spooled = self._journal.checkpoint.spooled
+            path, body = await api.prepare(tag, self._path, [*map(spooled, ids)])
             self._journal.begin(batch)
-            self._preparing, may_exist = {}, True
+            may_exist = True
             id = (await api.create(path, body)).id
         except ProviderError as error:
             self._last_error = error
             if not may_exist:
                 self._journal.begin(batch)  # so that a failed upload ends as any refusal does
-                self._preparing = {}
             if not may_exist or _is_refusal(error):
                 await self._end(batch, self._after_refusal(batch, error))
                 return
             _log.warning("a batch may or may not have been submitted: %s", error)
         else:
             self._journal.confirm(tag, id)
-            _log.info(
-                "submitted %d requests to %s as the batch %s", len(items), api.format.vendor, id
-            )
+            self._trial_size = min(2 * self._trial_size, self._max_requests)
+            self._was_accepted = True
+            _log.info("submitted %d requests to %s as the batch %s", len(ids), batch.vendor, id)
         self._dispatcher.follow(self, tag)
 
     def _after_refusal(self, batch: StoredBatch, error: ProviderError) -> Result | None:
         """The result of a batch that the vendor has refused. None leaves it to `_end` to retry."""
         is_limited = isinstance(error, RateLimitError) and self._failures >= _MAX_FAILURES // 2
-        if error.status == 413 or is_limited:
+        is_alone = len(batch.requests) == 1
+        if is_limited or (error.status == 413 and not is_alone):
             return Result("over_quota", error.raw, error.status or 429)
         if error.status in (404, 405, 501) and not isinstance(error, InvalidModelError):
             self._last_error = InvalidRequestError(
@@ -144,16 +160,25 @@ class Submitter:
                 f"without batch=True: {error}",
                 status=error.status,
             )
-        elif isinstance(error, InvalidRequestError) and error.status:
-            refused = Result("errored", error.raw, error.status)
-            faulty = self.api.format.named_in(error, batch.requests)
-            self._journal.keep(batch.tag, [(id, refused) for id in faulty])
-            return refused._replace(kind="skipped") if faulty else refused
-        return None
+            return None
+        # A 403 may be a proxy's, for the content of one request.
+        is_about_content = isinstance(error, InvalidRequestError) or error.status == 403
+        if not error.status or not is_about_content or isinstance(error, BillingError):
+            return None
+        # A vendor names at most the first bad request, so the rest are found by bisection.
+        self._trial_size = (len(batch.requests) + 1) // 2
+        self._lone_refusals += is_alone
+        is_doubtful = not (self._was_accepted or self._dispatcher.has_answers())
+        if is_doubtful and self._lone_refusals >= _MAX_LONE_REFUSALS:
+            return None
+        faulty = batch.requests if is_alone else self.api.format.named_in(error, batch.requests)
+        refused = Result("errored", error.raw, error.status)
+        self._journal.keep(batch.tag, [(id, refused) for id in faulty])
+        return refused._replace(kind="skipped")
 
     async def _follow(self, tag: str) -> None:
         batch = self._journal.batch(tag)
-        poller = Poller(self.api, self._journal, batch, self._account)
+        poller = Poller(self.api, self._journal, batch, self.account)
         await self._end(batch, await poller.run(cancel=self._dispatcher.cancelling))
 
     async def _end(self, batch: StoredBatch, rest: Result | None) -> None:
@@ -168,12 +193,21 @@ class Submitter:
             self._max_requests = min(self._max_requests, (len(batch.requests) + 1) // 2)
             self._one_at_a_time |= rest.status == 429
         elif rest.kind == "skipped":
-            self._failures += 1
-            self._journal.end(batch, None if self._failures < _MAX_FAILURES else rest)
+            self._journal.end(batch, None)
         else:
             self._failures, self._backoff = 0, Backoff()
             self._journal.end(batch, rest)
-        await self._dispatcher.wake(batch.requests)
+        if rest is None or rest.kind in ("over_quota", "skipped"):
+            self._requeue(batch.requests)
+        await self._dispatcher.wake([id for id in batch.requests if id not in self._queue])
+
+    def _requeue(self, ids: Sequence[str]) -> None:
+        """Queue again this run's requests that still have a row waiting, and no result."""
+        dispatcher = self._dispatcher
+        for id in sorted(ids):  # ids are random, so this spreads a run of bad rows out
+            is_wanted = id in dispatcher.pending and dispatcher.is_awaited(id)
+            if is_wanted and not self._journal.state(id)[1]:
+                self._enqueue(id, len(self._journal.checkpoint.spooled(id)))
 
     async def _wait_to_retry(self) -> None:
         if error := self._last_error:  # None if the failed submission was an earlier run's

@@ -32,6 +32,8 @@ class RemoteBatch(NamedTuple):
     id: str
     ended: bool
     body: Json
+    succeeded: int = 0
+    """How many paid results it has, by the vendor's count."""
 
 
 class Upload(NamedTuple):
@@ -53,6 +55,8 @@ class BatchFormat(ABC):
     """The query parameter that names the next page of the listing."""
     keeps_tags: ClassVar[bool] = True
     """The vendor lists a batch with its tag, so that `may_be` is certain."""
+    polls_have_results: ClassVar[bool] = False
+    """A batch's state may hold all of its replies, and so be far larger than any one of them."""
 
     @abstractmethod
     def item(self, id: str, wire: Wire) -> bytes:

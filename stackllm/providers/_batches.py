@@ -4,7 +4,12 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 
 import httpx
 
-from .._records.errors import InvalidRequestError, ProviderError, UnavailableError
+from .._records.errors import (
+    InvalidRequestError,
+    InvalidResponseError,
+    ProviderError,
+    UnavailableError,
+)
 from .._records.progress import Delivery
 from .._records.request import Request
 from .._records.response import Response
@@ -20,6 +25,8 @@ from .hosts._host import VendorHost
 Keep = Callable[[str, Result], None]
 """Takes a request's id and its result."""
 
+_MAX_INLINE_BYTES = 2**31
+"""The limit on a reply that holds all of a batch's results."""
 _UNANSWERED: dict[Kind, tuple[type[ProviderError], str]] = {
     "expired": (UnavailableError, "expired before this request was processed"),
     "cancelled": (ProviderError, "was cancelled before this request was processed"),
@@ -46,6 +53,7 @@ class BatchAPI:
         self.provider = provider
         self.format = batch_format_for(provider)
         self._channel = Channel(provider, headers)
+        self._limit = _MAX_INLINE_BYTES if self.format.polls_have_results else 0
 
     async def prepare(self, tag: str, path: str, items: Sequence[bytes]) -> tuple[str, bytes]:
         """The path and body that create the batch. Nothing is charged, so it may be repeated."""
@@ -63,7 +71,7 @@ class BatchAPI:
         return await self._channel.json(path, self.format.read, body)
 
     async def poll(self, id: str) -> RemoteBatch:
-        return await self._channel.json(self.format.path(id), self.format.read)
+        return await self._channel.json(self.format.path(id), self.format.read, limit=self._limit)
 
     async def cancel(self, id: str) -> None:
         await self._channel.json(self.format.cancel_path(id), dict, b"{}")
@@ -72,7 +80,9 @@ class BatchAPI:
         """The account's batches that may be the one with this tag and number of requests."""
         format, query = self.format, dict(self.format.page_size)
         while True:
-            batches, cursor = await self._channel.json(format.root, format.read_page, query=query)
+            batches, cursor = await self._channel.json(
+                format.root, format.read_page, query=query, limit=self._limit
+            )
             for batch in batches:
                 if format.may_be(batch, tag, size):
                     yield batch
@@ -94,12 +104,30 @@ class BatchAPI:
     async def results(self, batch: RemoteBatch, ids: Sequence[str], keep: Keep) -> Result:
         """Give `keep` each result of an ended batch, and return the result of any other request.
 
-        `ids` are in the order in which they were submitted.
+        `ids` are in the order in which they were submitted. Raises if the download lacks results
+        that the batch's counts say were paid for.
         """
+        missing, arrived = set(ids), 0
+
+        def count(id: str, result: Result) -> None:
+            nonlocal arrived
+            if id in missing:
+                missing.remove(id)
+                arrived += result.kind == "succeeded"
+                keep(id, result)
+
+        unreadable = 0
         for path in self.format.result_paths(batch):
-            await self._channel.lines(path, lambda line: keep(*self.format.read_result(line)))
+            unreadable += await self._channel.lines(
+                path, lambda line: count(*self.format.read_result(line))
+            )
         for id, result in self.format.inline_results(batch, ids):
-            keep(id, result)
+            count(id, result)
+        if missing and arrived + unreadable < batch.succeeded:
+            raise InvalidResponseError(
+                f"it counts {batch.succeeded} successful requests, but the download had {arrived}",
+                status=200,
+            )
         return self.format.unanswered(batch, ids)
 
 

@@ -16,8 +16,6 @@ from ._http.secrets import public_headers
 from ._provider import Provider
 
 _T = TypeVar("_T")
-_MAX_REPLY_BYTES = 2**31
-"""One reply may hold all of a batch's results."""
 _HAS_ERROR = re.compile(rb'"error"\s*:\s*\{')
 
 
@@ -34,12 +32,16 @@ class Channel:
         *,
         query: Mapping[str, str] | None = None,
         content_type: str = "application/json",
+        limit: int = 0,
     ) -> _T:
-        """What `read` makes of the reply. With a body it is a POST, and otherwise a GET."""
+        """What `read` makes of the reply. With a body it is a POST, and otherwise a GET.
+
+        `limit` raises `Limits.max_reply_bytes` for this reply.
+        """
 
         async def whole(reply: Reply) -> _T:
             await reply.raise_for_status()
-            reply.exchange.limit = max(reply.exchange.limit, _MAX_REPLY_BYTES)
+            reply.exchange.limit = max(reply.exchange.limit, limit)
             return _parsed(reply, await reply.exchange.read(), read)
 
         path += f"?{urlencode(query)}" if query else ""
@@ -47,10 +49,14 @@ class Channel:
 
     async def lines(
         self, path: str, read: Callable[[Json], object], *, only_first: bool = False
-    ) -> None:
-        """Give `read` each line of a JSONL file as it arrives, so that the file is never held."""
+    ) -> int:
+        """Give `read` each line of a JSONL file as it arrives, so that the file is never held.
 
-        async def each(reply: Reply) -> None:
+        Returns the number of lines that couldn't be read.
+        """
+
+        async def each(reply: Reply) -> int:
+            unreadable = 0
             await reply.raise_for_status()
             async with aclosing(_lines_of(reply.exchange)) as lines:
                 async for line, is_whole in lines:
@@ -62,11 +68,13 @@ class Channel:
                         if not is_whole:
                             cut = f"{self.provider.name}'s file of results ended early"
                             raise UnavailableError(cut) from None
-                        continue  # its request is left with no result, and the others keep theirs
+                        unreadable += 1  # its request has no result, and the others keep theirs
+                        continue
                     if only_first:
-                        return
+                        break
+            return unreadable
 
-        await self._send(path, b"", "application/json", each)
+        return await self._send(path, b"", "application/json", each)
 
     async def _send(
         self, path: str, body: bytes, content_type: str, read: Callable[[Reply], Awaitable[_T]]

@@ -7,6 +7,7 @@ from ..._records.wire import Wire, dumps
 from ..._util.json import Json
 from .._batch import BatchFormat, Kind, RemoteBatch, Result, Upload, text_in
 from .listing import path_segment
+from .reading import counter
 
 _TAG = "stackllm_batch"
 _UNANSWERED: dict[str, Kind] = {
@@ -49,7 +50,8 @@ class OpenAIBatches(BatchFormat):
         return self.root, dumps(batch | {"metadata": {_TAG: tag}}, "batch")
 
     def read(self, body: Json) -> RemoteBatch:
-        return RemoteBatch(text_in(body, "id"), body["status"] in _UNANSWERED, body)
+        succeeded = counter(body, "request_counts", "completed") or 0
+        return RemoteBatch(text_in(body, "id"), body["status"] in _UNANSWERED, body, succeeded)
 
     def path(self, id: str) -> str:
         return f"{self.root}/{path_segment(id)}"

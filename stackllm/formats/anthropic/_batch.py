@@ -6,6 +6,7 @@ from ..._records.wire import Wire
 from ..._util.json import Json
 from .._batch import BatchFormat, Kind, RemoteBatch, Result, text_in
 from .._mapping.listing import path_segment
+from .._mapping.reading import counter
 
 _KINDS: dict[str, Kind] = {"succeeded": "succeeded", "canceled": "cancelled", "expired": "expired"}
 
@@ -27,7 +28,9 @@ class AnthropicBatches(BatchFormat):
         return self.root, b'{"requests":[%s]}' % b",".join(items)
 
     def read(self, body: Json) -> RemoteBatch:
-        return RemoteBatch(text_in(body, "id"), body["processing_status"] == "ended", body)
+        ended = body["processing_status"] == "ended"
+        succeeded = counter(body, "request_counts", "succeeded") or 0
+        return RemoteBatch(text_in(body, "id"), ended, body, succeeded)
 
     def path(self, id: str) -> str:
         return f"{self.root}/{path_segment(id)}"

@@ -28,6 +28,7 @@ class GeminiBatches(BatchFormat):
     root = "/v1beta/batches"
     page_size: ClassVar[Mapping[str, str]] = {"pageSize": "100"}
     cursor = "pageToken"
+    polls_have_results = True
 
     def item(self, id: str, wire: Wire) -> bytes:
         return b'{"request":%s,"metadata":{"key":"%s"}}' % (wire.body, id.encode())
@@ -40,7 +41,10 @@ class GeminiBatches(BatchFormat):
 
     def read(self, body: Json) -> RemoteBatch:
         ended = bool(body.get("done")) or _state(body) in _UNANSWERED
-        return RemoteBatch(text_in(body, "name"), ended, body)
+        # Only a batch that ran to its end has an output. The counts are written as strings.
+        counts = body.get("metadata", {}).get("batchStats") if _state(body) == "SUCCEEDED" else None
+        succeeded = int((counts or {}).get("successfulRequestCount") or 0)
+        return RemoteBatch(text_in(body, "name"), ended, body, succeeded)
 
     def path(self, id: str) -> str:
         return f"{self.root}/{path_segment(id.removeprefix('batches/'))}"

@@ -29,7 +29,7 @@ from stackllm import (
     UnavailableError,
     Vertex,
 )
-from stackllm._jobs import dispatcher, job, polling, submitter
+from stackllm._jobs import batched, polling, submitter
 from stackllm.formats._mapping.openai_batch import OpenAIBatches
 from stackllm.formats.anthropic._batch import AnthropicBatches
 from stackllm.formats.gemini._batch import GeminiBatches
@@ -60,8 +60,11 @@ class Label(BaseModel):
     label: str
 
 
-@pytest.fixture(autouse=True)
-def quick(monkeypatch):
+@pytest.fixture(autouse=True, params=["waiting", "shelved"])
+def quick(request, monkeypatch):
+    """Rows wait inside their layers, or on disk as those of a large job do."""
+    if request.param == "shelved":
+        monkeypatch.setattr(batched, "_MAX_WAITING_CALLS", 0)
     monkeypatch.setattr(submitter, "_TICK_SECONDS", 0.002)
     monkeypatch.setattr(polling, "_FIRST_WAIT_SECONDS", 0.001)
     monkeypatch.setattr(polling, "_LONGEST_WAIT_SECONDS", 0.01)
@@ -290,7 +293,7 @@ async def test_a_job_is_split_by_count_size_and_model(vendor, api, path, monkeyp
 
 @pytest.mark.parametrize(
     ("module", "name", "most"),
-    [(job, "_MAX_BATCHED_ROWS", 3), (dispatcher, "_MAX_HELD_BYTES", 250)],
+    [(batched, "_MAX_SHELVED_ROWS", 3), (submitter, "_USUAL_BYTES", 250)],
 )
 async def test_a_large_job_is_read_in_waves(module, name, most, path, monkeypatch):
     monkeypatch.setattr(module, name, most)
@@ -471,13 +474,13 @@ async def test_a_submission_that_cant_succeed_stops_the_job_and_frees_its_budget
 
 
 @pytest.mark.parametrize("error", [InvalidModelError, BillingError])
-async def test_a_result_that_would_fail_every_row_stops_the_job_and_isnt_kept(error, path):
-    failures = [fail(404 if error is InvalidModelError else error)] * 2
+async def test_a_result_that_every_row_gets_stops_the_job_and_isnt_kept(error, path):
+    failures = [fail(404 if error is InvalidModelError else error)] * 4
     network = Network(lambda received: failures.pop() if failures else received.text)
     with pytest.raises(error):
         await run(client_for(network), ROWS, path)
+    assert texts(await run(client_for(network), ROWS, path)) == ROWS | {"a": error}
     assert texts(await run(client_for(network), ROWS, path)) == ROWS
-    assert network.asked == ["one", "one", "three", "two", "two"]
 
 
 async def test_a_key_revoked_while_polling_loses_nothing(path):

@@ -83,8 +83,8 @@ def test_a_file_that_isnt_ours_is_left_as_it_is(make, path):
 
 def test_a_newer_format_is_refused(path):
     list(start(path))
-    execute(path, "PRAGMA user_version = 2")
-    with pytest.raises(CheckpointError, match=r"format version 2.*upgrade stackllm"):
+    execute(path, "PRAGMA user_version = 3")
+    with pytest.raises(CheckpointError, match=r"format version 3.*upgrade stackllm"):
         next(start(path))
 
 
