@@ -15,6 +15,8 @@ Data = bytes | bytearray | memoryview | IO[bytes] | str
 
 PDF = "application/pdf"
 TEXT = "text/plain"
+PCM = "audio/pcm;rate=24000"
+"""What OpenAI calls pcm16."""
 MIB = 1024 * 1024
 MAX_INLINE_BYTES = 100 * MIB
 """The largest file that any service takes inside a request."""

@@ -7,8 +7,17 @@ from typing import Any, NamedTuple
 
 from .._records.blocks import OpaqueBlock
 from .._records.errors import InvalidRequestError
-from .._records.media import DocumentBlock, ImageBlock
-from .._records.media_types import as_base64, kind_of, sniff_base64
+from .._records.media import (
+    AudioBlock,
+    DocumentBlock,
+    FileSource,
+    ImageBlock,
+    InlineSource,
+    MediaBlock,
+    VideoBlock,
+    block_class,
+)
+from .._records.media_types import HEAD_BYTES, PCM, file_type, kind_of, read_data, type_by_name
 from .._records.messages import Message, UserMessage, parse_message
 from .._records.record import CacheHint, plain
 from .._util.json import Json, loads
@@ -202,12 +211,37 @@ def openai_part(part: Any) -> Any:
         if image["url"].lower().startswith("data:application/pdf"):  # as LiteLLM takes a PDF
             return DocumentBlock.from_url(image["url"], cache=hint)
         return ImageBlock.from_url(image["url"], detail=image.get("detail"), cache=hint)
-    if kind in ("file", "input_file"):
-        file = part.get("file", part)
-        if data := file.get("file_data"):
-            if isinstance(data, str) and kind_of(sniff_base64(as_base64(data)[0])) == "image":
-                return ImageBlock.from_bytes(data, cache=hint)
-            return DocumentBlock.from_bytes(data, title=file.get("filename"), cache=hint)
-        if file.get("file_url"):
-            return DocumentBlock.from_url(file["file_url"], cache=hint)
-    return opaque(part, "responses" if kind in ("input_image", "input_file") else "openai")
+    block = None
+    if kind in ("file", "input_file", "input_image"):
+        block = _openai_file(part.get("file", part), is_image=kind == "input_image")
+    elif kind == "input_audio" and part.keys() <= {"type", kind, "cache_control"}:
+        data, named = part[kind]["data"], part[kind].get("format")
+        label = PCM if named == "pcm16" else type_by_name(f"audio.{named}") or f"audio/{named}"
+        block = AudioBlock(source=InlineSource(base64_data=data), media_type=label)
+    elif kind in ("audio_url", "video_url") and list(part[kind]) == ["url"]:
+        block = (AudioBlock if kind == "audio_url" else VideoBlock).from_url(part[kind]["url"])
+    if block is None:
+        return opaque(part, "responses" if kind in ("input_image", "input_file") else "openai")
+    return block.replace(cache=hint) if hint else block
+
+
+def _openai_file(file: Mapping[str, Any], *, is_image: bool) -> MediaBlock | None:
+    """None for an id with further fields, which only the caller's own format can keep."""
+    data, name = file.get("file_data"), file.get("filename")
+    is_link = isinstance(data, str) and data.startswith(("http://", "https://"))  # OpenRouter's
+    if url := data if is_link else file.get("file_url"):
+        return DocumentBlock.from_url(url, title=name if is_link else None)
+    if data:
+        content, label = read_data(data)
+        found = file_type(content[:HEAD_BYTES], label or type_by_name(name or ""))
+        if kind_of(found) != "document":  # as LiteLLM takes any medium
+            return block_class(found).from_bytes(content, found)
+        return DocumentBlock.from_bytes(content, label or found, title=name)
+    if others(file, ("type", "detail") if is_image else ("type",)).keys() != {"file_id"}:
+        return None
+    source = FileSource(id=file["file_id"], service="openai")
+    return (
+        ImageBlock(source=source, detail=file.get("detail"))
+        if is_image
+        else DocumentBlock(source=source)
+    )

@@ -15,9 +15,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from pydantic_core import to_json
 
-from .._records.blocks import ToolCall
+from .._records.blocks import OpaqueBlock, ToolCall
 from .._records.errors import InvalidResponseError
 from .._records.events import Event
+from .._records.media import GeneratedBlock
 from .._records.response import Response
 from .._records.tools import Tool
 from .._util.json import Json, loads
@@ -236,6 +237,17 @@ class StreamWriter(ABC):
                     yield Part(block.type, [block.text], block=own)
             elif is_native and block.type in ("opaque", "redacted_thinking"):
                 yield Part("other", block=block)
+            elif isinstance(block, GeneratedBlock):
+                bare = block if is_native else block.replace(extras={})
+                if (wire := self.media(bare)) is not None:
+                    yield Part("other", block=OpaqueBlock(data=wire))
+
+    def media(self, block: GeneratedBlock) -> Json | None:
+        """Generated media as a part of the reply. None if the format puts it somewhere else."""
+        raise InvalidResponseError(
+            f"the model's reply has a block of type {block.type}, "
+            f"for which the {self.asked.inward.wire_format} format has no place"
+        )
 
     @abstractmethod
     def is_own(self, raw: Json) -> bool:

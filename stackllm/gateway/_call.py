@@ -83,6 +83,8 @@ class Call:
         theirs = self._callers_extras(request.config)
         ours = {k: v for k, v in self._our_extras(request.provider).items() if k in theirs}
         request = self.asked.portable(request)
+        for guard in self.guards:  # of all that they refuse, only a file can cross formats
+            guard(replace(self.asked, body={}, messages=request.messages, choices=1))
         changes: Json = {"received": None}
         if (config := _with_extras(self._limited(request), ours)) is not request.config:
             changes["config"] = config

@@ -1,14 +1,25 @@
 import base64
+import contextlib
 import io
+import pickle
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from stackllm import DocumentBlock, ImageBlock, InlineSource, InvalidRequestError, UserMessage
-
-
-def saved(folder, name, data):
-    (folder / name).write_bytes(data)
-    return folder / name
+from stackllm import (
+    AudioBlock,
+    DocumentBlock,
+    ImageBlock,
+    InlineSource,
+    InvalidRequestError,
+    UserMessage,
+    VideoBlock,
+    dump_messages,
+    load_messages,
+)
+from tests import media_samples as m
+from tests.media_samples import saved
 
 
 @pytest.mark.parametrize(
@@ -108,3 +119,70 @@ def test_a_document_is_what_its_bytes_say(tmp_path):
 def test_media_of_another_kind_is_refused_with_the_fix(make, cause):
     with pytest.raises(InvalidRequestError, match=cause):
         make()
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "kind", "media_type"),
+    [
+        ("call.mp3", m.WAV, AudioBlock, "audio/wav"),
+        ("call", m.MP3, AudioBlock, "audio/mpeg"),
+        ("call.m4a", m.MP4, AudioBlock, "audio/mp4"),
+        ("clip.pdf", m.MP4, VideoBlock, "video/mp4"),
+        ("memo", m.DOCX, DocumentBlock, m.WORD),
+        ("memo.docx", m.zipped("customXml/a.xml", "word/document.xml"), DocumentBlock, m.WORD),
+        ("scan", b"junk\n%PDF-1.4\n%%EOF", DocumentBlock, "application/pdf"),
+        ("cars.csv", b"BMW,3", DocumentBlock, "text/plain"),
+        ("trees.md", b"ID3 builds a tree.", DocumentBlock, "text/plain"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_any_file_is_what_its_bytes_say_and_survives_storage(
+    tmp_path, name, data, kind, media_type
+):
+    history = [UserMessage(content=[path := saved(tmp_path, name, data)])]
+    [block] = history[0].content
+    assert (block, block.content_type) == (kind.from_path(path), media_type)
+    assert (block.to_bytes(), block.size) == (data, len(data))
+    assert load_messages(dump_messages(history)) == pickle.loads(pickle.dumps(history)) == history
+
+
+def test_a_browsers_recording_is_audio_though_its_container_is_videos():
+    assert AudioBlock.from_bytes(m.WEBM).media_type == "audio/webm"
+
+
+def test_a_pdf_is_stored_as_it_always_was():
+    stored = {"type": "document", "source": {"type": "inline", "base64_data": m.b64(m.PDF)}}
+    assert DocumentBlock.from_bytes(m.PDF, "application/pdf").to_dict() == stored
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: AudioBlock.from_bytes(m.PNG), "as an ImageBlock"),
+        (lambda: VideoBlock.from_bytes(m.WAV), "as an AudioBlock"),
+        (lambda: DocumentBlock.from_bytes(m.MP4), "as a VideoBlock"),
+        (lambda: AudioBlock.from_bytes(b"\0\1"), "needs a media_type, such as 'audio/wav'"),
+        (lambda: VideoBlock.from_url("gs://b/c.mp4").to_bytes(), "only a reference"),
+    ],
+)
+def test_audio_and_video_that_cannot_be_used_are_refused_with_the_fix(make, cause):
+    with pytest.raises(InvalidRequestError, match=cause):
+        make()
+
+
+def test_a_file_that_no_request_could_hold_is_refused_unread(tmp_path):
+    with (tmp_path / "film.mp4").open("wb") as file:
+        file.truncate(2**40)
+    with pytest.raises(InvalidRequestError, match=r"over 100 MiB.* client\.upload"):
+        VideoBlock.from_path(file.name)
+
+
+@given(
+    st.sampled_from([m.MP4, m.DOCX, m.WEBM, m.PNG, m.WAV, b""]),
+    st.integers(0, 40),
+    st.binary(max_size=40),
+)
+def test_a_damaged_file_is_a_block_or_our_error(start, length, rest):
+    with contextlib.suppress(InvalidRequestError):
+        history = [UserMessage(content=[start[:length] + rest])]
+        assert load_messages(dump_messages(history)) == history

@@ -189,7 +189,8 @@ def _media(capture: Capture, block: MediaBlock) -> _Json:
     source = block.source
     if source.type == "text":
         return _text(capture, source.text)
-    part = without_gaps({"modality": block.type, "mime_type": block.content_type})
+    media_type = block.content_type if block.type == "document" else block.media_type
+    part = without_gaps({"modality": block.type, "mime_type": media_type})
     if source.type == "file":
         return {"type": "file", **part, "file_id": source.id}
     if source.type == "inline" or (url := urlsplit(source.url)).scheme == "data":

@@ -8,7 +8,7 @@ from ..._records.record import plain
 from ..._util.json import Json
 from .._fields import cache_hint, opaque, others, parts_of
 
-_DOCUMENT_TYPES = {"url": None, "inline": PDF, "text": "text/plain"}
+_DOCUMENT_TYPES = {"url": None, "file": None, "inline": PDF, "text": "text/plain"}
 _OWN_FIELDS = {"cache_control", "input", "thinking", "tool_use_id", "citations", "context"}
 _OWN_FIELDS |= {"parsed_output"}
 _OWN_TYPES = {"search_result", "container_upload", "compaction", "tool_reference", "tool_result"}
@@ -120,4 +120,6 @@ def _source(source: Json) -> Json | None:
             return {"type": "inline", "base64_data": source["data"]}
         case "text":
             return {"type": "text", "text": source["data"]}
-    return None  # such as an uploaded file's id
+        case "file":
+            return {"type": "file", "id": source["file_id"], "service": "anthropic"}
+    return None  # such as a document that is made of blocks

@@ -9,7 +9,8 @@ from typing import Any
 from pydantic_core import to_json
 
 from ..._records.blocks import ToolCall
-from ..._records.messages import Message, SystemMessage
+from ..._records.media import GeneratedBlock
+from ..._records.messages import Message, SystemMessage, UserMessage
 from ..._records.request import Request
 from ..._records.response import Response
 from ..._records.tools import ServerTool, Tool, ToolChoice
@@ -245,6 +246,9 @@ class _Writer(StreamWriter):
         candidate["content"] = {"role": "model", "parts": written or [{"text": ""}]}
         head = own | self._head if self.started else self._head | own
         return head | {"candidates": [candidate], "usageMetadata": self._usage(response)}
+
+    def media(self, block: GeneratedBlock) -> Json:
+        return input_parts(UserMessage(content=[block]))[0]
 
     def _usage(self, response: Response) -> Json:
         tokens, own = response.total_tokens, self.own_body(response).get("usageMetadata")

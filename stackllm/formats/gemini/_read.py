@@ -1,14 +1,13 @@
 """A generateContent body's turns and schemas, as our plain dicts."""
 
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pydantic_core import to_json
 
 from ..._records.errors import InvalidRequestError
-from ..._records.media import PDF, InlineSource, block_class
-from ..._records.media_types import kind_of
+from ..._records.media import FileSource, GeneratedBlock, InlineSource, block_class
+from ..._records.media_types import type_by_name
 from ..._util.json import Json
 from .._fields import opaque, others
 from .._mapping.reading import MINTED
@@ -51,14 +50,16 @@ class TurnReader:
         if rest or not results:
             yield {"role": "user", "content": rest}
 
-    def _model_block(self, part: Json) -> Json:
+    def _model_block(self, part: Json) -> Any:
         signature = part.get("thoughtSignature")
         if "text" in part:
             kind = "thinking" if part.get("thought") else "text"
             extras = others(part, ("text", "thought", "thoughtSignature"))
             return {"type": kind, "text": part["text"], "signature": signature, "extras": extras}
         if "functionCall" not in part:
-            return opaque(part, "gemini")
+            is_media = "inlineData" in part and not part.get("thought")
+            block = user_block(part) if is_media else None
+            return block if isinstance(block, GeneratedBlock) else opaque(part, "gemini")
         call = part["functionCall"]
         self._calls += 1
         call_id = call.get("id") or f"{MINTED}{self._calls}"
@@ -96,15 +97,18 @@ def user_block(part: Json) -> Any:
     key = "inlineData" if "inlineData" in part else "fileData"
     media = camel(part.get(key) or {})
     media_type, uri = media.get("mimeType"), media.get("fileUri", "")
-    is_known = kind_of(media_type) == "image" or re.match(f"{PDF}|text/", media_type or "")
     fields: Json = {"media_type": media_type, "extras": others(part, (key,))}
+    # A URL needs no type. Without an extension either, it is likely to be YouTube's.
+    kind = block_class(media_type or type_by_name(uri) or "video/")
     try:
-        if is_known and key == "inlineData":
+        if media_type and key == "inlineData":
             # The SDK writes base64 in the URL-safe alphabet.
             data = media["data"].replace("-", "+").replace("_", "/")
-            return block_class(media_type)(source=InlineSource(base64_data=data), **fields)
-        if is_known and uri.startswith("http") and not is_stored(uri):
-            return block_class(media_type).from_url(uri, **fields)
+            return kind(source=InlineSource(base64_data=data), **fields)
+        if uri and is_stored(uri):  # which no other service could fetch
+            return kind(source=FileSource(id=uri, service="gemini"), **fields)
+        if uri:
+            return kind.from_url(uri, **fields)
     except InvalidRequestError:
         pass  # the service judges what we would refuse
     return opaque(part, "gemini")

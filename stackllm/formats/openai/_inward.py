@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
+from ..._records.media import GeneratedBlock
 from ..._records.messages import Message
 from ..._records.request import Request
 from ..._records.response import Response
@@ -22,6 +23,7 @@ from .._fields import (
     function_tool,
     openai_error,
     openai_models,
+    others,
     read_leniently,
 )
 from .._inward import (
@@ -36,7 +38,7 @@ from .._inward import (
     output_schema,
     reading,
 )
-from .._mapping.media import with_media_after_results
+from .._mapping.media import as_url, with_media_after_results
 from .._quirks import Quirks
 from .._remembered import read_each
 from .._writer import Part, StreamWriter, frame, new_id
@@ -177,6 +179,8 @@ class _Writer(StreamWriter):
         super().__init__(asked)
         self._name({"id": new_id("chatcmpl-"), "created": int(time.time()), "model": asked.model})
         self._calls: dict[object, Part] = {}
+        self._relayed: set[str] = set()
+        """The fields that the service's own frames have given the caller already."""
 
     def _name(self, head: Json) -> None:
         self._head = head | {"object": "chat.completion.chunk"}
@@ -205,8 +209,25 @@ class _Writer(StreamWriter):
             "usage": self._usage(response),
         }
 
+    def media(self, block: GeneratedBlock) -> Json | None:
+        is_kept = block.type == "image" or (block.type == "audio" and block.source.type == "inline")
+        return None if is_kept else super().media(block)
+
     def _extras(self, response: Response) -> Json:
-        return response.message.extras if self.is_native(response) else {}
+        """The message's further fields, which include its media."""
+        is_native = self.is_native(response)
+        fields = others(response.message.extras, ("citations",)) if is_native else {}
+        for block in response.media:
+            if block.type == "image":
+                image = {"type": "image_url", "image_url": {"url": as_url(block)}}
+                fields["images"] = [*fields.get("images", ()), image]
+            elif block.type == "audio" and block.source.type == "inline":
+                named = {"id": new_id("audio_"), "expires_at": 0} | (
+                    block.extras if is_native else {}
+                )
+                said = {"data": block.source.base64_data, "transcript": block.transcript or ""}
+                fields["audio"] = named | said
+        return others(fields, self._relayed)
 
     def _call(self, part: Part) -> Json:
         function = {"name": part.name, "arguments": part.text}
@@ -262,6 +283,7 @@ class _Writer(StreamWriter):
         self._name(head)
         for choice in (payload.get("choices") or ())[:1]:
             delta = choice.get("delta") or {}
+            self._relayed.update(name for name in ("audio", "images") if delta.get(name))
             if thought := reasoning_in(delta):
                 self.push(Part("thinking", [thought]))
             if text := text_in(delta.get("content")) + (delta.get("refusal") or ""):

@@ -8,7 +8,7 @@ from typing import Literal
 from ..._records.blocks import OpaqueBlock, TextBlock, ToolCall
 from ..._records.errors import ProviderError
 from ..._records.events import TextDelta, ThinkingDelta
-from ..._records.media_types import as_base64, is_data_url, type_by_name
+from ..._records.media_types import PCM, as_base64, is_data_url, type_by_name
 from ..._records.messages import AssistantBlock, AssistantMessage
 from ..._records.request import Request
 from ..._records.response import FinishReason, Response, Usage
@@ -47,7 +47,6 @@ _BOTCHED_CALL = re.compile(r"malformed_(function_call|tool_use)|unexpected_tool_
 _MESSAGE_FIELDS = ("role", "content", "refusal", "tool_calls", "reasoning", "reasoning_content")
 _CALL_FIELDS = ("id", "type", "function", "index", "custom")
 _CACHE_READS = ("prompt_cache_hit_tokens", "cached_tokens", "num_cached_tokens")
-_PCM = "audio/pcm;rate=24000"
 UNFINISHED = "unfinished"
 """The assembler's mark on the calls of a stream that broke off."""
 
@@ -152,7 +151,7 @@ def _take_media(request: Request, extras: Json) -> list[AssistantBlock]:
         del extras["images"]
     if isinstance(audio := extras.get("audio"), dict):
         asked = member(request.config.extras, "audio", "format")
-        media_type = _PCM if asked == "pcm16" else type_by_name(f"audio.{asked}") or "audio/wav"
+        media_type = PCM if asked == "pcm16" else type_by_name(f"audio.{asked}") or "audio/wav"
         rest, said = unknown_fields(audio, ("data", "transcript")), label(audio.get("transcript"))
         if block := generated(audio.get("data"), media_type, transcript=said, extras=rest):
             blocks.append(block)

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from ..._records.blocks import OpaqueBlock
+from ..._records.media import GeneratedBlock
 from ..._records.messages import Message, SystemMessage, UserMessage
 from ..._records.request import Request
 from ..._records.response import Response
@@ -269,6 +270,13 @@ class _Writer(StreamWriter):
             "output": output,
             "usage": self._usage(response),
         }
+
+    def media(self, block: GeneratedBlock) -> Json | None:
+        if block.type != "image" or block.source.type != "inline":
+            return super().media(block)
+        call = {"type": "image_generation_call", "id": new_id("ig_"), "status": "completed"}
+        call["output_format"] = str(block.media_type).removeprefix("image/")
+        return call | block.extras | {"result": block.source.base64_data}
 
     def _empty(self) -> Json:
         given = self.asked.body
