@@ -15,7 +15,7 @@ import pydantic
 
 from stackllm._client.client import CallOptions
 
-MODULES = ("", ".middleware", ".providers", ".testing", ".otlp", ".mcp")
+MODULES = ("", ".middleware", ".providers", ".testing", ".otlp", ".mcp", ".gateway")
 DUNDERS = ("__call__", "__aenter__", "__enter__", "__aiter__", "__iter__", "__add__")
 
 

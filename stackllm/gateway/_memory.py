@@ -4,16 +4,20 @@ import asyncio
 import hashlib
 import json
 import logging
+import re
 import time
 from collections.abc import Iterable, Sequence
 
-from stackllm_middleware import Store
+from stackllm_middleware.stores import Store
 
-from .._records.errors import StackLLMError, StoreUnavailableError
+from .._chain import Handler
+from .._records.errors import InvalidRequestError, StackLLMError, StoreUnavailableError
 from .._records.messages import AssistantMessage, Message
+from .._records.request import Request
 from .._records.response import Response
 from .._records.storage import dump_messages, load_messages
 from ..formats._inward import Reference
+from ._call import Call
 
 TURN_SECONDS = 24 * 3600
 REFERENCE_SECONDS = 30 * 24 * 3600
@@ -22,6 +26,7 @@ MAX_TURN_BYTES = 4 * 1024 * 1024
 _TURNS_PROBED = 3
 _AT_ONCE = 32
 _NOTHING_HIDDEN = b"-"
+_THINK_TAGS = re.compile(r"\s*<think>.*?</think>", re.DOTALL)
 _canonical = json.JSONEncoder(sort_keys=True).encode
 _log = logging.getLogger("stackllm.gateway")
 
@@ -90,8 +95,41 @@ class Turns:
         calls = turn.tool_calls
         # Without call ids, the message before tells a short turn from another conversation's.
         ids = [call.id for call in calls] if self._keeps_ids else []
-        parts = [self._tenant, ids or (previous and previous.text.strip()), turn.text.strip()]
+        parts = [self._tenant, ids or (previous and previous.text.strip()), _said(turn.text)]
         return _key("turn", *parts, [(call.name, call.arguments) for call in calls])
+
+
+async def going_on_without_reasoning(request: Request, call_next: Handler) -> Response:
+    """A layer that sends a tool turn again as another model's, if Claude misses its thinking.
+
+    That happens when the store has lost the turn, or the caller has edited it.
+    """
+    try:
+        return await call_next(request)
+    except InvalidRequestError as error:
+        call, messages = request.received, request.messages
+        if not (isinstance(call, Call) and error.status == 400 and "`thinking`" in str(error)):
+            raise
+        if call.wire_format == request.provider.wire_format and call.asked.verbatim:
+            raise  # the caller had the thinking, and is the one to send it back
+        last = max((i for i, m in enumerate(messages) if m.role == "assistant"), default=0)
+        kinds = {block.type for block in messages[last].blocks}
+        if "tool_use" not in kinds or "thinking" in kinds or "redacted_thinking" in kinds:
+            raise
+    renamed = [*messages[:last], *map(_with_new_ids, messages[last:])]
+    return await call_next(request.replace(messages=renamed, edited=True))
+
+
+def _with_new_ids(message: Message) -> Message:
+    def new(id: str) -> str:
+        return "call_" + hashlib.sha256(id.encode()).hexdigest()[:24]
+
+    if message.role == "tool":
+        return message.replace(tool_call_id=new(message.tool_call_id))
+    if message.role != "assistant":
+        return message
+    blocks = [b.replace(id=new(b.id)) if b.type == "tool_use" else b for b in message.blocks]
+    return message.replace(content=blocks)
 
 
 async def note_references(store: Store, tenant: str, references: Iterable[Reference]) -> None:
@@ -124,6 +162,14 @@ async def _get_all(store: Store, keys: Sequence[str]) -> list[bytes | None]:
 
 def _key(kind: str, *parts: object) -> str:
     return f"gateway:{kind}:{hashlib.sha256(_canonical(parts).encode()).hexdigest()[:32]}"
+
+
+def _said(text: str) -> str:
+    """A turn's text without the reasoning that some frameworks send back in front of it."""
+    start = 0
+    while tagged := _THINK_TAGS.match(text, start):
+        start = tagged.end()
+    return text[start:].strip()
 
 
 def _hides_something(turn: AssistantMessage) -> bool:

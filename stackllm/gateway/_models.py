@@ -19,6 +19,7 @@ from .._records.tools import FunctionTool
 from ..providers import Provider
 from ._call import Call
 from ._http import Refusal
+from ._memory import going_on_without_reasoning
 
 AnyClient = Client | SyncClient | Embedder | SyncEmbedder
 
@@ -59,7 +60,7 @@ class Served:
                 adapting = dataclasses.replace(built_in, adapt_schema=True)
                 yield partial(self._structure, layer, adapting)
             elif place == "WireMapping":
-                yield from (self._without_refused_betas, layer)
+                yield from (self._without_refused_betas, going_on_without_reasoning, layer)
             else:
                 yield layer
 

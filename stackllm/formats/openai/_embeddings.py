@@ -66,7 +66,7 @@ def read_embedding(body: Any) -> tuple[str, list[str], int | None]:
     if not isinstance(body, dict):
         raise InvalidRequestError("the request's body must be a JSON object")
     model, given = body.get("model"), body.get("input")
-    texts = given if isinstance(given, list) else [given]
+    texts: list[Any] = given if isinstance(given, list) else [given]
     if not isinstance(model, str) or not model.strip() or not model.isprintable():
         raise InvalidRequestError("model must be a model's name, on one line")
     if not texts or not all(isinstance(text, str) and text for text in texts):

@@ -1,0 +1,290 @@
+import asyncio
+import base64
+import json
+import struct
+from decimal import Decimal
+
+import anthropic
+import httpx
+import httpx2
+import openai
+import pytest
+from fastapi import FastAPI
+from google import genai
+
+from stackllm import (
+    AssistantMessage,
+    BillingError,
+    ContextOverflowError,
+    Embedder,
+    OpenAIEmbeddings,
+    Response,
+    SyncClient,
+    TextDelta,
+)
+from stackllm.gateway import Gateway
+from stackllm.middleware import Budget, Cost, Fallback
+from stackllm.testing import Simulator, fail, forever, say
+from tests.gateway.callers import (
+    FORMATS,
+    OUR_KEY,
+    URL,
+    caller,
+    client,
+    each_format,
+    each_mode,
+    frames,
+    gateway,
+    message,
+    path_and_body,
+    post,
+    provider,
+    send,
+)
+
+HI = [{"role": "user", "content": "Hi"}]
+
+
+def openai_sdk(through):
+    http = httpx2.Client(transport=through.transport)
+    return openai.OpenAI(api_key="any", base_url=f"{URL}/v1", http_client=http)
+
+
+def anthropic_sdk(through):
+    http = httpx2.Client(transport=through.transport)
+    return anthropic.Anthropic(api_key="any", base_url=URL, http_client=http)
+
+
+async def test_exact_names_match_before_patterns_and_a_star_uses_the_name_asked_for():
+    fixed, any_name = Simulator(forever("Fixed.")), Simulator(forever("Any."))
+    table = {"gpt-*": client("openai", any_name, model="*"), "gpt-own": client("anthropic", fixed)}
+    through = Gateway(table)
+    await post(through, "openai", model="gpt-own")
+    await post(through, "openai", model="gpt-7")
+    assert [fixed.calls[0].model, any_name.calls[0].model] == ["claude-opus-4-6", "gpt-7"]
+    missing = await post(through, "openai", model="other")
+    assert missing.status_code == 404
+    assert "gpt-own, gpt-*" in message(missing)
+
+
+def test_a_table_takes_only_clients_and_embedders():
+    with pytest.raises(TypeError, match="'smart' needs a Client or an Embedder, not a str"):
+        Gateway({"smart": "openai:gpt-5.5"})
+
+
+def test_each_sdk_lists_the_models():
+    served = SyncClient(provider("openai", Simulator()))
+    through = Gateway({"smart": served, "gpt-*": served, "fast": served})
+    assert [model.id for model in openai_sdk(through).models.list()] == ["smart", "fast"]
+    assert [model.id for model in anthropic_sdk(through).models.list()] == ["smart", "fast"]
+
+
+@pytest.mark.parametrize("served", FORMATS)
+def test_count_tokens_is_estimated_without_a_call(served):
+    service = Simulator()
+    turns = [{"role": "user", "content": "word " * 800}]
+    count = anthropic_sdk(gateway(served, service)).messages.count_tokens(model="m", messages=turns)
+    assert 900 < count.input_tokens < 1200
+    assert not service.requests
+
+
+def test_embeddings_go_through_the_embedder():
+    service = Simulator()
+    through = Gateway({"text-*": Embedder(OpenAIEmbeddings("*", transport=service))})
+    embeddings = openai_sdk(through).embeddings
+    ask = {"model": "text-embedding-3-small", "input": ["a", "b"], "dimensions": 8}
+    floats = embeddings.create(**ask, encoding_format="float")
+    packed = embeddings.create(**ask, encoding_format="base64").data[1].embedding
+    assert struct.unpack("<8f", base64.b64decode(packed)) == pytest.approx(floats.data[1].embedding)
+    assert json.loads(service.requests[0].content)["model"] == "text-embedding-3-small"
+    with pytest.raises(openai.NotFoundError, match="no chat model"):
+        openai_sdk(through).chat.completions.create(model="text-embedding-3-small", messages=HI)
+
+
+async def test_a_wrong_path_or_method_is_named():
+    through = gateway("openai", Simulator())
+    missing = await send(through, "POST", "/v1/files", headers={"anthropic-version": "1"})
+    assert (missing.status_code, missing.json()["type"]) == (404, "error")
+    assert (await send(through, "GET", "/v1/messages")).status_code == 405
+
+
+@each_mode
+async def test_headers_say_what_served_the_call(stream):
+    backup = provider("anthropic", Simulator(say("Hello.").with_usage(1000, 100)), name="backup")
+    through = gateway("openai", Simulator(fail(503)), Fallback(backup), Cost())
+    reply = await post(through, "openai", stream=stream)
+    assert reply.headers["x-stackllm-provider"] == "backup"
+    assert stream or Decimal(reply.headers["x-stackllm-cost"]) == Decimal("0.0075")
+
+
+@each_format
+@each_mode
+async def test_a_layer_may_answer_by_itself(format, stream):
+    async def canned(request, call_next):
+        return Response(message=AssistantMessage(content="Canned."))
+
+    own = caller(format, gateway(format, Simulator(), canned))
+    response = await own.complete("Hi", on_event=(lambda event: None) if stream else None)
+    assert response.text == "Canned."
+
+
+@pytest.mark.parametrize("served", ["openai", "anthropic"])
+@each_mode
+def test_an_sdk_raises_its_own_class_and_does_not_retry(served, stream):
+    service = Simulator(fail(429, retry_after=7))
+    with pytest.raises(openai.RateLimitError) as raised:
+        openai_sdk(gateway(served, service)).chat.completions.create(
+            model="m", messages=HI, stream=stream
+        )
+    assert raised.value.response.headers["retry-after"] == "7"
+    assert len(service.requests) == 1
+
+
+@each_format
+async def test_no_200_is_sent_before_the_first_event(format):
+    reply = await post(gateway(format, Simulator(say("x").failing(after=0))), format, stream=True)
+    assert reply.status_code >= 500
+
+
+@each_format
+@pytest.mark.parametrize("served", ["openai", "anthropic"])
+async def test_a_later_failure_is_the_error_event(format, served):
+    reply = await post(gateway(served, Simulator(say("a b c").cut(2))), format, stream=True)
+    last = frames(reply.text)[-1]
+    assert reply.status_code == 200
+    assert "error" in last or last["type"] in ("error", "response.failed")
+
+
+@each_format
+@pytest.mark.parametrize("served", ["openai", "anthropic"])
+async def test_an_overflow_is_recognised_by_the_caller(format, served):
+    with pytest.raises(ContextOverflowError):
+        await caller(format, gateway(served, Simulator(fail(ContextOverflowError)))).complete("Hi")
+
+
+@each_format
+async def test_a_spent_budget_is_a_402(format):
+    reply = await post(gateway(format, Simulator(), Budget(tokens=1)), format)
+    assert reply.status_code == 402
+
+
+@each_format
+@pytest.mark.parametrize("status", [401, 403, BillingError])
+async def test_a_failure_of_our_credential_is_a_502_that_quotes_nothing(format, status, caplog):
+    service = Simulator(fail(status, f"bad key {OUR_KEY[:9]}... of org-ours"))
+    reply = await post(gateway(format, service), format)
+    assert reply.status_code == 502
+    assert "org-ours" not in reply.text
+    assert "credential failed" in caplog.text
+
+
+async def test_a_layers_crash_is_a_500_that_is_logged_and_not_quoted(caplog):
+    async def crash(request, call_next):
+        raise KeyError("private")
+
+    reply = await post(gateway("openai", Simulator(), crash), "openai")
+    assert (reply.status_code, "private" in reply.text) == (500, False)
+    assert "private" in caplog.text
+
+
+async def test_the_services_own_error_comes_back_as_it_came():
+    body = {"error": {"message": "No.", "type": "t", "param": "top_p", "code": "new", "more": 1}}
+    service = httpx.MockTransport(lambda request: httpx.Response(422, json=body))
+    reply = await post(gateway("openai", service), "openai")
+    assert (reply.status_code, reply.json()) == (422, body)
+
+
+@pytest.mark.parametrize("library", [httpx, httpx2])
+@each_mode
+async def test_the_transport_serves_both_libraries_sync_and_async(library, stream):
+    transport = gateway("anthropic", Simulator(forever("Hello."))).transport
+    path, body = path_and_body("openai", stream=stream)
+    with library.Client(transport=transport) as http:
+        assert "Hello." in http.post(URL + path, json=body).text
+    async with library.AsyncClient(transport=transport) as http:
+        assert "Hello." in (await http.post(URL + path, json=body)).text
+
+
+def test_googles_sdk_takes_the_transport():
+    http = httpx.Client(transport=gateway("openai", Simulator("Hello there.")).transport)
+    options = {"base_url": URL, "httpx_client": http}
+    sdk = genai.Client(api_key="any", vertexai=False, http_options=options)
+    chunks = sdk.models.generate_content_stream(model="m", contents="Hi")
+    assert "".join(chunk.text or "" for chunk in chunks) == "Hello there."
+
+
+async def test_it_mounts_in_another_application():
+    app = FastAPI()
+    app.mount("/llm", gateway("anthropic", Simulator("Hello.")))
+    path, body = path_and_body("openai", stream=True)
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as http:
+        assert "Hello." in (await http.post(f"{URL}/llm{path}", json=body)).text
+
+
+class Endless:
+    """A layer that streams without end, or stays silent, and notes how it was stopped."""
+
+    def __init__(self, speaks=True):
+        self.speaks, self.sent, self.started, self.cancelled = speaks, 0, asyncio.Event(), False
+
+    async def __call__(self, request, call_next):
+        self.started.set()
+        try:
+            while self.speaks:
+                await request.on_event(TextDelta("word " * 200))
+                self.sent += 1000
+            await asyncio.Future()
+        except asyncio.CancelledError:
+            self.cancelled = True
+            raise
+
+
+def asgi_request(through, stream, send):
+    """A running request, and a queue for what its caller does next."""
+    path, body = path_and_body("openai", stream=stream)
+    scope, inbox = {"type": "http", "method": "POST", "path": path, "headers": []}, asyncio.Queue()
+    inbox.put_nowait({"type": "http.request", "body": json.dumps(body).encode()})
+    return asyncio.create_task(through(scope, inbox.get, send)), inbox
+
+
+@pytest.mark.parametrize(("stream", "speaks"), [(False, False), (True, False), (True, True)])
+async def test_a_caller_that_leaves_cancels_its_call(stream, speaks):
+    layer, sent = Endless(speaks), []
+
+    async def send(message):
+        sent.append(message)
+
+    serving, inbox = asgi_request(gateway("openai", Simulator(), layer), stream, send)
+    await layer.started.wait()
+    inbox.put_nowait({"type": "http.disconnect"})
+    await serving
+    assert layer.cancelled
+    assert all(message.get("more_body") for message in sent[1:])
+
+
+async def test_a_caller_that_does_not_read_costs_bounded_memory():
+    layer = Endless()
+    through = gateway("openai", Simulator(), layer)
+    serving, _ = asgi_request(through, True, lambda message: asyncio.Future())
+    for _ in range(200):
+        await asyncio.sleep(0)
+    assert 0 < layer.sent < 200_000
+    serving.cancel()
+    await asyncio.wait([serving])
+    assert layer.cancelled
+
+
+def test_closing_a_transports_stream_cancels_the_call():
+    layer = Endless()
+    chat = openai_sdk(gateway("openai", Simulator(), layer)).chat.completions
+    with chat.create(model="m", messages=HI, stream=True) as chunks:
+        next(chunks)
+    assert layer.cancelled
+
+
+async def test_a_transports_timeout_cancels_the_call():
+    layer = Endless(speaks=False)
+    path, body = path_and_body("openai")
+    with pytest.raises(httpx.ReadTimeout):
+        await send(gateway("openai", Simulator(), layer), "POST", path, json=body, timeout=0.05)
+    assert layer.cancelled
