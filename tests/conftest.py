@@ -8,6 +8,8 @@ import loopback
 import pytest
 from hypothesis import HealthCheck, settings
 
+collect_ignore = ["frameworks"]  # they need packages of their own, and run when named
+
 SERVICES = ("ANTHROPIC_", "OPENAI_", "GEMINI_", "GOOGLE_", "AWS_", "AZURE_", "CLOUD_ML_", "OTEL_")
 
 for name in list(os.environ):
