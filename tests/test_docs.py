@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.media_samples import MP4, WAV, saved
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = sorted(ROOT.glob("examples/*.py"))
@@ -45,6 +47,8 @@ def each_page(having):
 
 @pytest.fixture
 def options(tmp_path):
+    saved(tmp_path, "call.wav", WAV)
+    saved(tmp_path, "lecture.mp4", MP4)
     keys = dict.fromkeys(["ANTHROPIC_API_KEY", "OPENAI_API_KEY", "GEMINI_API_KEY"], "simulated")
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     environment = {**os.environ, **keys, "PATH": path, "STACKLLM_TESTS_SIMULATE": "1"}
