@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import asyncio
+import importlib
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Self
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self, overload
 
-from .._chain import Handler, Layer, name_of
+from .._chain import Layer, name_of
 from .._records.embeddings import (
     EmbeddingRequest,
     Embeddings,
@@ -17,16 +16,13 @@ from .._records.embeddings import (
     require_same_vectors,
 )
 from .._records.errors import InvalidResponseError
-from .._records.messages import Message
-from .._records.progress import keep_progress
-from .._records.request import Request
-from .._records.response import Response
 from .._records.tokens import Tokens
 from .._stack import ORDER, Stack, backups_of
-from ..formats._embeddings import as_message, as_vector, mismatch, rows_of
+from ..formats._embeddings import Row, as_vector, compacted, mismatch, rows_of, width_of
 from ..providers.embeddings import EmbeddingProvider
 from .background_loop import Job
 from .client import Client
+from .split import MAX_PLAIN_NUMBERS, Split
 
 _FOR_CONVERSATIONS = ("ToolLoop", "Compact", "Reask")
 _TOKEN_LIMITS = ("tokens_per_minute", "input_tokens_per_minute")
@@ -88,10 +84,12 @@ class Embedder:
         if not request.messages:
             return Embeddings([], Tokens(0, 0), provider.model)
         response = await self._client._send(request)
-        vectors = [as_vector(row) for row in rows_of(response)]
+        rows = rows_of(response)
+        widths = [len(row) // 4 if isinstance(row, bytes) else width_of(row) for row in rows]
         # The codec checked each batch. Batches may still disagree, or a layer may have answered.
-        if problem := mismatch(request, [len(vector) for vector in vectors]):
+        if problem := mismatch(request, widths):
             raise InvalidResponseError(f"the call returned {problem}", response=response)
+        vectors = Vectors(rows) if sum(widths) > MAX_PLAIN_NUMBERS else [*map(as_vector, rows)]
         return Embeddings(vectors, response.total_tokens, response.model, response.cached)
 
     async def ready(self) -> None:
@@ -212,74 +210,38 @@ class SyncEmbedder:
         return f"Sync{self._embedder!r}"
 
 
-@dataclass(frozen=True)
-class Split:
-    """Sends the texts in batches, `concurrency` at a time, and joins the replies in order.
+class Vectors(Sequence[list[float]]):
+    """A long call's vectors, each made into a list as it is read. Lists are eight times larger."""
 
-    It sits where `ToolLoop` does in a chat stack. `CallSpan`, `Logging` and `Timeout` therefore see
-    the whole call, and each batch is cached, retried, limited and charged on its own.
-    """
+    def __init__(self, rows: list[Row]) -> None:
+        self._rows = rows
 
-    batch_size: int
-    batch_bytes: int
-    concurrency: int
+    def __len__(self) -> int:
+        return len(self._rows)
 
-    async def __call__(self, request: Request, call_next: Handler) -> Response:
-        batches = list(self._batches(request.messages))
-        if len(batches) == 1:
-            return await call_next(request)
-        waiting = iter(batches)
-        replies: dict[int, Response] = {}
-        errors: list[BaseException] = []
+    @overload
+    def __getitem__(self, index: int) -> list[float]: ...
 
-        async def work() -> None:
-            # After a failure no batch starts. Those in flight are paid for, so they may finish.
-            while not errors and (batch := next(waiting, None)):
-                try:
-                    replies[batch.start] = await call_next(_part(request, batch))
-                except BaseException as error:
-                    error.add_note(f"This was the request for texts[{batch.start}:{batch.stop}].")
-                    errors.append(error)
+    @overload
+    def __getitem__(self, index: slice) -> list[list[float]]: ...
 
-        try:
-            async with asyncio.TaskGroup() as group:
-                for _ in batches[: self.concurrency]:
-                    group.create_task(work())
-            if errors:
-                raise errors.pop(0)
-        except BaseException as error:
-            others = [each for each in errors if each is not error]
-            keep_progress(error, tokens=_spent([*replies.values(), *others]))
-            raise
-        return _joined([replies[batch.start] for batch in batches])
+    def __getitem__(self, index: int | slice) -> list[float] | list[list[float]]:
+        if isinstance(index, slice):
+            return [*map(as_vector, self._rows[index])]
+        return as_vector(self._rows[index])
 
-    def _batches(self, messages: Sequence[Message]) -> Iterator[slice]:
-        """A text that is larger than `batch_bytes` goes alone, for the service to judge."""
-        start = used = 0
-        for position, message in enumerate(messages):
-            size = len(message.text.encode())
-            is_full = position - start == self.batch_size or used + size > self.batch_bytes
-            if is_full and position > start:
-                yield slice(start, position)
-                start, used = position, 0
-            used += size
-        yield slice(start, len(messages))
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, list | Vectors):
+            return NotImplemented
+        return len(self) == len(other) and all(a == b for a, b in zip(self, other, strict=True))
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        """For `numpy.asarray`, which would otherwise make every list at once."""
+        numpy = importlib.import_module("numpy")
+        matrix = numpy.empty((len(self), len(self[0])), dtype or numpy.float32)
+        for position, row in enumerate(self._rows):
+            matrix[position] = numpy.frombuffer(compacted(row), "<f4")
+        return matrix
 
-def _part(request: Request, batch: slice) -> Request:
-    # `Balance` keeps the requests of one call on one member, so each batch gets an id of its own.
-    call_id = Request(request.provider, ()).call_id
-    return request.replace(messages=request.messages[batch], call_id=call_id)
-
-
-def _joined(replies: Sequence[Response]) -> Response:
-    return replies[-1].replace(
-        message=as_message([row for reply in replies for row in rows_of(reply)]),
-        earlier_tokens=_spent(replies[:-1]) + replies[-1].earlier_tokens,
-        cached=all(reply.cached for reply in replies),
-    )
-
-
-def _spent(outcomes: Sequence[Response | BaseException]) -> Tokens:
-    counts = (getattr(outcome, "total_tokens", None) for outcome in outcomes)
-    return sum((each for each in counts if isinstance(each, Tokens)), Tokens())
+    def __repr__(self) -> str:
+        return f"<{len(self)} vectors of {len(self[0])} floats>"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any, Self
@@ -33,7 +33,8 @@ TASKS = {
 class Embeddings:
     """One vector for each text, in the texts' order."""
 
-    vectors: list[list[float]]
+    vectors: Sequence[list[float]]
+    """A list, or for over 4 million numbers a sequence that keeps them as float32."""
     tokens: Tokens = field(default_factory=Tokens)
     """Added up over all the call's requests. `input` is None if the service reported none."""
     model: str | None = None

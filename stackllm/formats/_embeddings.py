@@ -6,6 +6,7 @@ little-endian float32 in base64. A cache entry is then no larger than the reply 
 
 import base64
 import math
+import re
 import struct
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
@@ -13,7 +14,7 @@ from typing import Any, ClassVar
 
 from .._records.blocks import OpaqueBlock
 from .._records.embeddings import EmbeddingRequest
-from .._records.errors import ContextOverflowError, InvalidResponseError
+from .._records.errors import ContextOverflowError, InvalidRequestError, InvalidResponseError
 from .._records.messages import AssistantMessage
 from .._records.request import Request
 from .._records.response import Response, Usage
@@ -22,9 +23,15 @@ from .._util.json import Json
 from ._codec import Codec
 from ._mapping.reading import label
 
-Row = str | list[float]
+Row = str | list[float] | bytes
+"""Bytes are little-endian float32. No service sends them, but a long call keeps its rows so."""
 
 _KIND = "embeddings"
+_ABOUT_SIZE = re.compile(
+    r"batch|per request|payload|array length|too (many|large|big)|(max|most|more than|exceed|up to)"
+    r".{0,40}\b(inputs|texts|items|instances|elements|documents|requests|strings|bytes)\b",
+    re.IGNORECASE,
+)
 
 
 class EmbeddingCodec(Codec):
@@ -109,6 +116,19 @@ def as_vector(row: Row) -> list[float]:
     return list(map(float, row) if isinstance(row, list) else _unpack(row))
 
 
+def compacted(row: Row) -> bytes:
+    if isinstance(row, list):
+        return struct.pack(f"<{len(row)}f", *row)
+    return base64.b64decode(row) if isinstance(row, str) else row
+
+
+def is_refused_for_size(error: BaseException) -> bool:
+    """Whether a service has refused a request that it might take in two halves."""
+    if not isinstance(error, InvalidRequestError) or error.status not in (400, 413, 422):
+        return False
+    return error.status == 413 or bool(_ABOUT_SIZE.search(str(error)))
+
+
 def width_of(row: Any) -> int:
     """The number of dimensions. Raises ValueError or TypeError unless `row` is a vector."""
     numbers = _unpack(row) if isinstance(row, str) else row
@@ -123,8 +143,8 @@ def width_of(row: Any) -> int:
     return len(numbers)
 
 
-def _unpack(row: str) -> tuple[float, ...]:
-    data = base64.b64decode(row, validate=True)
+def _unpack(row: str | bytes) -> tuple[float, ...]:
+    data = base64.b64decode(row, validate=True) if isinstance(row, str) else row
     if len(data) % 4:
         raise ValueError(f"it has a base64 embedding of {len(data)} bytes, which isn't float32")
     return struct.unpack(f"<{len(data) // 4}f", data)

@@ -1,7 +1,9 @@
 import asyncio
+import json
 import pickle
 import sqlite3
 
+import httpx
 import pytest
 
 from stackllm import (
@@ -15,6 +17,8 @@ from stackllm import (
     SyncEmbedder,
     Tokens,
 )
+from stackllm._client import embedder as embedder_module
+from stackllm._client import split
 from stackllm.testing import Simulator, fail, forever
 from tests.providers.hosts.stubs import Server
 
@@ -185,3 +189,75 @@ def test_the_sync_embedder_reads_a_cursor_in_the_callers_thread():
         embedder.ready()
         assert len(embedder.embed(text for (text,) in rows).vectors) == 2
     database.close()
+
+
+class NumberServer:
+    """Embeds the text "n" as [n, 0.5]. `refusal(texts)` may give a status and a message."""
+
+    def __init__(self, refusal=lambda texts: None):
+        self.refusal, self.sizes, self.embedded = refusal, [], []
+
+    def __call__(self, request):
+        texts = json.loads(request.content)["input"]
+        self.sizes.append(len(texts))
+        if refused := self.refusal(texts):
+            return httpx.Response(refused[0], json={"error": {"message": refused[1]}})
+        self.embedded += texts
+        data = [{"embedding": [float(text), 0.5]} for text in texts]
+        return httpx.Response(200, json={"data": data, "usage": {"prompt_tokens": len(texts)}})
+
+    def embedder(self, **options):
+        provider = OpenAIEmbeddings("m", transport=httpx.MockTransport(self), **options)
+        return Embedder(provider, concurrency=1)
+
+
+def numbers(count):
+    return [*map(str, range(count))], [[n, 0.5] for n in range(count)]
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        (413, "No."),
+        (400, "The batch size must not be larger than 10."),
+        (400, "Requested 400000 tokens, max 300000 tokens per request"),
+        (422, "List should have at most 10 items after validation"),
+    ],
+)
+async def test_a_batch_refused_for_its_size_is_halved_and_later_ones_start_small(refusal):
+    server, (texts, vectors) = NumberServer(lambda t: len(t) > 10 and refusal), numbers(64)
+    result = await server.embedder(batch_size=32).embed(texts)
+    assert (result.vectors, result.tokens.input) == (vectors, 64)
+    assert server.sizes == [32, 16, *[8] * 8]
+
+
+async def test_halving_ends_at_one_text_which_the_error_names():
+    server = NumberServer(lambda texts: "5" in texts and (413, "No."))
+    with pytest.raises(InvalidRequestError) as caught:
+        await server.embedder().embed(numbers(8)[0])
+    assert caught.value.__notes__ == ["This was the request for texts[5:6]."]
+
+
+async def test_finished_batches_outlive_a_failure_even_when_the_list_is_mended():
+    server, (texts, vectors) = NumberServer(lambda t: "bad" in t and (400, "No.")), numbers(9)
+    embedder = server.embedder(batch_size=2)
+    for _ in range(2):
+        with pytest.raises(InvalidRequestError):
+            await embedder.embed([*texts[:7], "bad", *texts[7:]], context={"tenant": "a"})
+    assert server.embedded == texts[:6]
+    await embedder.embed(texts[:1], context={"tenant": "b"})
+    result = await embedder.embed(texts[::-1], context={"tenant": "a"})
+    assert (result.vectors, result.tokens.input) == (vectors[::-1], 3)
+    await embedder.embed(texts[:1], context={"tenant": "a"})
+    assert server.embedded[6:] == ["0", "8", "7", "6", "0"]
+
+
+async def test_a_long_calls_vectors_are_compact_and_read_as_lists(monkeypatch):
+    for module in (embedder_module, split):
+        monkeypatch.setattr(module, "MAX_PLAIN_NUMBERS", 10)
+    texts, vectors = numbers(7)
+    compact = (await NumberServer().embedder(batch_size=2).embed(texts)).vectors
+    assert not isinstance(compact, list)
+    assert compact == vectors == list(compact) == pickle.loads(pickle.dumps(compact))
+    assert (compact[-1], compact[1:3]) == (vectors[-1], vectors[1:3])
+    assert pytest.importorskip("numpy").asarray(compact).tolist() == vectors
