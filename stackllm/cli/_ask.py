@@ -66,7 +66,7 @@ def ask(
     temperature: Temperature = None,
     reasoning: Reasoning = None,
     stdin: Annotated[
-        bool | None, option("--stdin/--no-stdin", "Wait for standard input, or ignore it.")
+        bool | None, option("--stdin/--no-stdin", "Read standard input, or ignore it.")
     ] = None,
     as_json: Annotated[bool, option("--json", "Print the whole response as JSON.")] = False,
     trace: Annotated[bool, option("--trace", "Draw the call's spans on standard error.")] = False,
@@ -111,7 +111,7 @@ def ask(
             echo.end_line()
             write_json(_summary(response) if as_json else response.parsed)
     if response.finish_reason in UNFINISHED:
-        tell(UNFINISHED[response.finish_reason])
+        raise CommandError(UNFINISHED[response.finish_reason])
 
 
 def _messages(

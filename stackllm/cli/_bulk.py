@@ -4,10 +4,9 @@ import asyncio
 import hashlib
 import math
 import re
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import aclosing
-from decimal import Decimal
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, aclosing, closing
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,12 +14,10 @@ import typer
 
 from .._client.client import Client
 from .._records.errors import BudgetExceededError, UnknownPriceError
-from .._records.response import Response
-from .._records.tokens import Tokens
 from .._util.json import Json
-from ..middleware import Budget, Cost, SQLiteStore
+from ..middleware import Budget, SQLiteStore
 from ..providers._batches import batch_format_for
-from . import _dry_run, _options
+from . import _dry_run, _options, _workbook
 from ._options import (
     BaseUrl,
     ClientName,
@@ -34,97 +31,31 @@ from ._options import (
     option,
 )
 from ._policy import exporting_telemetry
-from ._tables import JSONL_SUFFIXES, Table, as_text, folded, read_table, unique, write_table
-from ._terminal import UNFINISHED, CommandError, console, dollars, tell, write
-
-# Not str.format, which would follow `.` and `[` in a column's name. Braces around a quote are
-# left alone, so that an example of JSON needs no escaping.
-_PLACEHOLDER = re.compile(r"""\{\{|\}\}|\{([^{}"'\n]+)\}""")
-
-
-class Template:
-    def __init__(self, text: str) -> None:
-        self._text = text
-        self.fields = [name for name in dict.fromkeys(_PLACEHOLDER.findall(text)) if name]
-        if not self.fields:
-            raise typer.BadParameter(
-                'it must name a column in braces, as in "Classify: {text}"', param_hint="--prompt"
-            )
-
-    def prompts(self, columns: Sequence[str], rows: Sequence[Json]) -> list[str | None]:
-        """Each row's prompt, or None for a row whose named columns are all empty."""
-        by_field = {field: _column_for(field, columns) for field in self.fields}
-        return [self._fill({f: as_text(row.get(c)) for f, c in by_field.items()}) for row in rows]
-
-    def _fill(self, values: dict[str, str]) -> str | None:
-        if not any(value.strip() for value in values.values()):
-            return None
-        return _PLACEHOLDER.sub(lambda m: values[m[1]] if m[1] else m[0][0], self._text)
-
-
-def _column_for(field: str, columns: Sequence[str]) -> str:
-    alike = [column for column in columns if folded(column) == folded(field)]
-    if not alike:
-        raise CommandError(
-            f"the prompt names {{{field}}}, but the columns are {list(columns)}; "
-            "write {{ and }} for literal braces"
-        )
-    return field if field in alike else alike[0]
-
-
-class Results:
-    """`table` starts with every row marked as not run, and `record()` fills rows in."""
-
-    def __init__(self, source: Table, schema: Json | None) -> None:
-        columns = list(source.columns)
-
-        def add(name: str) -> str:
-            taken = folded(name) in map(folded, columns)
-            columns.append(unique(f"answer_{name}" if taken else name, columns))
-            return columns[-1]
-
-        self._fields = {field: add(field) for field in (schema or {}).get("properties", ())}
-        self._answer = None if self._fields else add("answer")
-        self._error, self._cost = add("error"), add("cost")
-        blank = dict.fromkeys(columns[len(source.columns) :]) | {self._error: "not run"}
-        self._has_schema = schema is not None
-        self.table = Table(columns, [row | blank for row in source.rows])
-        self.answered = 0
-        self.cost: Decimal | None = None
-
-    def record(self, index: int, outcome: Response | Exception) -> None:
-        row = self.table.rows[index]
-        if isinstance(outcome, Response):
-            if self._answer:
-                row[self._answer] = outcome.parsed if self._has_schema else outcome.text
-            elif isinstance(outcome.parsed, dict):
-                row |= {column: outcome.parsed.get(f) for f, column in self._fields.items()}
-            row[self._error] = UNFINISHED.get(outcome.finish_reason)
-            self.answered += row[self._error] is None
-        else:
-            row[self._error] = str(outcome) or type(outcome).__name__
-        if (cost := getattr(outcome, "total_cost", None)) is not None:
-            row[self._cost] = float(cost)
-            self.cost = (self.cost or 0) + cost
-
-    def answered_in(self, earlier_output: Path) -> int:
-        """How many rows of an earlier run's output have no error. 0 if it isn't such a file."""
-        try:
-            rows = read_table(earlier_output, [self._error]).rows
-        except CommandError:
-            return 0
-        return sum(self._error in row and not row[self._error] for row in rows)
-
+from ._results import Output, Results
+from ._tables import OUTPUT_SUFFIXES, Table, as_text, folded, read_table
+from ._terminal import CommandError, console, dollars, tell, write
 
 # Lower than ask's, since --budget must reserve this much for each row in flight.
 _ANTHROPIC_MAX_TOKENS = 1024
+# Not str.format, which would follow `.` and `[` in a column's name. Braces around a quote are
+# left alone, so that an example of JSON needs no escaping.
+_PLACEHOLDER = re.compile(r"""\{\{|\}\}|\{([^{}"'\n]+)\}""")
 _RowId = tuple[str, int]
 
 
+class Changed(StrEnum):
+    reuse = "reuse"
+    resend = "resend"
+
+
 def bulk(
-    rows: Annotated[Path, typer.Argument(metavar="ROWS", help="A CSV or JSONL file, or -.")],
+    rows: Annotated[
+        Path, typer.Argument(metavar="ROWS", help="A CSV, JSONL, JSON or .xlsx file, or -.")
+    ],
     prompt: Annotated[str, option("--prompt -p", "What to ask, with {column} in it.", "TEXT")],
-    output: Annotated[Path | None, option("--output -o", "A .csv or .jsonl file.", "FILE")] = None,
+    output: Annotated[
+        Path | None, option("--output -o", "A .csv, .jsonl or .xlsx file.", "FILE")
+    ] = None,
     model: Model = None,
     base_url: BaseUrl = None,
     client_name: ClientName = None,
@@ -134,7 +65,15 @@ def bulk(
     max_tokens: MaxTokens = None,
     temperature: Temperature = None,
     reasoning: Reasoning = None,
+    encoding: Annotated[
+        str, option("--encoding", "The input's. Default: utf-8.", "NAME")
+    ] = "utf-8",
+    sheet: Annotated[str | None, option("--sheet", "The workbook's sheet to read.", "NAME")] = None,
     concurrency: Annotated[int, option("--concurrency", "Default: 16.", "N", min=1)] = 16,
+    patience: Annotated[
+        float,
+        option("--patience", "How long to wait out an outage. Default: 600.", "SECONDS", min=0),
+    ] = 600,
     batch: Annotated[bool, option("--batch", "Use the vendor's batch API, at half price.")] = False,
     cancel: Annotated[
         bool, option("--cancel", "Cancel the job's batches, and keep what they finished.")
@@ -145,19 +84,22 @@ def bulk(
     checkpoint: Annotated[
         Path | None, option("--checkpoint", "Default: the output's name + .checkpoint.", "FILE")
     ] = None,
+    changed: Annotated[
+        Changed | None, option("--changed", "What to do with rows finished at another address.")
+    ] = None,
+    force: Annotated[bool, option("--force", "Replace the output, whatever it holds.")] = False,
     dry_run: Annotated[
         bool, option("--dry-run", "Print the first request and an estimate, and send nothing.")
     ] = False,
 ) -> int:
     """Ask a model about each row of a file. Running the same command again resumes the job."""
     client = _options.client_for(model, base_url, client_name, schema, strategy)
-    provider, layers, template = client.provider, client.layers, Template(prompt)
+    fields = _fields_of(prompt)
+    _check_encoding(encoding)
     if output or not dry_run:
-        _check_output(output, rows)
+        checkpoint = _check_paths(output, rows, checkpoint)
     if budget == math.inf:
         raise typer.BadParameter("it must be finite", param_hint="--budget")
-    if batch:
-        batch_format_for(provider)  # raises, so that a dry run quotes no price that can't be had
     call: dict[str, Any] = _options.settings(
         client,
         schema,
@@ -166,99 +108,170 @@ def bulk(
         reasoning,
         anthropic_max_tokens=_ANTHROPIC_MAX_TOKENS,
     ) | {"system": system}
-    source = read_table(rows, template.fields)
-    prompts = template.prompts(source.columns, source.rows)
-    if not any(prompts):
-        raise CommandError(f"no row has anything in the prompt's columns, {template.fields}")
-    if dry_run or output is None:
-        asyncio.run(_preview(client, prompts, call, batch))
-        return 0
+    if batch:
+        batch_format_for(client.provider)  # so that a dry run quotes no price that can't be had
+        limit = call["max_tokens"] or client.config.max_tokens or client.provider.config.max_tokens
+        if budget and not (limit or cancel):
+            problem = "a batch can't be stopped at the cap, so --budget needs each reply's limit"
+            raise typer.BadParameter(problem, param_hint="--max-tokens")
+    job = {"checkpoint": checkpoint, "changed": changed and changed.value}
+    with ExitStack() as cleanup:
+        source = cleanup.enter_context(closing(read_table(rows, fields, encoding, sheet)))
+        prompts = Prompts(prompt, source)
+        if dry_run or output is None or checkpoint is None:
+            asyncio.run(_preview(client, prompts, call, job, batch=batch, budget=budget))
+            return 0
+        results = cleanup.enter_context(closing(Results(source, call["response_schema"])))
+        (file := Output(output, checkpoint, force=force)).check(results)
+        if budget:
+            store = SQLiteStore(checkpoint.with_name(f"{checkpoint.name}.budget"))
+            layers = client.layers.add(Budget(usd=budget, store=store))
+            client = Client(client.provider, layers=layers, config=client.config)
+        mode = "cancel" if cancel else batch
+        job |= {"concurrency": concurrency, "patience": patience, "batch": mode}
+        try:
+            with exporting_telemetry():
+                asyncio.run(_run(client, prompts, call | job, results))
+        except BaseException as error:
+            if results.answered:
+                _report(results, file.write(results, sent=len(prompts), is_whole=False), output)
+            if batch and isinstance(error, KeyboardInterrupt):
+                tell("submitted batches go on; run again to collect them, or add --cancel")
+            if budget and isinstance(error, BudgetExceededError):
+                raise CommandError(f"{error}. Raise --budget and run again to go on") from None
+            if budget and isinstance(error, UnknownPriceError):
+                unknown = f"the price of {client.provider.model} isn't known"
+                raise CommandError(f"{unknown}, so leave --budget out") from None
+            raise
+        _report(results, file.write(results, sent=len(prompts), is_whole=True), output)
+        return int(results.answered < len(prompts))
 
-    checkpoint = checkpoint or output.with_name(f"{output.name}.checkpoint")
-    _check_checkpoint(checkpoint, output)
-    if budget:
-        store = SQLiteStore(checkpoint.with_name(f"{checkpoint.name}.budget"))
-        layers = layers.add(Budget(usd=budget, store=store))
-    mode = "cancel" if cancel else batch
-    call |= {"checkpoint": checkpoint, "concurrency": concurrency, "batch": mode}
-    results = Results(source, call["response_schema"])
+
+class Prompts:
+    """The prompts of a table's rows. A row whose named columns are all empty has none."""
+
+    def __init__(self, template: str, table: Table) -> None:
+        self._template, self._table = template, table
+        self._columns = {
+            field: _columns_for(field, table.columns) for field in _fields_of(template)
+        }
+        self._size = sum(self._fill(row) is not None for row in table)
+        if not self._size:
+            raise CommandError(f"no row has anything in the prompt's columns, {[*self._columns]}")
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __iter__(self) -> Iterator[tuple[_RowId, str] | None]:
+        """Each row's id and prompt. Ids go by content, so sorting the rows repeats no call."""
+        seen: dict[bytes, int] = {}
+        for prompt in map(self._fill, self._table):
+            if prompt is None:
+                yield None
+                continue
+            digest = hashlib.sha256(ascii(prompt).encode()).digest()[:16]
+            seen[digest] = seen.get(digest, 0) + 1
+            yield (digest.hex(), seen[digest]), prompt
+
+    def _fill(self, row: Json) -> str | None:
+        values = {
+            field: as_text(next((row[name] for name in names if name in row), None))
+            for field, names in self._columns.items()
+        }
+        if not any(value.strip() for value in values.values()):
+            return None
+        return _PLACEHOLDER.sub(lambda m: values[m[1]] if m[1] else m[0][0], self._template)
+
+
+def _fields_of(template: str) -> list[str]:
+    if fields := [name for name in dict.fromkeys(_PLACEHOLDER.findall(template)) if name]:
+        return fields
+    hint = 'it must name a column in braces, as in "Classify: {text}"'
+    raise typer.BadParameter(hint, param_hint="--prompt")
+
+
+def _columns_for(field: str, columns: list[str]) -> list[str]:
+    """The exact name first. JSON rows may differ in how they spell a key."""
+    if alike := [column for column in columns if folded(column) == folded(field)]:
+        return sorted(alike, key=lambda column: column != field)
+    raise CommandError(
+        f"the prompt names {{{field}}}, but the columns are {columns}; "
+        "write {{ and }} for literal braces"
+    )
+
+
+def _check_encoding(encoding: str) -> None:
     try:
-        with exporting_telemetry():
-            client = Client(provider, layers=layers, config=client.config)
-            asyncio.run(_run(client, prompts, call, results))
-    except BaseException as error:
-        # A stopped job hasn't read all its finished rows back, so an earlier output may be fuller.
-        if results.answered > results.answered_in(output):
-            _save(results, output)
-        if batch and isinstance(error, KeyboardInterrupt):
-            tell("submitted batches go on; run again to collect them, or add --cancel")
-        if isinstance(error, BudgetExceededError):
-            raise CommandError(f"{error}. Raise --budget and run again to go on") from None
-        if isinstance(error, UnknownPriceError):
-            raise CommandError(f"the price of {model} isn't known, so leave --budget out") from None
-        raise
-    _save(results, output)
-    return int(results.answered < sum(map(bool, prompts)))
+        "a".encode(encoding)
+    except (LookupError, ValueError):
+        hint = f"{encoding!r} isn't a text encoding; try utf-8, cp1252 or utf-16"
+        raise typer.BadParameter(hint, param_hint="--encoding") from None
 
 
-def _save(results: Results, output: Path) -> None:
-    write_table(output, results.table)
-    spent = "" if results.cost is None else f" for {dollars(results.cost)}"
-    rows = len(results.table.rows)
-    tell(f"{results.answered} of {rows} rows answered{spent}; see {output}", "dim")
-
-
-def _check_output(output: Path | None, rows: Path) -> None:
-    if output is None or output.suffix.lower() not in (".csv", *JSONL_SUFFIXES):
-        raise typer.BadParameter("name a .csv or .jsonl file", param_hint="--output")
+def _check_paths(output: Path | None, rows: Path, checkpoint: Path | None) -> Path:
+    """Returns the checkpoint's path."""
+    if output is None or output.suffix.lower() not in OUTPUT_SUFFIXES:
+        raise typer.BadParameter("name a .csv, .jsonl or .xlsx file", param_hint="--output")
+    if output.suffix.lower() == ".xlsx":
+        _workbook.require_openpyxl()
     if output.exists() and rows.exists() and output.samefile(rows):
         raise typer.BadParameter("it is the input; name another file", param_hint="--output")
-    _require_folder(output, "--output")
-
-
-def _check_checkpoint(checkpoint: Path, output: Path) -> None:
+    checkpoint = checkpoint or output.with_name(f"{output.name}.checkpoint")
     if checkpoint.resolve() == output.resolve():
         raise typer.BadParameter("it is the output; name another file", param_hint="--checkpoint")
-    _require_folder(checkpoint, "--checkpoint")
+    for file, name in ((output, "--output"), (checkpoint, "--checkpoint")):
+        if file.is_dir() or not file.parent.is_dir():
+            raise typer.BadParameter("it must be a file in an existing folder", param_hint=name)
+    return checkpoint
 
 
-def _require_folder(file: Path, name: str) -> None:
-    if file.is_dir() or not file.parent.is_dir():
-        raise typer.BadParameter("it must be a file in an existing folder", param_hint=name)
+def _report(results: Results, written: Path | None, output: Path) -> None:
+    if written is not None:
+        spent = "" if results.cost is None else f" for {dollars(results.cost)}"
+        rows = len(results.source)
+        tell(f"{results.answered} of {rows} rows answered{spent}; see {written}", "dim")
+    if written != output:
+        more = "; --force replaces it" if written else ""
+        tell(f"{output} is unchanged, since it has answers that this run lacks{more}")
 
 
-def _ids(prompts: Sequence[str | None]) -> Iterator[tuple[_RowId, int]]:
-    """Each row's id and position. Ids go by content, so sorting or adding rows repeats no call."""
-    seen: Counter[str] = Counter()
-    for index, prompt in enumerate(prompts):
-        if prompt:
-            digest = hashlib.sha256(ascii(prompt).encode()).hexdigest()[:32]
-            seen[digest] += 1
-            yield (digest, seen[digest]), index
+async def _run(client: Client, prompts: Prompts, arguments: Json, results: Results) -> None:
+    positions: dict[_RowId, int] = {}
 
+    class Rows:  # with a length, so that the bar can show the time left
+        def __len__(self) -> int:
+            return len(prompts)
 
-async def _run(
-    client: Client, prompts: Sequence[str | None], arguments: Json, results: Results
-) -> None:
-    for index in (index for index, prompt in enumerate(prompts) if not prompt):
-        results.record(index, ValueError("not sent: the prompt's columns are empty"))
-    positions = dict(_ids(prompts))
-    rows = {id: prompts[index] or "" for id, index in positions.items()}
-    outcomes = client.bulk(rows, progress=console(stderr=True).is_terminal, **arguments)
+        def __iter__(self) -> Iterator[tuple[_RowId, str]]:
+            for position, row in enumerate(prompts):
+                if row is None:
+                    results.record(position, ValueError("not sent: the prompt's columns are empty"))
+                else:
+                    positions[row[0]] = position
+                    yield row
+
+    outcomes = client.bulk(Rows(), progress=console(stderr=True).is_terminal, **arguments)
     async with client, aclosing(outcomes):
         async for id, outcome in outcomes:
-            results.record(positions[id], outcome)
+            results.record(positions.pop(id), outcome)
 
 
-async def _preview(client: Client, prompts: Sequence[str | None], call: Json, batch: bool) -> None:
-    total, pricing, sent = Tokens(), Cost(), list(filter(None, prompts))
-    for index, prompt in enumerate(sent):
+async def _preview(
+    client: Client, prompts: Prompts, call: Json, job: Json, *, batch: bool, budget: float | None
+) -> None:
+    rows: Iterable[tuple[_RowId, str]] = filter(None, prompts)
+    if job["checkpoint"] and job["checkpoint"].exists():
+        earlier = client._bulk_job(job["checkpoint"], 1, False, job["changed"], 0, call)
+        left = {id async for id in earlier.unsent(rows)}
+        rows = (row for row in filter(None, prompts) if row[0] in left)
+    estimate = _dry_run.Estimate(client, batch=batch, budget=budget)
+    for _, prompt in rows:
         request = await _dry_run.encoded(client, messages=prompt, **call)
-        if not index:
+        if not estimate.calls:
             _dry_run.show(request)
-        total += await _dry_run.estimate(request, pricing)
-    price = "an unknown price" if total.cost is None else dollars(total.cost / (2 if batch else 1))
-    write(
-        f"\nEstimate for {len(sent):,} rows: {total.input:,} input tokens, and {price} if the "
-        f"replies use all of {total.output:,} output tokens (see --max-tokens).\n"
-    )
+            write("\n")
+        await estimate.add(request)
+    if done := len(prompts) - estimate.calls:
+        write(f"Finished or already in a batch: {done:,} of {len(prompts):,} rows.\n")
+    if count := estimate.calls:
+        write(f"Estimate for {count:,} row{'s' * (count > 1)}: {estimate}.\n")

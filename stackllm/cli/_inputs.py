@@ -15,7 +15,7 @@ from ._terminal import CommandError, tell
 
 STDIN = "-"
 _YOUTUBE = re.compile(r"https?://(\w+\.)?(youtube\.com|youtu\.be)/")
-_STDIN_SECONDS = 3
+_STDIN_SECONDS = 1
 
 
 def name_of(path: Path) -> str:
@@ -53,11 +53,7 @@ def read_stdin(wanted: bool | None, *, has_prompt: bool) -> str:
     if sys.stdin is None or wanted is False or (wanted is None and sys.stdin.isatty()):
         return ""
     if wanted is None and has_prompt and _stays_silent():
-        tell(
-            f"nothing came on standard input in {_STDIN_SECONDS} s, so it is left out; "
-            "--stdin waits for it, and --no-stdin doesn't look"
-        )
-        return ""
+        tell("waiting for standard input to end; pass --no-stdin if nothing will come")
     return _decode(sys.stdin.buffer.read(), "standard input")
 
 

@@ -141,10 +141,10 @@ def test_a_cut_stream_keeps_its_text_and_fails(run, model):
 @pytest.mark.parametrize(
     ("step", "warning"), [(say("Once upon").truncated(), "--max-tokens"), (refuse(), "refused")]
 )
-def test_an_unfinished_reply_gets_a_warning(run, model, step, warning):
+def test_an_unfinished_reply_is_printed_and_fails(run, model, step, warning):
     result = run("ask", *model(step), "Hi")
-    assert result.status == 0
-    assert warning in result.err
+    assert result.out
+    assert warning in result.error_line
 
 
 def test_trace_draws_every_attempt_on_standard_error(run, model):
@@ -169,6 +169,8 @@ def test_trace_is_drawn_for_a_failed_call_too(run, model):
 def test_dry_run_prints_what_a_call_sends_less_the_key(run, model, monkeypatch, vendor):
     monkeypatch.setenv(f"{vendor.upper()}_API_KEY", "sk-never-shown")
     command = ("ask", *model("Ok.", vendor=vendor), "Ciao, città")
+    variable = "GOOGLE_GEMINI" if vendor == "gemini" else vendor.upper()
+    monkeypatch.setenv(f"{variable}_BASE_URL", command[-2])  # or the key wouldn't go there
     dry, as_json = run(*command, "--dry-run"), run(*command, "--dry-run", "--json")
     assert model.simulator.requests == []
     run(*command)
@@ -185,11 +187,11 @@ def test_dry_run_prints_what_a_call_sends_less_the_key(run, model, monkeypatch, 
     assert "never-shown" not in dry.out + as_json.out
 
 
-def test_a_pipe_left_open_and_silent_doesnt_hang_it(model):
+def test_a_silent_pipe_is_waited_for_and_it_says_so(model):
     with started("ask", *model("Ok."), "Hi", stdin=subprocess.PIPE) as process:
-        assert process.wait(60) == 0
-        assert process.stdout.read() == b"Ok.\n"
-        assert b"--stdin waits" in process.stderr.read()
+        assert b"--no-stdin" in process.stderr.readline()
+        assert process.communicate(b"late", timeout=60)[0] == b"Ok.\n"
+    assert model.simulator.calls[0].text == "Hi\n\nlate"
 
 
 def test_a_reader_who_leaves_stops_it_quietly(model):

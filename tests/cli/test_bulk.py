@@ -1,9 +1,12 @@
 import csv
 import json
+import re
+import sqlite3
+from contextlib import closing
 
 import pytest
 
-from stackllm.testing import answer, fail, forever, say
+from stackllm.testing import Simulator, answer, fail, forever, say
 
 CLEAN = 'id,text\n1,"Good, très bon"\n2,"Bad; ""awful""\nreally"\n'
 TEXTS = ["Good, très bon", 'Bad; "awful"\nreally']
@@ -14,21 +17,34 @@ def echo(received):
     return say(f"Re: {received.text}").with_usage(1000, 100)
 
 
+def rows_in(path):
+    if not path.exists() or path.suffix == ".xlsx":
+        return None
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        if path.suffix != ".csv":
+            return [*map(json.loads, file)]
+        delimiter = re.search(r"(.)answer", file.readline() + ",answer")[1]
+        file.seek(0)
+        return [*csv.DictReader(file, delimiter=delimiter)]
+
+
 @pytest.fixture
 def job(run, model, tmp_path):
     """Runs `bulk` on some text, at a model that costs $1 and $5 per million tokens."""
 
+    simulator = Simulator(forever(lambda received: job.step(received)))
+    *_, url = model(simulator=simulator)
+
     def job(text=CLEAN, *options, step=echo, name="rows.csv", out="out.csv", prompt="{text}"):
-        (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
-        *_, url = model(forever(step))
+        if text is not None:
+            (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+        job.step, before = step if callable(step) else lambda _: step, simulator.call_count
         result = run(
             *("bulk", tmp_path / name, "-m", "anthropic:claude-haiku-4-5", "--base-url", url),
             *("--prompt", prompt, "-o", tmp_path / out, *options),
         )
-        job.sent = [received.text for received in model.simulator.calls]
-        if (tmp_path / out).exists():
-            with (tmp_path / out).open(encoding="utf-8", newline="") as file:
-                job.rows = [*(csv.DictReader(file) if "csv" in out else map(json.loads, file))]
+        job.sent = [received.text for received in simulator.calls[before:]]
+        job.rows = rows_in(tmp_path / out)
         return result
 
     return job
@@ -79,9 +95,10 @@ def test_a_file_of_one_column_keeps_its_unquoted_commas(job):
         ("text,Text\na,b\n", "two columns named 'text'"),
         ("id,text\n", "no row has anything"),
         ("", "is empty"),
-        (CLEAN.encode("cp1252"), "save it as UTF-8"),
+        (CLEAN.encode("cp1252"), "name its encoding with --encoding"),
         ('{"text": "a"}\n[1]\n', "line 2: JSONL has one whole JSON object on each line"),
-        ('[{"text": "a"}]', "a JSON array, not JSONL"),
+        ('[{"text": "a"}, 1]', "item 2: each item must be an object"),
+        ('[{"text": "a"}', "isn't a valid JSON array"),
         ('{"text": "a",}', "at column 1"),
         ('{"text": NaN}', "no row has anything"),
         ('{"body": "a"}\n', "the columns are ['body']"),
@@ -147,8 +164,15 @@ def test_a_job_that_stops_early_never_replaces_a_fuller_output(job, out):
     later = "".join(f"row {n}\n" for n in range(20))
     job("text\nfirst\n" + later, out=out)
     earlier = job.rows
-    result = job("text\nfirst\nnew\n" + later, "--concurrency", 1, step=fail(401), out=out)
-    assert "401" in result.error_line
+    result = job(
+        "text\nfirst\n" + later.replace("row", "new") + later,
+        "--concurrency",
+        1,
+        step=fail(401),
+        out=out,
+    )
+    assert "is unchanged" in result.err
+    assert "401" in result.err
     assert job.rows == earlier
 
 
@@ -172,6 +196,9 @@ def test_cancel_submits_nothing(job):
         (["--cancel"], "nothing was cancelled"),
         (["--checkpoint", "out.csv"], "it is the output"),
         (["--checkpoint", "missing/job.db", "--budget", "1"], "in an existing folder"),
+        (["--encoding", "hex"], "isn't a text encoding"),
+        (["--sheet", "Data"], "isn't a workbook"),
+        (["--batch", "--budget", "1", "-m", "openai:gpt-6-sol"], "--max-tokens"),
         (["--budget", "inf"], "must be finite"),
         (["--budget", "1", "-m", "anthropic:unlisted"], "leave --budget out"),
         (["--dry-run", "--batch", "-m", "groq:llama"], "can't be used with groq"),
@@ -195,3 +222,92 @@ def test_a_dry_run_shows_the_first_request_and_an_estimate(job, tmp_path):
 
 def test_the_output_is_never_the_input(job):
     assert "it is the input" in job(out="rows.csv").error_line
+
+
+def test_a_json_array_and_keys_in_either_case_are_read(job):
+    text = json.dumps([{"text": TEXTS[0]}, {"Text": TEXTS[1]}], indent=2)
+    assert job(text, name="rows.json").status == 0
+    assert sorted(job.sent) == sorted(TEXTS)
+
+
+@pytest.mark.parametrize(
+    ("saved_as", "options", "written_as"),
+    [
+        ("utf-8", [], "utf-8"),
+        ("utf-8-sig", [], "utf-8-sig"),
+        ("cp1252", ["--encoding", "cp1252"], "utf-8-sig"),
+        ("utf-16", ["--encoding", "utf-16"], "utf-16"),
+    ],
+)
+def test_a_csv_goes_out_as_it_came_in(job, tmp_path, monkeypatch, saved_as, options, written_as):
+    monkeypatch.setitem(globals(), "rows_in", lambda path: None)
+    assert job("n;text\r\n1;Größe\r\n".encode(saved_as), *options).status == 0
+    expected = "n;text;answer;error;cost\r\n1;Größe;Re: Größe;;0.0015\r\n"
+    assert (tmp_path / "out.csv").read_bytes() == expected.encode(written_as)
+
+
+def test_a_file_that_the_checkpoint_didnt_write_is_replaced_only_by_force(job, tmp_path):
+    (out := tmp_path / "out.csv").write_text("name\nCorner Shop\n")
+    assert ("--force" in job().error_line, job.sent) == (True, [])
+    assert [path.name for path in tmp_path.glob("out*")] == ["out.csv"]
+    out.chmod(0o640)
+    assert (job(CLEAN, "--force").status, job(CLEAN + "3,More\n").status) == (0, 0)
+    assert (len(job.rows), out.stat().st_mode & 0o777) == (3, 0o640)
+    out.write_text(edited := out.read_text() + "4,My own note,,,\n")
+    assert "has been changed since" in job().error_line
+    assert out.read_text() == edited
+
+
+def test_a_linked_output_stays_a_link(job, tmp_path):
+    (tmp_path / "out.csv").symlink_to(tmp_path / "real.csv")
+    assert (job().status, job().status) == (0, 0)
+    assert (tmp_path / "out.csv").is_symlink()
+    assert rows_in(tmp_path / "real.csv") == job.rows
+
+
+def test_an_answer_is_never_traded_for_an_error(job, tmp_path):
+    def refusing(text):
+        return lambda received: fail(400, "no") if received.text == text else "Other."
+
+    job("text\na\nb\n", step=refusing("b"))
+    earlier = job.rows
+    result = job(None, "--temperature", 0, step=refusing("a"))
+    assert (result.status, job.rows) == (1, earlier)
+    assert "out.new.csv" in result.err
+    assert [row["answer"] for row in rows_in(tmp_path / "out.new.csv")] == ["", "Other."]
+    assert job(None, "--temperature", 0).status == 0
+    assert [row["answer"] for row in job.rows] == ["Re: a", "Other."]
+    assert not (tmp_path / "out.new.csv").exists()
+
+
+def test_a_checkpoint_of_format_1_adopts_its_output(job, tmp_path):
+    with closing(sqlite3.connect(tmp_path / "out.csv.checkpoint")) as database:
+        database.executescript(
+            "PRAGMA application_id = 1936485474; PRAGMA user_version = 1;"
+            "CREATE TABLE replies (id TEXT PRIMARY KEY, request TEXT, response TEXT);"
+        )
+    (tmp_path / "out.csv").write_text("text,answer,error\nold,Kept.,\n")
+    assert (job(step=fail(400)).status, job.rows[0]["answer"]) == (1, "Kept.")
+    assert (job().status, len(job.rows)) == (0, 2)
+
+
+@pytest.mark.parametrize(("changed", "answered"), [("reuse", "Re: a"), ("resend", "Real.")])
+def test_a_rehearsals_answers_arent_passed_off_as_another_servers(job, model, changed, answered):
+    job("text\na\n")
+    *_, other = model(forever("Real."))
+    assert "--changed" in job(None, "--base-url", other).error_line
+    assert job(None, "--base-url", other, "--changed", changed).status == 0
+    assert job.rows[0]["answer"] == answered
+
+
+def test_a_dry_run_counts_only_the_rows_that_are_left(job):
+    job()
+    result = job(CLEAN + "3,New\n", "--dry-run")
+    assert '"content":"New"' in result.out
+    assert "2 of 3 rows.\nEstimate for 1 row:" in result.out
+    assert "Estimate" not in job(CLEAN, "--dry-run").out
+
+
+def test_a_dry_run_states_no_worst_case_that_nothing_enforces(job):
+    options = ("--dry-run", "-m", "openai:gpt-6-sol")
+    assert "Nothing limits the replies" in job(CLEAN, *options).out
