@@ -71,6 +71,10 @@ class Balance:
             return await call_next(request)
         return await _LeastBusy(self, self._pool.get(), request, call_next).run()
 
+    def clear_memory(self) -> None:
+        """Forget which members are benched, and which conversation each one serves."""
+        self._pool.clear()
+
     async def aclose(self) -> None:
         for member in self.members:
             await member.aclose()

@@ -91,7 +91,8 @@ def native(schema):
 
 
 def strict(schema, name="n"):
-    return field(response_format={"json_schema": {"name": name, "schema": schema, "strict": True}})
+    described = {"name": name, "schema": schema, "strict": True}
+    return field(response_format={"type": "json_schema", "json_schema": described})
 
 
 def declare(**declaration):
@@ -234,7 +235,7 @@ REFUSED = [
     (Chat, lambda s: s.messages.pop(1), "must be a response to a preceding message"),
     (Chat, lambda s: s.turn["tool_calls"][0].update(id="x" * 41), "over 40"),
     (Chat, lambda s: s.messages[0].update(content=None), "got null"),
-    (Chat, lambda s: s.messages[0].update(role="robot"), "'robot' is not a role"),
+    (Chat, lambda s: s.messages[0].update(role="robot"), "role is 'robot'"),
     (Chat, field(tools=[]), "empty array"),
     (Chat, field(tool_choice="auto"), "only allowed when 'tools'"),
     (Chat, field(tools=[{"type": "function", "function": {"name": "a.b"}}]), "function.name"),

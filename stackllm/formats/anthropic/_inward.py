@@ -167,7 +167,7 @@ class MessagesInward(Inward):
         return {"type": "error", "error": {"type": kind, "message": message}}
 
     def write_models(self, names: Sequence[str]) -> Json:
-        fields = {"type": "model", "created_at": "1970-01-01T00:00:00Z"}
+        fields = {"type": "model", "created_at": "1970-01-01T00:00:00Z", "lifecycle": "active"}
         return {
             "data": [{"id": name, "display_name": name, **fields} for name in names],
             "has_more": False,

@@ -7,17 +7,16 @@ Foundry, Azure's v1 API and Gemini on Vertex change only the start of the path, 
 import base64
 import json
 import re
-from dataclasses import replace
 
 import httpx
 
 from ..._records.errors import BillingError, ContextOverflowError
 from ..._util.json import Json
+from ...formats._inward import Asked
 from .. import _event_stream
 from .anthropic import AnthropicService
 from .anthropic_rules import check_on_bedrock
 from .openai import OpenAIService
-from .received import ReceivedCall
 from .steps import Rejection
 from .vendor import RefusedError, Route, reject, to_bytes
 
@@ -91,8 +90,13 @@ class BedrockInvokeService(BedrockRuntime):
             return Route("count", found[1]) if b'"invokeModel"' in request.content[:64] else None
         return Route("generate", found[1], stream=found[2] != "invoke")
 
+    def unwrapped(self, route: Route, body: Json) -> Json:
+        if route.action != "count":
+            return body
+        inner: Json = json.loads(base64.b64decode(body["input"]["invokeModel"]["body"]))
+        return inner
+
     def check(self, route: Route, headers: httpx.Headers, body: Json) -> None:
-        body = _invoked(route, body)
         for name in ("model", "stream"):
             if name in body:
                 reject(f"{name}: Extra inputs are not permitted")
@@ -106,10 +110,8 @@ class BedrockInvokeService(BedrockRuntime):
         super().check(route, httpx.Headers(own), _as_messages(route, body))
         check_on_bedrock(_as_messages(route, body))
 
-    def read(self, route: Route, body: Json) -> ReceivedCall:
-        body = _invoked(route, body)
-        call = super().read(route, _as_messages(route, body))
-        return replace(call, stream=route.stream, body=body)
+    def read(self, route: Route, body: Json) -> Asked:
+        return super().read(route, _as_messages(route, body) | {"stream": route.stream})
 
     def frame(self, payload: Json | str) -> bytes:
         return event("chunk", {"bytes": base64.b64encode(to_bytes(payload)).decode()})
@@ -128,8 +130,8 @@ class VertexClaudeService(AnthropicService):
         own["anthropic-version"] = _version(body, "vertex-2023-10-16")
         super().check(route, own, _as_messages(route, body))
 
-    def read(self, route: Route, body: Json) -> ReceivedCall:
-        return replace(super().read(route, _as_messages(route, body)), body=body)
+    def read(self, route: Route, body: Json) -> Asked:
+        return super().read(route, _as_messages(route, body))
 
 
 class AzureDeploymentService(OpenAIService):
@@ -145,21 +147,13 @@ class AzureDeploymentService(OpenAIService):
             raise RefusedError(Rejection(404, "Resource not found", "404"))
         super().check(route, headers, body | {"model": route.model})
 
-    def read(self, route: Route, body: Json) -> ReceivedCall:
+    def read(self, route: Route, body: Json) -> Asked:
         model = route.model or body["model"]
-        return replace(super().read(route, body | {"model": model}), body=body)
+        return super().read(route, body | {"model": model})
 
     def unknown_model(self, model: str) -> Rejection:
         message = "The API deployment for this resource does not exist."
         return Rejection(404, message, "DeploymentNotFound")
-
-
-def _invoked(route: Route, body: Json) -> Json:
-    """InvokeModel's body, which a count wraps in base64."""
-    if route.action != "count":
-        return body
-    inner: Json = json.loads(base64.b64decode(body["input"]["invokeModel"]["body"]))
-    return inner
 
 
 def _version(body: Json, older: str) -> str:

@@ -4,24 +4,27 @@ A vector is made from a hash of each word. Equal texts get equal vectors, and te
 words get similar ones, so an application's search can be tested.
 """
 
-import base64
 import hashlib
 import math
 import re
 import struct
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 import httpx
 
+from ..._records.embeddings import Embeddings
 from ..._records.messages import UserMessage
+from ..._records.tokens import Tokens
 from ..._util.json import Json
+from ...formats._inward import Asked
+from ...formats.openai._embeddings import write_embedding
 from .clouds import AzureDeploymentService
 from .gemini import GeminiService
 from .openai import OpenAIService
-from .received import ReceivedCall, tokens_in
+from .received import tokens_in
 from .steps import Rejection
-from .vendor import RefusedError, Route, Turn, reject
+from .vendor import RefusedError, Route, Turn, Vendor, reject
 
 _AZURE_PATH = re.compile(r"/openai/deployments/(.+)/embeddings\Z")
 _GEMINI_PATH = re.compile(r"/models/(.+):(batchEmbedContents|embedContent|predict)\Z")
@@ -61,18 +64,14 @@ class OpenAIEmbeddingService(OpenAIService):
             reject("This model does not support specifying dimensions.")
         _width(model, body.get("dimensions"))
 
-    def read(self, route: Route, body: Json) -> ReceivedCall:
-        return _call("openai", route.model or body["model"], _inputs(body), body)
+    def read(self, route: Route, body: Json) -> Asked:
+        return _asked(self, route.model or body["model"], _inputs(body), body)
 
     def body(self, turn: Turn) -> Json:
-        call, used = turn.call, turn.counts.input
+        call, used = turn.call, turn.tokens.input
         width = _width(call.model, call.body.get("dimensions", call.body.get("output_dimension")))
-        rows: list[Any] = [_vector(call.model, message.text, width) for message in call.messages]
-        if call.body.get("encoding_format") == "base64":
-            rows = [base64.b64encode(struct.pack(f"<{width}f", *row)).decode() for row in rows]
-        data = [{"object": "embedding", "index": i, "embedding": row} for i, row in enumerate(rows)]
-        usage = {"prompt_tokens": used, "total_tokens": used}
-        return {"object": "list", "data": data, "model": call.model, "usage": usage}
+        vectors = [_vector(call.model, message.text, width) for message in call.messages]
+        return write_embedding(call.body, Embeddings(vectors, Tokens(used), call.model))
 
 
 class AzureEmbeddingService(OpenAIEmbeddingService):
@@ -114,8 +113,8 @@ class GeminiEmbeddingService(GeminiService):
                 reject(f"requests[{position}].model: it must match the model in the path.")
             _width(route.model or "", settings.get("outputDimensionality"))
 
-    def read(self, route: Route, body: Json) -> ReceivedCall:
-        return _call("gemini", route.model or "", [text for text, _ in _items(body)], body)
+    def read(self, route: Route, body: Json) -> Asked:
+        return _asked(self, route.model or "", [text for text, _ in _items(body)], body)
 
     def body(self, turn: Turn) -> Json:
         model, body, items = turn.call.model, turn.call.body, _items(turn.call.body)
@@ -128,7 +127,7 @@ class GeminiEmbeddingService(GeminiService):
                 embedding["statistics"] = {"token_count": tokens_in(text), "truncated": False}
             return {"predictions": [{"embeddings": embedding} for embedding in embeddings]}
         reply = {"embeddings": embeddings} if "requests" in body else {"embedding": embeddings[0]}
-        return {**reply, "usageMetadata": {"promptTokenCount": turn.counts.input}}
+        return {**reply, "usageMetadata": {"promptTokenCount": turn.tokens.input}}
 
 
 def _inputs(body: Json) -> list[str]:
@@ -152,11 +151,8 @@ def _items(body: Json) -> list[tuple[str, Json]]:
     ]
 
 
-def _call(
-    vendor: Literal["openai", "gemini"], model: str, texts: Sequence[str], body: Json
-) -> ReceivedCall:
-    messages = tuple(UserMessage(content=text) for text in texts)
-    return ReceivedCall(vendor, model, messages, body=body)
+def _asked(service: Vendor, model: str, texts: Sequence[str], body: Json) -> Asked:
+    return Asked(service.inward, body, model, messages=tuple(UserMessage(content=t) for t in texts))
 
 
 def _width(model: str, asked: Any) -> int:

@@ -3,6 +3,7 @@
 import itertools
 import re
 from collections.abc import Collection
+from typing import Any
 
 from ..._util.json import Json
 from .vendor import Route, is_simulated, reject, schema_nodes, seal
@@ -19,12 +20,18 @@ _GENERATION_FIELDS = {
     *("responseModalities", "mediaResolution", "speechConfig", "imageConfig", "translationConfig"),
     *("audioTranscriptionConfig", "enableAffectiveDialog", "enableEnhancedCivicAnswers"),
 }
+_LISTS = ("contents", "tools", "safetySettings")
+_CALLERS_OWN = {
+    *("args", "response", "labels"),
+    *("parameters", "parametersJsonSchema", "responseSchema", "responseJsonSchema"),
+}
 _NOT_IN_OPENAPI = {"additionalProperties", "const", "$schema"}
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_.:-]{0,127}")
 _BEFORE_GEMINI_3 = re.compile(r"gemini-[12]\b")
 
 
-def check(route: Route, body: Json) -> None:
+def check(route: Route, given: Json) -> None:
+    body = _normalised(given)
     _check_names(body, _ROOT_FIELDS, "")
     _check_names(body.get("generationConfig", {}), _GENERATION_FIELDS, " at 'generation_config'")
     contents = body.get("contents")
@@ -41,7 +48,7 @@ def check(route: Route, body: Json) -> None:
     is_older = _BEFORE_GEMINI_3.search(str(route.model)) is not None
     _check_tool_settings(body, is_older)
     _check_model_features(str(route.model), body, is_older)
-    turns = turns_in(contents)
+    turns = _turns_in(contents)
     _check_pairing(turns)
     _check_signatures(turns, required=not is_older)
 
@@ -140,7 +147,7 @@ def _parts(content: Json, kind: str) -> list[Json]:
     return [part for part in content["parts"] if kind in part]
 
 
-def turns_in(contents: list[Json]) -> list[Json]:
+def _turns_in(contents: list[Json]) -> list[Json]:
     """A run of the model's contents is one turn. Google's SDK keeps a stream's chunks apart."""
     turns: list[Json] = []
     for content in contents:
@@ -154,3 +161,20 @@ def turns_in(contents: list[Json]) -> list[Json]:
 def signature(subject: str) -> str:
     """A part's signature. `subject` is the name of the function that it calls, or else empty."""
     return seal("thought", subject)
+
+
+def _normalised(body: Json) -> Json:
+    """The request proper, with its fields in camel case. The service takes snake case too."""
+    fields: Json = _camel_case(body)
+    request: Json = fields.get("generateContentRequest", fields)
+    # Protobuf's JSON parser takes one object in place of a list.
+    return request | {k: [v] for k, v in request.items() if k in _LISTS and isinstance(v, dict)}
+
+
+def _camel_case(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_camel_case(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    renamed = {re.sub(r"_([a-z])", lambda m: m[1].upper(), k): v for k, v in value.items()}
+    return {k: v if k in _CALLERS_OWN else _camel_case(v) for k, v in renamed.items()}

@@ -16,10 +16,11 @@ from ..._records.tools import NamedTool
 from ..._transports._libraries import library_of, respond
 from ..._util.clock import Clock
 from ..._util.json import Json
+from ...formats._inward import Asked
 from .._clock import FakeClock
 from .received import ReceivedCall, input_tokens, tokens_in
 from .steps import Part, Rejection, Step, Text, Thought, ToolUse, Value
-from .vendor import Counts, Turn, Vendor, to_bytes
+from .vendor import Turn, Vendor, to_bytes
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,9 @@ _PHRASES = {status.value: status.phrase for status in HTTPStatus} | {529: "Overl
 _ENDINGS: dict[str, list[ReplyAction]] = {"drop": ["drop"], "stall": [math.inf], "end": []}
 
 
-def play(vendor: Vendor, call: ReceivedCall, step: Step, number: int) -> list[ReplyAction]:
+def play(
+    vendor: Vendor, asked: Asked, call: ReceivedCall, step: Step, number: int
+) -> list[ReplyAction]:
     headers = dict(step.headers)
     if vendor.request_id_header:
         headers.setdefault(vendor.request_id_header, f"req_{number:06}")
@@ -48,13 +51,13 @@ def play(vendor: Vendor, call: ReceivedCall, step: Step, number: int) -> list[Re
     elif isinstance(fault, str) and step.fault_after is None:
         actions = _ENDINGS[fault]
     elif call.stream:
-        chunks = _chunks(vendor, _turn(call, step, number))
+        chunks = _chunks(vendor, _turn(asked, call, step, number))
         headers = {"content-type": vendor.stream_type, **headers}
         actions = [Head(200, headers), *_streamed(vendor, step, chunks)]
     else:
         actions = [
             Head(200, _JSON | headers),
-            *_buffered(step, vendor.body(_turn(call, step, number))),
+            *_buffered(step, vendor.body(_turn(asked, call, step, number))),
         ]
     return [step.delay, *actions] if step.delay else actions
 
@@ -118,12 +121,12 @@ def _chunks(vendor: Vendor, turn: Turn) -> list[bytes]:
     return chunks
 
 
-def _turn(call: ReceivedCall, step: Step, number: int) -> Turn:
+def _turn(asked: Asked, call: ReceivedCall, step: Step, number: int) -> Turn:
     given = [_wrapped(call, part) for part in step.parts]
     if step.stop == "length" and isinstance(last := given[-1], ToolUse | Value):
         given[-1] = replace(last, text=last.text[: len(last.text) // 2])
     parts = [_as_part(call, part) for part in given]
-    return Turn(call, number, parts, step.stop, _counts(call, parts, step.usage))
+    return Turn(asked, call, number, parts, step.stop, _tokens(call, parts, step.usage))
 
 
 def _wrapped(call: ReceivedCall, part: Part | Value) -> Part | Value:
@@ -142,12 +145,12 @@ def _as_part(call: ReceivedCall, part: Part | Value) -> Part:
     return Text(part.text)
 
 
-def _counts(call: ReceivedCall, parts: list[Part], chosen: Tokens | None) -> Counts:
+def _tokens(call: ReceivedCall, parts: list[Part], chosen: Tokens | None) -> Tokens:
     thinking = sum(tokens_in(part.text) for part in parts if isinstance(part, Thought))
     visible = sum(tokens_in(part.text) for part in parts if not isinstance(part, Thought))
     usage = chosen or Tokens(reasoning=thinking)
     cached = usage.cache_read + usage.cache_write
-    return Counts(
+    return Tokens(
         max(input_tokens(call), cached) if usage.input is None else usage.input,
         visible + usage.reasoning if usage.output is None else usage.output,
         usage.cache_read,

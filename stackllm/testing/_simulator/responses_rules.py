@@ -28,7 +28,7 @@ def check(host: str, body: Json) -> None:
             f"Invalid 'max_output_tokens': expected a value >= {_MIN_OUTPUT_TOKENS}.",
             "integer_below_min_value",
         )
-    items = items_of(body)
+    items = _items_of(body)
     for position, item in enumerate(items):
         _check_item(f"input[{position}]", item, is_stored=body.get("store", True))
     if host != "api.deepseek.com":  # which keeps no link between an item and its reasoning
@@ -40,7 +40,7 @@ def check(host: str, body: Json) -> None:
 def _check_item(where: str, item: Json, *, is_stored: bool) -> None:
     if item["type"] == "message" and not isinstance(item["content"], str):
         kinds = ("output_text", "refusal") if item["role"] == "assistant" else ("input_",)
-        for part in parts_of(item["content"]):
+        for part in _parts_of(item["content"]):
             if not part["type"].startswith(kinds):
                 reject(f"Invalid value for '{where}.content': '{part['type']}'.", "invalid_value")
     elif item["type"] == "function_call":
@@ -95,12 +95,33 @@ def ciphertext(item_id: str) -> str:
     return "gAAAAA" + seal("reasoning", item_id)
 
 
-def items_of(body: Json) -> list[Json]:
+def _items_of(body: Json) -> list[Json]:
     """The input as items that each have a type."""
     given = body["input"]
     items = [{"role": "user", "content": given}] if isinstance(given, str) else given
     return [{"type": "message", **item} for item in items]
 
 
-def parts_of(content: str | list[Json]) -> list[Json]:
+def _parts_of(content: str | list[Json]) -> list[Json]:
     return [{"type": "input_text", "text": content}] if isinstance(content, str) else content
+
+
+def as_chat(body: Json) -> Json:
+    """The request's settings as Chat Completions spells them, with a stand-in message."""
+    chat: Json = {name: body[name] for name in ("model", "stream", "temperature") if name in body}
+    chat["messages"] = [{"role": "user", "content": "Hi"}]
+    added = (item["tools"] for item in _items_of(body) if item["type"] == "additional_tools")
+    if tools := [*(body.get("tools") or ()), *itertools.chain(*added)]:
+        chat["tools"] = [_nested(tool) for tool in tools]
+    if choice := body.get("tool_choice"):
+        chat["tool_choice"] = _nested(choice) if isinstance(choice, dict) else choice
+    text_format = (body.get("text") or {}).get("format") or {}
+    if text_format.get("type") == "json_schema":
+        chat["response_format"] = {"type": "json_schema", "json_schema": text_format}
+    return chat
+
+
+def _nested(wire: Json) -> Json:
+    if wire["type"] != "function":
+        return wire
+    return {"type": "function", "function": {k: v for k, v in wire.items() if k != "type"}}

@@ -11,6 +11,7 @@ from typing import Any, Self
 import httpx
 
 from ..._util.clock import Clock
+from ...formats._inward import Asked
 from ...providers._http.exchange import RETRY_AFTER
 from .anthropic import AnthropicService
 from .batches import Batches, Submission
@@ -21,7 +22,7 @@ from .gemini import GeminiService
 from .openai import OpenAIService
 from .patching import patches
 from .playback import Player, ReplyAction, answered, play, rejected
-from .received import ReceivedCall, input_tokens, prompted_schema
+from .received import ReceivedCall, input_tokens, received
 from .responses import ResponsesService
 from .script import Forever, Script, StepLike, as_step
 from .serve import SERVED, listening
@@ -53,6 +54,7 @@ class _Pending:
 
     request: httpx.Request
     vendor: Vendor
+    asked: Asked
     call: ReceivedCall
     number: int = 0
 
@@ -204,14 +206,14 @@ class Simulator(httpx.AsyncBaseTransport, httpx.BaseTransport):
         try:
             if route.action == "models":
                 return self._catalogue(vendor, route, request)
-            call = self._read(vendor, route, request)
+            asked, call = self._read(vendor, route, request)
         except RefusedError as refusal:
             return rejected(vendor, refusal.rejection)
         if route.action == "count":
             return answered(vendor.count(input_tokens(call)))
         if route.action == "embed":
-            return self._embed(_Pending(request, vendor, call))
-        return _Pending(request, vendor, call)
+            return self._embed(_Pending(request, vendor, asked, call))
+        return _Pending(request, vendor, asked, call)
 
     def _embed(self, pending: _Pending) -> list[ReplyAction]:
         with self._lock:
@@ -236,26 +238,27 @@ class Simulator(httpx.AsyncBaseTransport, httpx.BaseTransport):
             raise error
         return rejected(pending.vendor, Rejection(400, f"{type(error).__name__}: {error}"))
 
-    def _read(self, vendor: Vendor, route: Route, request: httpx.Request) -> ReceivedCall:
+    def _read(
+        self, vendor: Vendor, route: Route, request: httpx.Request
+    ) -> tuple[Asked, ReceivedCall]:
         try:
             body = json.loads(request.content)
             # The model is checked before the body, which `ready()` relies on at a cloud.
             if isinstance(named := route.model or body.get("model"), str):
                 self._require_model(vendor, named)
+            body = vendor.unwrapped(route, body)
             if self._strict:
                 vendor.check(route, request.headers, body)
-            call = vendor.read(route, body)
+            asked = vendor.read(route, body)
+            call = received(vendor.wire_format, asked, body)
         except RefusedError:
             raise
         except Exception as error:  # a malformed body raises lookup and type errors
             why = f"{error}: Field required" if isinstance(error, KeyError) else error
             reject(f"The request body is not valid: {why}")
-        if not call.messages:
+        if not asked.messages:
             reject("The request has no messages.")
-        self._require_model(vendor, call.model)
-        if call.schema is None and (schema := prompted_schema(call)):
-            return replace(call, schema=schema, output_strategy="prompt")
-        return call
+        return asked, call
 
     def _catalogue(self, vendor: Vendor, route: Route, request: httpx.Request) -> list[ReplyAction]:
         if route.model is not None:
@@ -265,7 +268,7 @@ class Simulator(httpx.AsyncBaseTransport, httpx.BaseTransport):
             # Any model is known, which no list can say. ready() accepts a single entry instead.
             return answered(vendor.model(_ANY_MODEL))
         names = [_ANY_MODEL] if self._models is None else self._models
-        return answered(vendor.listing([vendor.model(name) for name in names]))
+        return answered(vendor.listing(names))
 
     def _require_model(self, vendor: Vendor, model: str) -> None:
         if self._models is not None and model not in self._models:
@@ -301,7 +304,7 @@ def _play(pending: _Pending, given: object) -> list[ReplyAction]:
             # The header outranks a wait in the message. Over HTTP, clients take 0 for "not given".
             soon = "1" if _is_remote(pending.request) else "0"
             step = replace(step, headers={"retry-after-ms": soon, **step.headers})
-    return play(pending.vendor, pending.call, step, pending.number)
+    return play(pending.vendor, pending.asked, pending.call, step, pending.number)
 
 
 def _is_remote(request: httpx.Request) -> bool:

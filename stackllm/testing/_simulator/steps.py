@@ -8,7 +8,6 @@ from typing import Any, Literal, Self
 from ..._records.errors import BillingError, ContextOverflowError, ProviderError
 from ..._records.tokens import Tokens
 from ..._records.wire import dumps, parse_headers
-from ..._util.json import Json, loads
 
 Stop = Literal["end", "length", "refusal", "pause"]
 
@@ -191,11 +190,6 @@ def disconnect(*, retry_after: float | None = 0) -> Step:
 def stall() -> Step:
     """No reply comes before the caller's read timeout."""
     return Step(fault="stall")
-
-
-def arguments_of(use: ToolUse) -> Json:
-    arguments: Json = loads(use.text)
-    return arguments
 
 
 def _rejection(

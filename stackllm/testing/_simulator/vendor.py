@@ -1,7 +1,7 @@
 """What the simulator needs of a vendor, and what the vendors share.
 
-These are the services' side of the wire. They use nothing of `stackllm.providers`, so that a
-mistake there is caught here, and not repeated.
+A service reads requests and writes replies through its format's inward half. Its refusal rules use
+nothing of `stackllm.formats`, so that a codec's mistake is caught here, and not repeated.
 """
 
 import base64
@@ -12,21 +12,28 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import httpx
 
 from ..._records.errors import ProviderError
+from ..._records.messages import AssistantMessage
+from ..._records.response import FinishReason, Response
+from ..._records.tokens import Tokens
 from ..._util.json import Json
-from .received import ReceivedCall
+from ...formats import _writer as wire
+from ...formats._inward import Asked, Inward, inward_for
+from ...formats._inward import Route as Route
+from .received import ReceivedCall, WireFormat
 from .script import ScriptError
 from .steps import Part, Rejection, Stop, ToolUse
 
-Action = Literal["generate", "embed", "count", "models"]
 Events = Iterator[Json | str | None]
 """A stream's payloads. None marks where a fault may come: after the opening, and each piece."""
 
 _WORD = re.compile(r"\s*\S+|\s+")
+CREATED = 1_767_225_600
+_FINISH_REASONS: dict[Stop, FinishReason] = {"length": "length", "refusal": "content_filter"}
 SEAL_LENGTH = 32
 _BASE64 = re.compile(rf"[A-Za-z0-9]{{{SEAL_LENGTH}}}")
 _DIGEST = re.compile(rb"[0-9a-f]+")
@@ -42,45 +49,41 @@ class RefusedError(Exception):
 
 
 @dataclass(frozen=True)
-class Route:
-    action: Action
-    model: str | None = None
-    """The model, if the path names it."""
-    stream: bool = False
-
-
-@dataclass(frozen=True)
-class Counts:
-    input: int
-    output: int
-    cache_read: int
-    cache_write: int
-    reasoning: int
-
-
-@dataclass(frozen=True)
 class Turn:
     """A step, with its parts and token counts worked out for one call."""
 
+    asked: Asked
     call: ReceivedCall
     number: int
     parts: Sequence[Part]
     stop: Stop
-    counts: Counts
+    tokens: Tokens
 
-    @property
-    def has_calls(self) -> bool:
-        return any(isinstance(part, ToolUse) for part in self.parts)
+    def response(self, raw: Json) -> Response:
+        """How the turn ended, for a writer. `raw` has the body's fields that it must keep."""
+        has_calls = any(isinstance(part, ToolUse) for part in self.parts)
+        return Response(
+            message=AssistantMessage(content="", origin=self.asked.inward.wire_format),
+            finish_reason=_FINISH_REASONS.get(self.stop, "tool_calls" if has_calls else "stop"),
+            paused=self.stop == "pause",
+            tokens=self.tokens,
+            raw=raw,
+        )
 
     def is_cut_off(self, position: int) -> bool:
         return self.stop == "length" and position == len(self.parts) - 1
 
 
 class Vendor(ABC):
+    wire_format: ClassVar[WireFormat]
     request_id_header: ClassVar[str | None] = None
     stream_type: ClassVar[str] = "text/event-stream; charset=utf-8"
     named_failures: ClassVar[Mapping[type[ProviderError], tuple[int, str, str | None]]]
     """The status, message and code of the failures that a status alone doesn't identify."""
+
+    @property
+    def inward(self) -> Inward:
+        return inward_for(self.wire_format)
 
     @abstractmethod
     def route(self, request: httpx.Request) -> Route | None:
@@ -90,29 +93,63 @@ class Vendor(ABC):
     def check(self, route: Route, headers: httpx.Headers, body: Json) -> None:
         """Raise `RefusedError` where the service would."""
 
-    @abstractmethod
-    def read(self, route: Route, body: Json) -> ReceivedCall: ...
+    def unwrapped(self, route: Route, body: Json) -> Json:
+        """The request proper, if the body wraps it."""
+        return body
+
+    def read(self, route: Route, body: Json) -> Asked:
+        return self.inward.read(body, route)
 
     @abstractmethod
-    def body(self, turn: Turn) -> Json: ...
+    def parts(self, turn: Turn) -> Iterator[wire.Part]:
+        """The turn's parts, with the ids and signatures that the service would give them."""
 
     @abstractmethod
-    def events(self, turn: Turn) -> Events: ...
+    def response(self, turn: Turn) -> Response: ...
 
-    @abstractmethod
-    def error(self, status: int, message: str, code: str | None, wait: float | None) -> Json: ...
+    def writer(self, turn: Turn) -> wire.StreamWriter:
+        return self.inward.writer(turn.asked)
+
+    def body(self, turn: Turn) -> Json:
+        writer = self.writer(turn)
+        writer.parts = list(self.parts(turn))
+        return writer.body(self.response(turn))
+
+    def events(self, turn: Turn) -> Events:
+        writer = self.writer(turn)
+        yield from _payloads(writer.beginning())
+        yield None
+        for part in self.parts(turn):
+            pieces, part.pieces = self.pieces(turn, part), []
+            yield from _payloads(writer.opening(writer.push(part)))
+            for piece in pieces:
+                part.pieces.append(piece)
+                yield from _payloads(writer.delta(part, piece))
+                yield None
+            yield from _payloads(writer.closing(part))
+        yield from _payloads(writer.ending(self.response(turn)))
+
+    def pieces(self, turn: Turn, part: wire.Part) -> list[str]:
+        """The part's text as it streams: word by word, or in fragments of a call's arguments."""
+        if part.name in turn.asked.declared:  # the writer has to unwrap these arguments
+            return [part.text]
+        return (_FRAGMENT if part.kind == "call" else _WORD).findall(part.text)
+
+    def error(self, status: int, message: str, code: str | None, wait: float | None) -> Json:
+        return self.inward.error_body(status, message)
 
     @abstractmethod
     def unknown_model(self, model: str) -> Rejection: ...
 
-    @abstractmethod
-    def model(self, name: str) -> Json: ...
+    def listing(self, models: Sequence[str]) -> Json:
+        return self.inward.write_models(models)
 
-    @abstractmethod
-    def listing(self, models: list[Json]) -> Json: ...
+    def model(self, name: str) -> Json:
+        described: Json = self.listing([name])["data"][0]
+        return described
 
     def count(self, tokens: int) -> Json:
-        return {"input_tokens": tokens}
+        return self.inward.write_count(tokens)
 
     def frame(self, payload: Json | str) -> bytes:
         return b"data: %s\n\n" % (
@@ -156,8 +193,17 @@ def to_bytes(payload: Any) -> bytes:
     return json.dumps(payload, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
 
 
-def pieces(part: Part) -> list[str]:
-    return (_FRAGMENT if isinstance(part, ToolUse) else _WORD).findall(part.text)
+def named_frame(payload: Json | str) -> bytes:
+    assert isinstance(payload, dict)
+    return b"event: %s\ndata: %s\n\n" % (payload["type"].encode(), to_bytes(payload))
+
+
+def _payloads(frames: bytes) -> Iterator[Json | str]:
+    """A writer's events, parsed again, since each host frames them in its own way."""
+    for line in frames.split(b"\n"):
+        if line.startswith(b"data: "):
+            data = line.removeprefix(b"data: ")
+            yield json.loads(data) if data.startswith(b"{") else data.decode()
 
 
 def seal(*signed: object) -> str:
