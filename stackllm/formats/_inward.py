@@ -23,7 +23,7 @@ from .._records.tools import NamedTool, ServerTool, Tool, ToolChoice
 from .._util.json import Json
 from ._fields import MALFORMED, Declared, unreadable, value_at
 from ._portable import portable
-from ._splice import spliced
+from ._splice import TOKEN_LIMITS, Edit, spliced
 from ._writer import StreamWriter as StreamWriter
 
 _OPEN_WEB = re.compile(r"https?://(?![^/]*generativelanguage\.)", re.IGNORECASE)
@@ -32,6 +32,7 @@ EFFORTS = get_args(Effort)
 
 _T = TypeVar("_T")
 _NO_CONFIG = RuntimeConfig()
+_JUDGED = TOKEN_LIMITS | {"model", "models", "messages", "input", "system", "tools", "n", "stream"}
 # The first class that matches gives the status.
 _STATUSES: Mapping[type[Exception], int] = {
     errors.BudgetExceededError: 402,
@@ -151,6 +152,8 @@ class Inward(ABC):
     system_key: ClassVar[str | None] = None
     system_among_turns: ClassVar[bool] = False
     """Whether a system message that a layer adds after the first turn stays in its place."""
+    least_output: ClassVar[int] = 1
+    """The lowest token limit. Some servers take a lower one for no limit at all."""
     settings: ClassVar[Mapping[str, tuple[str, ...]]]
     """The dotted paths that may hold each of `RuntimeConfig`'s numbers and its stop sequences."""
     other_settings: ClassVar[Mapping[str, tuple[str, ...]]]
@@ -180,6 +183,9 @@ class Inward(ABC):
         if not isinstance(stream, bool | None):
             raise InvalidRequestError("stream must be true or false")
         asked, fields = Asked(self, body, model, bool(stream)), self.normalised(body)
+        for name in fields:  # servers written in Go match a field's name in any case
+            if name not in _JUDGED and name.casefold() in _JUDGED:
+                raise InvalidRequestError(f"{name} must be written in lower case")
         asked.tools = tuple(self.read_tools(asked, fields.get("tools") or []))
         self.read_messages(asked, fields)
         asked.messages = tuple([m for s in asked.system + asked.turns for m in s.messages])
@@ -194,18 +200,22 @@ class Inward(ABC):
                 if (value := value_at(fields, path)) is None:
                     continue
                 if name == "max_tokens":
-                    if type(value) is not int or value < 0:
-                        raise InvalidRequestError(f"{path} must be a whole number of tokens")
-                    value = max(value, declared.get(name, 1))  # 0 asks only to fill a cache
+                    value = max(self._limit(path, value), declared.get(name, 1))
                 elif name == "stop_sequences" and isinstance(value, str):
                     value = [value]
                 declared[name], paths[name] = value, path
         extras = self.extras_in(fields)
+        # A server may ignore a foreign spelling, so one can raise the limit but never set it.
+        others = [self._limit(name, extras[name]) for name in TOKEN_LIMITS & extras.keys()]
+        if others and "max_tokens" in declared:
+            declared["max_tokens"] = max(declared["max_tokens"], *others)
         asked.one_call = extras.get("parallel_tool_calls") is False
         asked.no_counterpart = {
             name
             for name, value in extras.items()
-            if value and name not in self.hints and value != self.defaults.get(name)
+            if (value or value == {})
+            and name not in self.hints
+            and value != self.defaults.get(name)
         }
         for name in ("n", "best_of", "candidateCount"):
             if type(count := extras.get(name, 1)) is not int or count < 1:
@@ -225,6 +235,11 @@ class Inward(ABC):
             for name, path in paths.items():
                 message = message.replace(f"config.{name}", path)
             raise InvalidRequestError(message.removeprefix("config.")) from None
+
+    def _limit(self, path: str, value: object) -> int:
+        if type(value) is not int or value < self.least_output:
+            raise InvalidRequestError(f"{path} must be a whole number, {self.least_output} or more")
+        return value
 
     def normalised(self, body: Json) -> Json:
         """`body` with one spelling for each field that this class's tables name."""
@@ -261,8 +276,8 @@ class Inward(ABC):
         """The config fields that an extra stands for. An output schema is set on `asked`."""
 
     @abstractmethod
-    def write_turns(self, asked: Asked, run: list[Message], request: Request) -> list[Json]:
-        """Some of `request`'s messages, which a layer added or changed, as a body's turns."""
+    def write_turns(self, edit: Edit, run: list[Message]) -> list[Json]:
+        """Messages that a layer added or changed, as a body's turns."""
 
     def write_system(self, asked: Asked, pieces: list[Any]) -> object:
         """The system field, from the caller's own pieces and the messages that layers wrote."""

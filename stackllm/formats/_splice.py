@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from pydantic_core import to_json
+
+from .._records.blocks import ToolCall
 from .._records.config import DECLARED, RuntimeConfig
 from .._records.messages import Message, UserMessage
 from .._records.request import Request
@@ -19,13 +22,29 @@ if TYPE_CHECKING:
 
 _ANY_TURN = (UserMessage(content="-"),)
 _CONFLICT = object()
+TOKEN_LIMITS = frozenset(
+    {"max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens"}
+    | {"n_predict", "num_predict"}
+)
+"""Every server's name for the limit on a reply. A compatible server often takes several."""
+
+
+class Edit(NamedTuple):
+    """A request whose messages a layer has changed."""
+
+    asked: Asked
+    request: Request
+    calls: Mapping[str, ToolCall]
+    """The tool calls of the conversation, before and after, by id."""
 
 
 def spliced(asked: Asked, request: Request) -> Json:
     inward = asked.inward
     fields = inward.normalised(asked.body)
     body = dict(fields)
-    if not inward.model_in_path:
+    if inward.model_in_path:
+        body.pop("model", None)
+    else:
         body["model"] = request.provider.model
         if (streams := request.on_event is not None) != asked.stream:
             body["stream"] = streams
@@ -63,12 +82,14 @@ def _put_messages(asked: Asked, request: Request, messages: Sequence[Message], b
         if pieces != list(written.values()):
             _put(body, [inward.system_key], inward.write_system(asked, pieces) if pieces else None)
         messages = rest
-    body[inward.turns_key] = list(_turns(asked, request, messages))
+    turns = (m for m in (*asked.messages, *messages) if m.role == "assistant")
+    edit = Edit(asked, request, {call.id: call for turn in turns for call in turn.tool_calls})
+    body[inward.turns_key] = list(_turns(edit, messages))
 
 
-def _turns(asked: Asked, request: Request, messages: Sequence[Message]) -> Iterator[Any]:
+def _turns(edit: Edit, messages: Sequence[Message]) -> Iterator[Any]:
     """The caller's own turns wherever their messages are still there, and new ones in between."""
-    sources = [source for source in asked.turns if source.messages]
+    sources = [source for source in edit.asked.turns if source.messages]
     numbers = {id(source.messages[0]): number for number, source in enumerate(sources)}
     new: list[Message] = []
     position = following = 0
@@ -80,36 +101,36 @@ def _turns(asked: Asked, request: Request, messages: Sequence[Message]) -> Itera
             position += 1
             continue
         if new:
-            yield from _edited(asked, request, new, sources[following:number])
+            yield from _edited(edit, new, sources[following:number])
         yield from sources[number].turns
         new, position, following = [], position + len(kept), number + 1
     if new:
-        yield from _edited(asked, request, new, sources[following:])
+        yield from _edited(edit, new, sources[following:])
 
 
-def _edited(asked: Asked, request: Request, new: list[Message], gone: list[Source]) -> list[Any]:
+def _edited(edit: Edit, new: list[Message], gone: list[Source]) -> list[Any]:
     """The turns for `new`, which is taken to be an edit of `gone` as far as their roles match."""
-    as_read = request.replace(messages=asked.messages)
     edits: list[Sequence[Any]] = []
     for source in reversed(gone):
         old = list(source.messages)
-        edit = new[-len(old) :]
-        splits_results = len(new) > len(old) and new[-len(old) - 1].role == edit[0].role == "tool"
-        if [m.role for m in edit] != [m.role for m in old] or (splits_results and len(old) > 1):
+        run = new[-len(old) :]
+        splits_results = len(new) > len(old) and new[-len(old) - 1].role == run[0].role == "tool"
+        if [m.role for m in run] != [m.role for m in old] or (splits_results and len(old) > 1):
             break
         del new[-len(old) :]
-        if edit == old:
+        if run == old:
             edits.append(source.turns)
         else:
-            before, after = _written(asked, as_read, old), _written(asked, request, edit)
+            before, after = _written(edit, old), _written(edit, run)
             edits.append(_changed(list(source.turns), before, after))
-    first = _written(asked, request, new) if new else []
+    first = _written(edit, new) if new else []
     return [*first, *itertools.chain.from_iterable(reversed(edits))]
 
 
-def _written(asked: Asked, request: Request, run: list[Message]) -> list[Json]:
+def _written(edit: Edit, run: list[Message]) -> list[Json]:
     """The caller's turns count as the provider's own. Another vendor's lose their signatures."""
-    wire_format, origin = asked.inward.wire_format, request.provider.origin_for(request)
+    inward, request = edit.asked.inward, edit.request
+    wire_format, origin = inward.wire_format, request.provider.origin_for(request)
     prepared: list[Message] = []
     for message in run:
         if message.role == "system":
@@ -120,7 +141,7 @@ def _written(asked: Asked, request: Request, run: list[Message]) -> list[Json]:
             prepared.append(message.replace(origin=origin))
         else:
             prepared += history(request.replace(messages=[message], output=None))
-    return asked.inward.write_turns(asked, prepared, request)
+    return inward.write_turns(edit, prepared)
 
 
 def _changed(written: Any, before: Any, after: Any) -> Any:
@@ -142,6 +163,11 @@ def _merged(written: Any, before: Any, after: Any) -> Any:
     if kinds == {list} and len(written) == len(before) == len(after):
         items = list(map(_merged, written, before, after))
         return _CONFLICT if _CONFLICT in items else items
+    if kinds == {list} and len(written) == len(before):  # parts were added or removed
+        originals = dict(zip(map(to_json, before), written, strict=True))
+        return [originals.get(to_json(part), part) for part in after]
+    if _is_one_part(written, before) and type(after) is str:
+        return [written[0] | {"text": after}]
     if kinds != {dict}:
         return _CONFLICT
     merged = dict(written)
@@ -154,6 +180,12 @@ def _merged(written: Any, before: Any, after: Any) -> Any:
             if name not in after:
                 del merged[name]
     return merged
+
+
+def _is_one_part(written: Any, text: object) -> bool:
+    """Whether the caller wrote, as a list of one part, what we write as a string."""
+    part = written[0] if type(written) is list and len(written) == 1 else None
+    return type(part) is dict and type(text) is str and part.get("text") == text
 
 
 def _tools(asked: Asked, request: Request) -> list[Json]:
@@ -189,6 +221,9 @@ def _put_settings(asked: Asked, request: Request, body: Json) -> None:
             _put(body, inward.extra_path(name), value)
 
     stale = [name for name in DECLARED if getattr(old, name) != getattr(new, name)]
+    if "max_tokens" in stale and new.max_tokens is not None:
+        for name in TOKEN_LIMITS & old.extras.keys() & body.keys():
+            body[name] = min(body[name], new.max_tokens)
     to_encode = {}
     for name in stale:
         value = getattr(new, name)

@@ -5,10 +5,13 @@ import copy
 import json
 import random
 
+import httpx
 import pytest
 
 import stackllm as s
 from stackllm.formats._inward import INWARD_FORMATS, Reference, Route, inward_for
+from stackllm.gateway import Gateway
+from stackllm.middleware import default_layers
 
 PROVIDERS = {
     "anthropic": (s.Anthropic, "claude-opus-4-6"),
@@ -223,6 +226,30 @@ def test_an_edited_message_keeps_its_other_fields_and_none_of_its_old_text(name)
     assert text.lower().replace("_", "").count("newerthanus") == 2
 
 
+def test_an_edited_chat_message_keeps_its_role_and_cache_hints():
+    part = {"type": "text", "text": "Ann", "cache_control": {"type": "ephemeral"}}
+    asked = asked_in(
+        "openai", messages=[{"role": r, "content": [part]} for r in ("developer", "user")]
+    )
+    system, user = asked.messages
+    messages = [renamed(system), user.replace(content=[*user.blocks, "More."])]
+    assert edited(asked, messages=messages)["messages"] == [
+        {"role": "developer", "content": [part | {"text": "Bob"}]},
+        {"role": "user", "content": [part, {"type": "text", "text": "More."}]},
+    ]
+
+
+def test_a_result_with_no_id_answers_the_turn_before_it():
+    ask, turn, result = BODIES["gemini"]["contents"]
+    *_, last, answer = asked_in("gemini", contents=[ask, turn, ask, turn, result]).messages
+    assert answer.tool_call_id == last.tool_calls[0].id
+
+
+@each_pair
+def test_translation_adds_nothing_that_varies(name, target):
+    assert translated(asked_in(name), target) == translated(asked_in(name), target)
+
+
 def test_a_layer_can_remove_one_block_of_the_system_prompt():
     varying, fixed = {"type": "text", "text": "request 17"}, BODIES["anthropic"]["system"][0]
     asked = asked_in("anthropic", system=[varying, fixed])
@@ -256,6 +283,14 @@ def test_every_spelling_of_the_token_limit_is_seen_and_lowered():
     assert (asked.config.max_tokens, asked.choices) == (90_000, 3)
     body = edited(asked, config=asked.config.replace(max_tokens=50))
     assert [body[key] for key in ("max_tokens", "max_completion_tokens", "n_predict")] == [50] * 3
+    # The service may ignore a foreign spelling, so alone it is no limit.
+    asked = asked_in("openai", max_completion_tokens=None, n_predict=90_000)
+    assert asked.config.max_tokens is None
+    body = edited(asked, config=asked.config.replace(max_tokens=50))
+    assert (body["max_completion_tokens"], body["n_predict"]) == (50, 50)
+    for field in ({"Max_Tokens": 9999}, {"max_tokens": 0}, {"n_predict": -1}):
+        with pytest.raises(s.InvalidRequestError, match=next(iter(field))):
+            asked_in("openai", **field)
     with pytest.raises(s.InvalidRequestError, match="snake case"):
         asked_in("gemini", generationConfig={"maxOutputTokens": 1, "max_output_tokens": 9999})
 
@@ -307,6 +342,8 @@ def test_a_tool_loop_is_translated_with_its_image_and_without_signatures(name, t
     [
         ("openai", "n", 2),
         ("openai", "logprobs", True),
+        ("openai", "web_search_options", {}),
+        ("gemini", "safetySettings", [{"threshold": "BLOCK_LOW_AND_ABOVE"}]),
         ("responses", "previous_response_id", "resp_1"),
         ("responses", "tool_choice", {"type": "web_search"}),
         ("anthropic", "mcp_servers", [{"url": "https://a.example"}]),
@@ -398,7 +435,7 @@ ODD = [
 ]
 ODD += [{"type": None}, {"type": []}, {"type": "text"}, ["a"], {"a": 1}]
 KEYS = ["type", "role", "content", "id", "name", "tools", "tool_calls", "custom", "namespace", "n"]
-KEYS += ["cache_control", "parts", "text", "thinking", "output_config", "response_format", "stream"]
+KEYS += ["cache_control", "parts", "text", "thinking", "output_config", "response_format"]
 KEYS += ["signature", "stream_options", "reasoning", "tool_choice", "function_call", "input"]
 
 
@@ -421,33 +458,30 @@ def mutated(body, dice):
     return body
 
 
-def serve(name, body, providers):
-    """All that a gateway does with a request, in its own format and in the others."""
-    asked = inward_for(name).read(body, Route("generate", "m"))
-    asked.references(), asked.other_models()
-    response = s.Response(message=s.AssistantMessage(content="Yes."))
-    asked.inward.write(asked, response), asked.inward.writer(asked).finish(response)
-    for provider in providers:
-        request = s.Request(provider, asked.messages, asked.tools, asked.config)
-        request = request.replace(tool_choice=asked.tool_choice)
-        if provider.wire_format == name:
-            messages = [s.SystemMessage(content="Be brief."), *map(renamed, asked.messages)]
-            config = asked.config.replace(max_tokens=4000)
-            asked.body_for(request.replace(messages=messages, config=config, tools=(), edited=True))
-        else:
-            provider.encode(asked.portable(request))
+async def meddle(request, call_next):
+    messages = [s.SystemMessage(content="Be brief."), *map(renamed, request.messages)]
+    config = request.config.replace(max_tokens=4000)
+    return await call_next(request.replace(messages=messages, config=config, tools=(), edited=True))
 
 
 @each_format
-def test_a_mutated_request_is_served_or_refused_with_a_400(name):
+async def test_a_mutated_request_gets_a_200_or_a_4xx(name):
+    gateways = []
+    for target, (kind, model) in PROVIDERS.items():
+        # The service takes anything, so that only the gateway can be at fault.
+        answer = s.Response(message=s.AssistantMessage(content="{}"))
+        body = inward_for(target).write(asked_in(target), answer)
+        service = httpx.MockTransport(lambda _, body=body: httpx.Response(200, json=body))
+        provider = kind(model, api_key="k", transport=service)
+        for layers in (default_layers(), default_layers().add(meddle))[: 1 + (target == name)]:
+            gateways.append(Gateway(s.Client(provider, layers=layers), keys={"key": {}}))
+    path = next(iter(inward_for(name).routes))
+    path = "/v1beta/models/m:generateContent" if name == "gemini" else path
     dice, statuses = random.Random(21), set()
-    providers = [kind(model, api_key="k") for kind, model in PROVIDERS.values()]
-    providers.sort(key=lambda provider: provider.wire_format != name)
-    for _ in range(400):
+    for _ in range(300):
         body = mutated({"model": "m"} | BODIES[name], dice)
-        try:
-            serve(name, body, providers)
-            statuses.add(200)
-        except s.StackLLMError as error:
-            statuses.add(inward_for(name).write_error(error)[0])
-    assert statuses == {200, 400}
+        async with httpx.AsyncClient(transport=dice.choice(gateways).transport) as http:
+            reply = await http.post(f"http://a.test{path}", json=body, headers={"x-api-key": "key"})
+        assert reply.status_code == 200 or reply.status_code // 100 == 4, (reply.text, body)
+        statuses.add(reply.status_code)
+    assert statuses >= {200, 400}

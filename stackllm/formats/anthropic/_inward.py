@@ -16,6 +16,7 @@ from .._inward import (
     EFFORTS,
     Asked,
     Inward,
+    Reference,
     Route,
     Source,
     objects,
@@ -27,6 +28,7 @@ from .._mapping.claude import must_strip_thinking, needs_drop_block
 from .._mapping.history import is_hosted
 from .._portable import is_loop_without_thinking
 from .._remembered import read_each
+from .._splice import Edit
 from .._writer import Part, StreamWriter, named_frame, new_id, object_arguments
 from ._content import encode_turns, with_cache
 from ._read import read
@@ -73,6 +75,7 @@ class MessagesInward(Inward):
         "/v1/models": Route("models"),
     }
     system_key = "system"
+    least_output = 0  # which only fills the prompt cache
     settings = {name: (name,) for name in ("max_tokens", "temperature", "top_p", "stop_sequences")}
     other_settings = {
         "reasoning": ("thinking", "output_config.effort"),
@@ -85,7 +88,7 @@ class MessagesInward(Inward):
         | {"metadata", "top_k", "service_tier", "speed", "diagnostics", "anthropic_version"}
     )
     defaults = {"inference_geo": "global"}
-    state_fields = {"file_id": "file", "container": "container"}
+    state_fields = {"file_id": "file", "container": "container", "skill_id": "skill"}
     overflow = "prompt is too long"
 
     def read_tools(self, asked: Asked, given: Any) -> Iterator[Tool | ServerTool]:
@@ -133,17 +136,17 @@ class MessagesInward(Inward):
             return {"reasoning": "none" if value["type"] == "disabled" else effort}
         return {}
 
-    def write_turns(self, asked: Asked, run: list[Message], request: Request) -> list[Json]:
+    def write_turns(self, edit: Edit, run: list[Message]) -> list[Json]:
         if all(message.role == "system" for message in run):
             return [{"role": "system", "content": [_system_block(m) for m in run]}]
         turns: list[Json] = []
-        for turn in encode_turns(run, hosted=is_hosted(request)):
+        for turn in encode_turns(run, hosted=is_hosted(edit.request)):
             if turns and turns[-1]["role"] == turn["role"] == "user":  # results, then text
                 turns[-1]["content"] = [*_blocks(turns[-1]), *_blocks(turn)]
             else:
                 turns.append(turn)
         notes = [m for m in run if m.role == "system"]
-        return turns + (self.write_turns(asked, list(notes), request) if notes else [])
+        return turns + (self.write_turns(edit, list(notes)) if notes else [])
 
     def write_system(self, asked: Asked, pieces: list[Any]) -> object:
         return [_system_block(p) if isinstance(p, SystemMessage) else p for p in pieces]
@@ -158,6 +161,11 @@ class MessagesInward(Inward):
             body["messages"] = [turn for turn in turns if turn["content"]]
         elif thinking["type"] == "enabled" and is_loop_without_thinking(request.messages):
             del body["thinking"]
+
+    def references(self, body: Json) -> Iterator[Reference]:
+        # Anthropic's own skills have plain names, such as "pptx".
+        found = super().references(body)
+        return (each for each in found if each.kind != "skill" or each.id.startswith("skill_"))
 
     def writer(self, asked: Asked) -> StreamWriter:
         return _Writer(asked)

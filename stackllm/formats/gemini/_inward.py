@@ -11,7 +11,6 @@ from pydantic_core import to_json
 from ..._records.blocks import ToolCall
 from ..._records.media import GeneratedBlock
 from ..._records.messages import Message, SystemMessage, UserMessage
-from ..._records.request import Request
 from ..._records.response import Response
 from ..._records.tools import ServerTool, Tool, ToolChoice
 from ..._util.json import Json
@@ -28,6 +27,8 @@ from .._inward import (
     output_schema,
     reading,
 )
+from .._mapping.reading import MINTED
+from .._splice import Edit
 from .._writer import Part, StreamWriter, frame, new_id, object_arguments
 from ._content import PLACEHOLDER_SIGNATURE, encode_result, input_parts, model_parts
 from ._read import TurnReader, as_list, camel, is_stored, json_schema
@@ -80,6 +81,7 @@ class GeminiInward(Inward):
         **dict.fromkeys(("cachedContent", "cached_content"), "cache"),
         **dict.fromkeys(("fileUri", "file_uri"), "file"),
         **dict.fromkeys(("fileSearchStoreNames", "file_search_store_names"), "file search store"),
+        **dict.fromkeys(("ragCorpus", "rag_corpus", "datastore"), "data store"),
     }
     overflow = "The input token count exceeds the maximum number of tokens allowed."
 
@@ -89,11 +91,13 @@ class GeminiInward(Inward):
             return Route("count" if is_count else "generate", found[1], streams)
         return super().route(path)
 
+    def read(self, body: object, route: Route | None = None) -> Asked:
+        if route and route.action == "count" and isinstance(body, dict):  # it may wrap a request
+            body = reading("the body", camel, body).get("generateContentRequest", body)
+        return super().read(body, route)
+
     def normalised(self, body: Json) -> Json:
         fields = reading("the body", camel, body)
-        if "generateContentRequest" in fields:  # countTokens may wrap a whole request
-            fields = reading("generateContentRequest", camel, fields["generateContentRequest"])
-        fields.pop("model", None)  # the path names it
         for outer, inner in (
             ("generationConfig", "thinkingConfig"),
             ("toolConfig", "functionCallingConfig"),
@@ -105,7 +109,8 @@ class GeminiInward(Inward):
         return fields
 
     def extras_in(self, fields: Json) -> Json:
-        at_root = others(fields, ("contents", "systemInstruction", "tools", "generationConfig"))
+        read = ("model", "contents", "systemInstruction", "tools", "generationConfig")
+        at_root = others(fields, read)
         return others(fields.get("generationConfig", {}), set(GENERATION.values())) | at_root
 
     def extra_path(self, name: str) -> tuple[str, ...]:
@@ -156,20 +161,22 @@ class GeminiInward(Inward):
             output_schema(asked, asked.response_schema)
         elif name == "responseMimeType" and value != "text/plain":
             asked.no_counterpart.add(name)
+        elif name == "safetySettings":  # one that only loosens Gemini's filters is a hint
+            if any(each.get("threshold") not in ("OFF", "BLOCK_NONE") for each in value):
+                asked.no_counterpart.add(name)
         elif name == "thinkingConfig":
             level, budget = value.get("thinkingLevel", "").lower(), value.get("thinkingBudget", -1)
             if level in EFFORTS or budget >= 0:  # -1 leaves it to the model
                 return {"reasoning": level if level in EFFORTS else int(budget) or "none"}
         return {}
 
-    def write_turns(self, asked: Asked, run: list[Message], request: Request) -> list[Json]:
-        calls = {c.id: c for m in request.messages if m.role == "assistant" for c in m.tool_calls}
+    def write_turns(self, edit: Edit, run: list[Message]) -> list[Json]:
         turns: list[Json] = []
         for message in run:
             if message.role == "assistant":
                 role, parts = "model", list(model_parts(message))
             elif message.role == "tool":
-                call = calls.get(message.tool_call_id) or ToolCall(id=message.tool_call_id, name="")
+                call = edit.calls.get(message.tool_call_id) or ToolCall(id=MINTED, name="")
                 role, parts = "user", [encode_result(call, message)]
             else:
                 role = "user"

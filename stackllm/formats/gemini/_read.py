@@ -33,11 +33,14 @@ class TurnReader:
     """Reads a conversation's turns in order. Ids are optional, so it pairs results with calls."""
 
     def __init__(self) -> None:
-        self._calls = 0
+        self._calls, self._role = 0, "user"
         self._unanswered: list[tuple[str, str]] = []
 
     def __call__(self, turn: Mapping[str, Any]) -> Iterator[Json]:
         role, parts = turn.get("role") or "user", [camel(p) for p in as_list(turn["parts"])]
+        if role == "model" and self._role != "model":
+            self._unanswered = []
+        self._role = role
         if role == "model":
             blocks = [self._model_block(part) for part in parts]
             yield {"role": "assistant", "content": blocks, "origin": "gemini"}

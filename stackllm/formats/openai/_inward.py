@@ -10,7 +10,6 @@ from pydantic_core import to_json
 
 from ..._records.media import GeneratedBlock
 from ..._records.messages import Message
-from ..._records.request import Request
 from ..._records.response import Response
 from ..._records.tools import NamedTool, ServerTool, Tool, ToolChoice
 from ..._util.json import Json
@@ -41,6 +40,7 @@ from .._inward import (
 from .._mapping.media import as_url, with_media_after_results
 from .._quirks import Quirks
 from .._remembered import read_each
+from .._splice import Edit
 from .._writer import Part, StreamWriter, frame, new_id
 from ._content import encode_turns
 from ._read import read
@@ -64,11 +64,7 @@ class ChatInward(Inward):
         "/v1/models": Route("models"),
     }
     settings = {
-        # Compatible servers have spellings of their own, and a budget must see them all.
-        "max_tokens": (
-            *("max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens"),
-            *("n_predict", "num_predict"),
-        ),
+        "max_tokens": ("max_tokens", "max_completion_tokens"),
         "seed": ("seed", "random_seed"),
         "stop_sequences": ("stop",),
         **{n: (n,) for n in ("temperature", "top_p", "frequency_penalty", "presence_penalty")},
@@ -82,7 +78,7 @@ class ChatInward(Inward):
         ("reasoning_effort", "response_format", "verbosity", "prediction", "cache_control"),
         ("thinking", "reasoning_format", "include_reasoning", "usage", "min_p", "top_logprobs"),
     )
-    defaults = {"n": 1, "best_of": 1, "modalities": ["text"]}
+    defaults = {"n": 1, "best_of": 1, "modalities": ["text"], "logit_bias": {}}
     state_fields = {"file_id": "file", "audio": "audio"}
     overflow = "This model's maximum context length is exceeded. Reduce the length of the messages."
 
@@ -122,11 +118,11 @@ class ChatInward(Inward):
             return {"reasoning": effort if effort in EFFORTS else value.get("max_tokens") or None}
         return {"reasoning": value} if name == "reasoning_effort" and value in EFFORTS else {}
 
-    def write_turns(self, asked: Asked, run: list[Message], request: Request) -> list[Json]:
+    def write_turns(self, edit: Edit, run: list[Message]) -> list[Json]:
         turns = encode_turns(with_media_after_results(run), Quirks(), "reasoning_content", True)
         for turn in turns:
-            if asked.declared and "tool_calls" in turn:
-                turn["tool_calls"] = [_as_declared(asked, call) for call in turn["tool_calls"]]
+            if "tool_calls" in turn:
+                turn["tool_calls"] = [_as_declared(edit.asked, call) for call in turn["tool_calls"]]
         return turns
 
     def writer(self, asked: Asked) -> StreamWriter:

@@ -9,7 +9,6 @@ from typing import Any
 from ..._records.blocks import OpaqueBlock
 from ..._records.media import GeneratedBlock
 from ..._records.messages import Message, SystemMessage, UserMessage
-from ..._records.request import Request
 from ..._records.response import Response
 from ..._records.tools import NamedTool, ServerTool, Tool, ToolChoice
 from ..._util.json import Json
@@ -37,6 +36,7 @@ from .._inward import (
     reading,
 )
 from .._remembered import read_each
+from .._splice import Edit
 from .._writer import Part, StreamWriter, named_frame, new_id
 from ._input import encode_input
 from ._read import is_known, is_output_item, joined, read
@@ -59,7 +59,7 @@ class ResponsesInward(Inward):
     system_key = "instructions"
     system_among_turns = True
     settings = {
-        "max_tokens": ("max_output_tokens", "max_tokens", "max_completion_tokens"),
+        "max_tokens": ("max_output_tokens",),
         "temperature": ("temperature",),
         "top_p": ("top_p",),
     }
@@ -139,12 +139,12 @@ class ResponsesInward(Inward):
             return {"reasoning": value["effort"]}
         return {}
 
-    def write_turns(self, asked: Asked, run: list[Message], request: Request) -> list[Json]:
-        calls = (call for m in request.messages if m.role == "assistant" for call in m.tool_calls)
-        custom = {c.id for c in calls if (d := asked.declared.get(c.name)) and d.is_custom}
-        items = [_as_declared(asked, item) for item in encode_input(run)]
+    def write_turns(self, edit: Edit, run: list[Message]) -> list[Json]:
+        items = [_as_declared(edit.asked, item) for item in encode_input(run)]
         for item in items:
-            if item.get("type") == "function_call_output" and item["call_id"] in custom:
+            is_result = item.get("type") == "function_call_output"
+            call = edit.calls.get(item["call_id"]) if is_result else None
+            if call and (declared := edit.asked.declared.get(call.name)) and declared.is_custom:
                 item["type"] = "custom_tool_call_output"
         return items
 
@@ -153,11 +153,11 @@ class ResponsesInward(Inward):
 
     def write_tools(self, asked: Asked, tools: list[tuple[Tool | ServerTool, Json]]) -> list[Json]:
         given = asked.body.get("tools") or ()
-        namespaces = {t.get("name"): t for t in given if t.get("type") == "namespace"}
+        namespaces = {str(t.get("name")): t for t in given if t.get("type") == "namespace"}
         written: dict[object, Json] = {}
         for position, (tool, definition) in enumerate(tools):
             declared = asked.declared.get(tool.name)
-            if declared and declared.namespace in namespaces:
+            if declared and declared.namespace and declared.namespace in namespaces:
                 empty = namespaces[declared.namespace] | {"tools": []}
                 members = written.setdefault(declared.namespace, empty)["tools"]
                 members.append(definition | {"name": declared.name})
