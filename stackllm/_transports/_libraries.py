@@ -13,6 +13,8 @@ from typing import Any
 
 import httpx
 
+from . import AsyncTransport
+
 
 def library_of(thing: object) -> ModuleType:
     """The library of a request, a transport or an error. httpx, if it belongs to neither."""
@@ -35,10 +37,11 @@ def respond(request: httpx.Request, status: int, headers: Any, body: object) -> 
     return response
 
 
-async def send(transport: httpx.AsyncBaseTransport, request: httpx.Request) -> httpx.Response:
+async def send(transport: AsyncTransport, request: httpx.Request) -> httpx.Response:
     """Send through a transport of either library. The reply and its errors are in the request's."""
     if (theirs := library_of(transport)) is (ours := library_of(request)):
-        return await transport.handle_async_request(request)
+        response: httpx.Response = await transport.handle_async_request(request)
+        return response
     with _errors_as(ours):
         response = await transport.handle_async_request(request_in(theirs, request))
     return _reply_to(request, response)

@@ -22,6 +22,7 @@ from .._records.request import Request
 from .._records.response import Response, Strategy
 from .._records.tools import ToolChoice, Tools
 from .._records.wire import Wire, parse_headers
+from .._transports import AsyncTransport
 from .._util.json import Json
 from ..formats._capabilities import Capabilities
 from ..formats._codec import Codec
@@ -61,7 +62,7 @@ class ProviderOptions(TypedDict, total=False):
     auth: httpx.Auth | None
     account: str | None
     base_url: str | None
-    transport: httpx.AsyncBaseTransport | None
+    transport: AsyncTransport | None
     name: str | None
     origin: str | None
     config: ConfigLike | None
@@ -96,7 +97,7 @@ class Provider(RemembersArguments):
         auth: httpx.Auth | None = None,
         account: str | None = None,
         base_url: str | None = None,
-        transport: httpx.AsyncBaseTransport | None = None,
+        transport: AsyncTransport | None = None,
         name: str | None = None,
         origin: str | None = None,
         config: ConfigLike | None = None,

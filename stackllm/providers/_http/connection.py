@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, ClassVar, TypeVar
 
 from ..._records.errors import InvalidRequestError, ProviderError
 from ..._records.wire import Wire
-from ..._transports import pooled_transport
+from ..._transports import AsyncTransport, pooled_transport
 from ..hosts._endpoint import Endpoint
 from .reply import Reply
 from .secrets import Secrets, secret_headers
@@ -24,13 +24,13 @@ _CONNECT_SECONDS = 10.0
 
 
 class Connection:
-    stand_in: ClassVar[httpx.AsyncBaseTransport | None] = None
+    stand_in: ClassVar[AsyncTransport | None] = None
     """While set, it answers for every provider in the process, and no credential is fetched."""
 
     def __init__(
         self,
         endpoint: Endpoint,
-        transport: httpx.AsyncBaseTransport | None,
+        transport: AsyncTransport | None,
         timeout: float | httpx.Timeout | None,
     ) -> None:
         if transport is not None and not hasattr(transport, "handle_async_request"):
@@ -38,7 +38,7 @@ class Connection:
                 f"transport must be an httpx async transport, not {type(transport).__name__}"
             )
         self.endpoint = endpoint
-        self.pool: list[httpx.AsyncBaseTransport] = []
+        self.pool: list[AsyncTransport] = []
         """The default transport, made at the first call. `Provider.replace` shares this list."""
         self._custom_transport = transport
         self._timeout = _timeouts(timeout)
@@ -106,7 +106,7 @@ class Connection:
             return {**fetched, **given}, None
         raise failure  # outside the handler, so that no unscrubbed context goes with it
 
-    def _transport(self) -> httpx.AsyncBaseTransport:
+    def _transport(self) -> AsyncTransport:
         if self._custom_transport is not None:
             return self._custom_transport
         if not self.pool:

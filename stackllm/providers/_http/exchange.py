@@ -19,6 +19,7 @@ from ..._records.errors import (
     ProviderError,
     UnavailableError,
 )
+from ..._transports import AsyncTransport
 from ..._transports._libraries import request_in, send
 from ..._util.json import excerpt
 from ...formats._failure import request_id_in
@@ -57,7 +58,7 @@ class Exchange:
     """Talks to the transport directly: an httpx client would add cookies, redirects and time."""
 
     def __init__(
-        self, provider: Provider, host: Host, transport: httpx.AsyncBaseTransport, secrets: Secrets
+        self, provider: Provider, host: Host, transport: AsyncTransport, secrets: Secrets
     ) -> None:
         self.status: int | None = None
         self.headers: dict[str, str] = {}
