@@ -1,12 +1,17 @@
-"""What a bulk job costs: CPU per row against `map()`, and peak memory, live and batched.
+"""What bulk jobs, the command line's files and a long list of embeddings cost in CPU and memory.
 
-Run it with `python -m benchmarks.bulk`. The model answers at once, in this process.
+Run it with `python -m benchmarks.bulk [PART...]`. Each part has a process of its own, so that its
+peak memory is its own, and a model in that process that answers at once.
 """
 
 import asyncio
+import base64
 import json
 import re
 import resource
+import struct
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import AsyncIterator, Generator
@@ -14,7 +19,7 @@ from pathlib import Path
 
 import httpx
 
-from stackllm import Anthropic, Client, OpenAI, Response, SyncClient
+from stackllm import Anthropic, Client, Embedder, OpenAI, OpenAIEmbeddings, Response, SyncClient
 
 REPLY = {
     "choices": [{"message": {"role": "assistant", "content": "positive"}, "finish_reason": "stop"}],
@@ -28,6 +33,7 @@ MESSAGE = {
 }
 PROVIDER = OpenAI("m", transport=httpx.MockTransport(lambda _: httpx.Response(200, json=REPLY)))
 PROMPT = "Positive or negative? It arrived early, and it works."
+CLIENT = Client(PROVIDER)
 
 
 async def print_memory(checkpoint: Path) -> None:
@@ -86,16 +92,60 @@ async def cpu_per_row(client: Client | SyncClient, checkpoint: Path | None) -> f
     return (time.process_time() - start) * 1000 / done
 
 
-async def main(folder: Path) -> None:
+async def print_cpu(folder: Path) -> None:
     for client in (Client(PROVIDER), SyncClient(PROVIDER)):
         name = type(client).__name__
         plain = min([await cpu_per_row(client, None) for _ in range(3)])
         stored = min([await cpu_per_row(client, folder / f"{name}{n}.db") for n in range(3)])
         print(f"{name}: map {plain:.2f} ms a row, bulk {stored:.2f}", flush=True)
-    await print_memory(folder / "large.db")
-    await print_batch_costs(folder / "batched.db")
 
+
+def print_file_memory(folder: Path, suffix: str) -> None:
+    """The command on a small file and then a large one, each row with 1 KB of its own text."""
+    from stackllm.cli import main
+
+    peaks = {}
+    for size in (5_000, 50_000):
+        with (rows := folder / f"{size}{suffix}").open("w") as file:
+            file.write("id,text\n" if suffix == ".csv" else "")
+            for id in range(size):
+                text = f"{id} " + "word " * 200
+                row = f"{id},{text}" if suffix == ".csv" else json.dumps({"id": id, "text": text})
+                file.write(f"{row}\n")
+        files = [str(rows), "-o", str(folder / f"out{size}{suffix}")]
+        assert main(["bulk", *files, "--client", "benchmarks.bulk:CLIENT", "-p", "{text}"]) == 0
+        peaks[size] = peak_memory()
+        print(f"{size:,} rows of {suffix}: peak memory {peaks[size]:.1f} MiB", flush=True)
+    print(f"each further row: {(peaks[50_000] - peaks[5_000]) * 2**20 / 45_000:.0f} bytes")
+
+
+async def print_embedding_memory(size: int = 100_000, width: int = 1536) -> None:
+    item = json.dumps({"embedding": base64.b64encode(struct.pack("<f", 0.1) * width).decode()})
+
+    async def embed(request: httpx.Request) -> httpx.Response:
+        await asyncio.sleep(0)  # so that several batches are in flight
+        items = ",".join([item] * len(json.loads(request.content)["input"]))
+        return httpx.Response(200, text=f'{{"data":[{items}]}}')
+
+    provider = OpenAIEmbeddings("m", api_key="unused", transport=httpx.MockTransport(embed))
+    result = await Embedder(provider).embed(f"{id} {PROMPT}" for id in range(size))
+    assert sum(len(vector) == width for vector in result.vectors) == size
+    print(f"{size:,} embeddings of {width:,} dimensions: peak memory {peak_memory():.0f} MiB")
+
+
+PARTS = {
+    "cpu": lambda folder: asyncio.run(print_cpu(folder)),
+    "live": lambda folder: asyncio.run(print_memory(folder / "live.db")),
+    "batch": lambda folder: asyncio.run(print_batch_costs(folder / "batched.db")),
+    "csv": lambda folder: print_file_memory(folder, ".csv"),
+    "jsonl": lambda folder: print_file_memory(folder, ".jsonl"),
+    "embeddings": lambda folder: asyncio.run(print_embedding_memory()),
+}
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as temporary:
-        asyncio.run(main(Path(temporary)))
+    if len(names := sys.argv[1:] or [*PARTS]) == 1:
+        with tempfile.TemporaryDirectory() as temporary:
+            PARTS[names[0]](Path(temporary))
+    else:
+        for name in names:
+            subprocess.run([sys.executable, "-m", "benchmarks.bulk", name], check=True)

@@ -80,13 +80,14 @@ class _Call:
 
     async def run(self) -> Response:
         try:
-            batches = [b for _ in range(self._split.concurrency) if (b := self._next_batch())]
-            if len(batches) == 1:
-                await self._work(batches[0])
+            if len(first := self._next_batch()) == len(self._rows):  # the usual call needs no task
+                await self._send(first)
             else:
+                self._waiting.extendleft(reversed(first))
+            if self._waiting:
                 async with asyncio.TaskGroup() as group:
-                    for batch in batches:
-                        group.create_task(self._work(batch))
+                    for _ in range(self._split.concurrency):
+                        group.create_task(self._work())
             if self._errors:
                 raise self._errors.pop(0)
         except BaseException as error:
@@ -108,22 +109,22 @@ class _Call:
         pairs = zip(self._request.messages, self._rows, strict=True)
         return {message.text: row for message, row in pairs if row is not None}
 
-    async def _work(self, batch: list[int]) -> None:
+    async def _work(self) -> None:
         # After a failure no batch starts. Those in flight are paid for, so they may finish.
-        while batch and not self._errors:
-            try:
-                self._keep(batch, await self._call_next(self._part(batch)))
-            except BaseException as error:
-                if len(batch) > 1 and is_refused_for_size(error):
-                    self._batch_size = min(self._batch_size, (len(batch) + 1) // 2)
-                    self._waiting.extendleft(reversed(batch))
-                else:
-                    if len(batch) < len(self._rows):
-                        error.add_note(
-                            f"This was the request for texts[{batch[0]}:{batch[-1] + 1}]."
-                        )
-                    self._errors.append(error)
-            batch = self._next_batch()
+        while not self._errors and (batch := self._next_batch()):
+            await self._send(batch)
+
+    async def _send(self, batch: list[int]) -> None:
+        try:
+            self._keep(batch, await self._call_next(self._part(batch)))
+        except BaseException as error:
+            if len(batch) > 1 and is_refused_for_size(error):
+                self._batch_size = min(self._batch_size, (len(batch) + 1) // 2)
+                self._waiting.extendleft(reversed(batch))
+                return
+            if len(batch) < len(self._rows):
+                error.add_note(f"This was the request for texts[{batch[0]}:{batch[-1] + 1}].")
+            self._errors.append(error)
 
     def _next_batch(self) -> list[int]:
         """A text that is larger than `batch_bytes` goes alone, for the service to judge."""

@@ -114,7 +114,7 @@ def bulk(
         if budget and not (limit or cancel):
             problem = "a batch can't be stopped at the cap, so --budget needs each reply's limit"
             raise typer.BadParameter(problem, param_hint="--max-tokens")
-    job = {"checkpoint": checkpoint, "changed": changed and changed.value}
+    job: Json = {"checkpoint": checkpoint, "changed": changed and changed.value}
     with ExitStack() as cleanup:
         source = cleanup.enter_context(closing(read_table(rows, fields, encoding, sheet)))
         prompts = Prompts(prompt, source)

@@ -161,7 +161,8 @@ def _loses_answers(results: Results, earlier: bytes) -> bool:
     if results.answered < len(earlier) // _DIGEST_BYTES:
         return True
     had = {earlier[at : at + _DIGEST_BYTES] for at in range(0, len(earlier), _DIGEST_BYTES)}
-    failed, answered = set(), set()
+    failed: set[bytes] = set()
+    answered: set[bytes] = set()
     for row, cells in results if had else ():
         if (digest := _digest_of(row)) in had:
             (failed if cells[results.error] else answered).add(digest)
