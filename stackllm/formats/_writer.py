@@ -208,7 +208,9 @@ class StreamWriter(ABC):
         for part in final:
             if earlier := written.get(part.kind):
                 sent = earlier.pop(0)
-                if part.kind == "call" and _needs_arguments(sent, part):
+                if part.kind == "other":
+                    sent.block = part.block
+                elif _needs_arguments(sent, part):
                     completions.append((sent, part.text))
             elif part.kind in written or (part.kind == "text" and not shown):
                 rest.append(part)

@@ -414,7 +414,11 @@ class _Writer(StreamWriter):
 
     def recall(self, payload: Json) -> None:
         self._sequence = payload.get("sequence_number", self._sequence + 1)
-        name, part = str(payload.get("type")).removeprefix("response."), self.open
+        name, index = (
+            str(payload.get("type")).removeprefix("response."),
+            payload.get("output_index"),
+        )
+        part = self.parts[index] if type(index) is int and index < len(self.parts) else self.open
         if head := payload.get("response"):
             self._head = {key: head.get(key) or value for key, value in self._head.items()}
         elif name == "output_item.added":
@@ -433,7 +437,8 @@ class _Writer(StreamWriter):
         elif part is None:
             return
         elif name == "output_item.done":
-            part.wire["done"], self.open = payload["item"], None
+            part.wire["done"] = payload["item"]
+            self.open = None if part is self.open else self.open
             if part.kind == "call":
                 part.pieces = [payload["item"].get("arguments") or ""]
         elif name.endswith("_part.added"):
