@@ -6,6 +6,7 @@ from typing import Any
 
 from stackllm import Handler, ProviderError, Request, Response, StackLLMError
 
+from ._shared.media import without_files
 from ._shared.partial_result import progress_of
 
 
@@ -56,11 +57,11 @@ class Logging:
             **(_success(outcome) if isinstance(outcome, Response) else _failure(outcome)),
         }
         if self.content:
-            facts["messages"] = [message.to_dict() for message in request.messages]
+            facts["messages"] = [without_files(m.to_dict()) for m in request.messages]
             if not isinstance(outcome, Response):
                 facts["error"] = str(outcome)
             elif request.provider.operation != "embeddings":  # vectors are large and unreadable
-                facts["new_messages"] = [message.to_dict() for message in outcome.new_messages]
+                facts["new_messages"] = [without_files(m.to_dict()) for m in outcome.new_messages]
         # The model's name comes from the server, so it is quoted.
         summary = (facts["provider"], facts["model"], facts["outcome"], seconds)
         logger.log(level, "%s %r: %s in %.3f s", *summary, extra={"llm": facts})

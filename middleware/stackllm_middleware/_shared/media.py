@@ -1,0 +1,109 @@
+"""The files in a conversation: what they cost in tokens, and keeping their bytes out of logs.
+
+Base64 says little about tokens: by its length, one photo would be a million.
+"""
+
+import base64
+import math
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from stackllm import AudioBlock, InvalidRequestError, MediaBlock, Message, VideoBlock
+
+_TOKENS_PER_FILE = 1600  # about the most that one image costs
+_TOKENS_PER_SECOND = {"audio": 32, "video": 300}  # Gemini's rates, which are the highest
+_UNKNOWN_SECONDS = 60
+_BYTES_PER_TOKEN = 4
+_BYTES_PER_SECOND = {"audio": 8_000, "video": 125_000}
+"""Low bit rates, 64 kbit/s and 1 Mbit/s, so that a guess at a length errs on the long side."""
+_BYTES_PER_SECOND_OF = {"audio/ogg": 3_000, "audio/webm": 3_000, "audio/amr": 1_000}
+_SAMPLE_BYTES_PER_SECOND = 32_000  # uncompressed speech: 16 bits at 16 kHz
+_UNCOMPRESSED = ("audio/wav", "audio/aiff", "audio/l16", "audio/pcm")
+
+# Where the vendors put a file. Signatures are base64 too, but stand for tokens that are billed.
+_FILE_FIELDS = ("base64_data", "data", "bytes", "result", "file_data", "url", "image_url")
+_BASE64 = re.compile(r"data:[^,]*;base64,|[A-Za-z0-9+/_-]{256}")
+
+
+class File(NamedTuple):
+    base64: str
+    """Empty if the message only refers to the file."""
+    tokens: int
+    is_audio: bool = False
+
+
+def files_in(message: Message) -> Iterator[File]:
+    """A message's media other than text, including any that a vendor's own block holds."""
+    for block in () if isinstance(message.content, str) else message.content:
+        if block.type == "opaque":
+            yield from map(_embedded_file, _base64_in(block.data))
+        elif block.type in ("image", "audio", "video", "document"):
+            assert isinstance(block, MediaBlock)
+            if block.source.type != "text":
+                yield _file(block)
+    if message.role == "assistant" and message.extras:
+        yield from map(_embedded_file, _base64_in(message.extras))
+
+
+def without_files(value: Any, name: str = "") -> Any:
+    """JSON data, with a note in place of each file's base64."""
+    if isinstance(value, dict):
+        return {key: without_files(item, key) for key, item in value.items()}
+    if isinstance(value, list):
+        return [without_files(item, name) for item in value]
+    return f"[{len(value)} characters of base64]" if _is_file(name, value) else value
+
+
+def _is_file(name: str, value: object) -> bool:
+    if name not in _FILE_FIELDS or not isinstance(value, str):
+        return False
+    return name == "base64_data" or _BASE64.match(value) is not None
+
+
+def _base64_in(data: object) -> Iterator[str]:
+    pending = [data]
+    while pending:
+        if isinstance(node := pending.pop(), list):
+            pending += node
+        elif isinstance(node, dict):
+            yield from (value for name, value in node.items() if _is_file(name, value))
+            pending += node.values()
+
+
+def _embedded_file(data: str) -> File:
+    for kind in (VideoBlock, AudioBlock):
+        try:
+            return _file(kind.parse({"source": {"type": "inline", "base64_data": data}}, ""))._replace(base64=data)
+        except InvalidRequestError:
+            continue
+    return File(data, _TOKENS_PER_FILE)
+
+
+def _file(block: MediaBlock) -> File:
+    data = block.source.base64_data if block.source.type == "inline" else ""
+    if block.type == "audio" or block.type == "video":
+        tokens = math.ceil(_seconds(block, data) * _TOKENS_PER_SECOND[block.type])
+        return File(data, tokens, block.type == "audio")
+    if block.size and (block.content_type or "").startswith("text/"):
+        return File(data, math.ceil(block.size / _BYTES_PER_TOKEN))
+    return File(data, _TOKENS_PER_FILE)
+
+
+def _seconds(block: AudioBlock | VideoBlock, data: str) -> float:
+    if block.seconds or not block.size:
+        return block.seconds or _UNKNOWN_SECONDS
+    media_type = (block.content_type or "").lower()
+    rate = _BYTES_PER_SECOND_OF.get(media_type, _BYTES_PER_SECOND[block.type])
+    if media_type.startswith(_UNCOMPRESSED):
+        rate = _wav_bytes_per_second(data) or _SAMPLE_BYTES_PER_SECOND
+    return block.size / rate
+
+
+def _wav_bytes_per_second(data: str) -> int:
+    """What the usual WAV header says, or 0."""
+    try:
+        header = base64.b64decode(data[:48])
+    except ValueError:
+        return 0
+    return int.from_bytes(header[28:32], "little") if header[8:16] == b"WAVEfmt " else 0
