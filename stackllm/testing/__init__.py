@@ -7,7 +7,18 @@ from ._simulator.improvise import improvise
 from ._simulator.received import ReceivedCall
 from ._simulator.script import ScriptError, forever
 from ._simulator.simulator import Simulator, serve
-from ._simulator.steps import Step, answer, call, disconnect, fail, refuse, say, stall, think
+from ._simulator.steps import (
+    Step,
+    answer,
+    call,
+    disconnect,
+    fail,
+    generate,
+    refuse,
+    say,
+    stall,
+    think,
+)
 from ._spans import capture_spans
 
 __all__ = [
@@ -26,6 +37,7 @@ __all__ = [
     "disconnect",
     "fail",
     "forever",
+    "generate",
     "improvise",
     "refuse",
     "say",

@@ -12,7 +12,7 @@ from google import genai
 from google.genai.types import Part
 
 import stackllm as s
-from stackllm.testing import Simulator, forever
+from stackllm.testing import ScriptError, Simulator, forever, generate, say
 from tests.media_samples import DOCX, MP3, MP4, PDF, PNG, WAV, WORD, b64, saved
 
 KEY, LINK = "dummy-key", "https://example.com/a"
@@ -220,3 +220,66 @@ def test_an_upload_and_its_deletion(tmp_path, sdk, vendor, name, data):
         client.delete_upload(client.upload(path))
     assert theirs.requests
     assert [*map(essence, mine.requests)] == [*map(essence, theirs.requests)]
+
+
+def test_each_sdk_reads_the_media_that_a_step_generates():
+    drawn, spoken = say("Here.") + generate(IMAGE), generate(SOUND.replace(transcript="Hi."))
+    sdk, hello = openai.OpenAI(api_key=KEY), [{"role": "user", "content": "Hi"}]
+    with (
+        Simulator(drawn, spoken, drawn).patch(),
+        genai.Client(vertexai=False, api_key=KEY) as google,
+    ):
+        assert sdk.responses.create(model="m", input="Draw.").output[1].result == b64(PNG)
+        audio = sdk.chat.completions.create(model="m", messages=hello).choices[0].message.audio
+        assert (audio.data, audio.transcript) == (b64(WAV), "Hi.")
+        assert (
+            google.models.generate_content(model="m", contents="Draw.").parts[1].inline_data.data
+            == PNG
+        )
+
+
+@pytest.mark.parametrize("on_event", [None, lambda event: None], ids=["buffered", "streamed"])
+@pytest.mark.parametrize(
+    ("vendor", "block"),
+    [
+        (s.Gemini, IMAGE),
+        (s.Gemini, SOUND),
+        (s.OpenAI, IMAGE),
+        (s.OpenAI, SOUND),
+        (s.OpenAIResponses, IMAGE),
+    ],
+)
+def test_the_simulator_takes_back_what_it_generated(vendor, block, on_event):
+    history = [s.UserMessage(content="Go.")]
+    with Simulator(generate(block), "Done.").patch() as simulator:
+        response = ours(vendor).complete(history, on_event=on_event)
+        ours(vendor).complete([*history, response.message, *history])
+    assert [each.to_bytes() for each in response.media] == [block.to_bytes()]
+    assert [message.role for message in simulator.calls[1].messages] == [
+        "user",
+        "assistant",
+        "user",
+    ]
+
+
+def test_a_format_with_no_place_for_media_is_a_script_error():
+    with Simulator(generate(IMAGE)).patch(), pytest.raises(ScriptError, match="anthropic can't"):
+        ours(s.Anthropic).complete("Draw.")
+
+
+@pytest.mark.parametrize(
+    ("vendor", "block"),
+    [
+        (s.Gemini, CLIP),
+        (s.OpenAI, SOUND),
+        (s.OpenAIResponses, MEMO),
+        (s.Converse, SOUND),
+        (s.Converse, CLIP),
+        (s.Converse, MEMO),
+    ],
+)
+def test_a_received_call_has_the_blocks_that_were_sent(simulator, vendor, block):
+    options = {"host": s.Bedrock(region="us-east-1")} if vendor is s.Converse else {}
+    ask(ours(vendor, **options), block)
+    received = simulator.calls[0].messages[0].blocks[0]
+    assert (received.content_type, received.to_bytes()) == (block.content_type, block.to_bytes())

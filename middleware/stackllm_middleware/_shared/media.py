@@ -74,7 +74,9 @@ def _base64_in(data: object) -> Iterator[str]:
 def _embedded_file(data: str) -> File:
     for kind in (VideoBlock, AudioBlock):
         try:
-            return _file(kind.parse({"source": {"type": "inline", "base64_data": data}}, ""))._replace(base64=data)
+            return _file(
+                kind.parse({"source": {"type": "inline", "base64_data": data}}, "")
+            )._replace(base64=data)
         except InvalidRequestError:
             continue
     return File(data, _TOKENS_PER_FILE)

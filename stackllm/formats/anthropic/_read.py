@@ -3,12 +3,10 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ..._records.media import PDF
 from ..._records.record import plain
 from ..._util.json import Json
 from .._fields import cache_hint, opaque, others, parts_of
 
-_DOCUMENT_TYPES = {"url": None, "file": None, "inline": PDF, "text": "text/plain"}
 _OWN_FIELDS = {"cache_control", "input", "thinking", "tool_use_id", "citations", "context"}
 _OWN_FIELDS |= {"parsed_output"}
 _OWN_TYPES = {"search_result", "container_upload", "compaction", "tool_reference", "tool_result"}
@@ -95,10 +93,11 @@ def _user_block(block: Any) -> Any:
     source, media_type = _source(given), given.get("media_type")
     if source and block["type"] == "image":
         return _with_rest(block, {"source": source, "media_type": media_type}, "source")
-    if source and media_type == _DOCUMENT_TYPES[source["type"]]:
+    if source:
         cited = (block.get("citations") or {}).get("enabled", False)
         fields = {"source": source, "title": block.get("title"), "citations": cited}
-        return _with_rest(block, fields, *fields)
+        typed = {"media_type": media_type} if source["type"] == "inline" else {}
+        return _with_rest(block, fields | typed, *fields)
     return opaque(block, "anthropic")
 
 

@@ -5,9 +5,12 @@ The gateway doesn't serve Converse, so this is no `Inward`. The simulator is its
 
 import base64
 import json
+from typing import Any
 
 from pydantic_core import to_json
 
+from ..._records.media import AudioBlock, VideoBlock
+from ..._records.media_types import type_by_name
 from ..._util.json import Json
 
 _SETTINGS = {
@@ -48,7 +51,7 @@ def _blocks(blocks: list[Json]) -> list[Json]:
     return [_block(block) for block in blocks if "cachePoint" not in block]
 
 
-def _block(block: Json) -> Json:
+def _block(block: Json) -> Any:
     [(kind, value)] = block.items()
     match kind, value:
         case "text" | "json", _:
@@ -66,8 +69,12 @@ def _block(block: Json) -> Json:
         case "image", {"format": str(extension), "source": {"bytes": data}}:
             source = {"type": "base64", "media_type": f"image/{extension}", "data": data}
             return {"type": "image", "source": source}
-        case "document", {"format": "pdf", "source": {"bytes": data}}:
-            source = {"type": "base64", "media_type": "application/pdf", "data": data}
+        case "audio" | "video", {"format": str(extension), "source": {"bytes": data}}:
+            # The Messages format has no such block, and its reader takes ours as they are.
+            sound_or_film = AudioBlock if kind == "audio" else VideoBlock
+            return sound_or_film.from_bytes(data, f"{kind}/{extension}")
+        case "document", {"format": str(extension), "source": {"bytes": data}}:
+            source = {"type": "base64", "media_type": type_by_name(f"a.{extension}"), "data": data}
             return {"type": "document", "source": source, "title": value["name"]}
         case "document", {"source": {"text": text}}:
             source = {"type": "text", "media_type": "text/plain", "data": text}

@@ -84,6 +84,8 @@ def _assistant(
     if not (text.strip() or calls or made):
         return None
     wire: Json = {"role": "assistant", "content": text if text.strip() else None, **made}
+    if not (wire["content"] or calls or "audio" in made):  # only those may have null beside them
+        wire["content"] = ""
     if calls:
         wire["tool_calls"] = [_call(call) for call in calls]
         for name, value in quirks.unsigned_call_fields.items():

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import ClassVar
 
 import httpx
@@ -48,7 +49,9 @@ class OpenAIService(Vendor):
 
     def response(self, turn: Turn) -> Response:
         require_unpaused(turn)
-        response = turn.response({})
+        kept = {"id": f"audio_{turn.number:06}", "expires_at": 2 * CREATED}
+        media = [b.replace(extras=kept) if b.type == "audio" else b for b in turn.media]
+        response = replace(turn, media=media).response({})
         return response.replace(finish_reason="stop") if turn.stop == "refusal" else response
 
     def writer(self, turn: Turn) -> StreamWriter:

@@ -115,7 +115,7 @@ def _check_messages(messages: list[Json]) -> None:
     waiting: list[str] = []
     for position, message in enumerate(messages):
         if message.get("content") is None and not (
-            message.get("tool_calls") or message.get("refusal")
+            message.get("tool_calls") or message.get("refusal") or message.get("audio")
         ):
             reject(f"Invalid 'messages[{position}].content': expected a string, got null.")
         if message["role"] != "tool":

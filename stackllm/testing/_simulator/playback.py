@@ -19,7 +19,7 @@ from ..._util.json import Json
 from ...formats._inward import Asked
 from .._clock import FakeClock
 from .received import ReceivedCall, input_tokens, tokens_in
-from .steps import Part, Rejection, Step, Text, Thought, ToolUse, Value
+from .steps import Media, Part, Rejection, Step, Text, Thought, ToolUse, Value
 from .vendor import Turn, Vendor, to_bytes
 
 
@@ -122,11 +122,12 @@ def _chunks(vendor: Vendor, turn: Turn) -> list[bytes]:
 
 
 def _turn(asked: Asked, call: ReceivedCall, step: Step, number: int) -> Turn:
-    given = [_wrapped(call, part) for part in step.parts]
-    if step.stop == "length" and isinstance(last := given[-1], ToolUse | Value):
+    given = [_wrapped(call, part) for part in step.parts if not isinstance(part, Media)]
+    media = [part.block for part in step.parts if isinstance(part, Media)]
+    if given and step.stop == "length" and isinstance(last := given[-1], ToolUse | Value):
         given[-1] = replace(last, text=last.text[: len(last.text) // 2])
     parts = [_as_part(call, part) for part in given]
-    return Turn(asked, call, number, parts, step.stop, _tokens(call, parts, step.usage))
+    return Turn(asked, call, number, parts, step.stop, _tokens(call, parts, step.usage), media)
 
 
 def _wrapped(call: ReceivedCall, part: Part | Value) -> Part | Value:

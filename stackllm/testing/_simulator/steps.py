@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
 from ..._records.errors import BillingError, ContextOverflowError, ProviderError
+from ..._records.media import GeneratedBlock
 from ..._records.tokens import Tokens
 from ..._records.wire import dumps, parse_headers
 
@@ -38,6 +39,11 @@ class Value:
     """It was made from the schema as sent, and not from the caller's output type."""
 
 
+@dataclass(frozen=True)
+class Media:
+    block: GeneratedBlock
+
+
 Part = Text | Thought | ToolUse
 
 
@@ -61,7 +67,7 @@ class Step:
     many of them arrive before the fault.
     """
 
-    parts: tuple[Part | Value, ...] = ()
+    parts: tuple[Part | Value | Media, ...] = ()
     stop: Stop = "end"
     usage: Tokens | None = None
     headers: Mapping[str, str] = field(default_factory=dict)
@@ -160,6 +166,17 @@ def call(tool: str, given: Mapping[str, Any] | None = None, /, **arguments: Any)
 def answer(value: Any) -> Step:
     """The model gives `value` as its structured output, by whichever strategy the call used."""
     return Step((Value(dumps(value, "the answer").decode()),))
+
+
+def generate(block: GeneratedBlock) -> Step:
+    """The model makes an image or speech, which comes last in its turn.
+
+    Gemini's format has a place for any medium, Chat Completions for images and audio, and
+    Responses for images.
+    """
+    if not isinstance(block, GeneratedBlock) or block.source.type != "inline":
+        raise TypeError("generate takes an image, audio or video block that holds its bytes")
+    return Step((Media(block),))
 
 
 def refuse(text: str = "I can't help with that.") -> Step:

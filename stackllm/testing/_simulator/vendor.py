@@ -16,7 +16,9 @@ from typing import Any, ClassVar, NoReturn
 
 import httpx
 
-from ..._records.errors import ProviderError
+from ..._records.blocks import OpaqueBlock
+from ..._records.errors import InvalidResponseError, ProviderError
+from ..._records.media import GeneratedBlock
 from ..._records.messages import AssistantMessage
 from ..._records.response import FinishReason, Response
 from ..._records.tokens import Tokens
@@ -58,12 +60,13 @@ class Turn:
     parts: Sequence[Part]
     stop: Stop
     tokens: Tokens
+    media: Sequence[GeneratedBlock] = ()
 
     def response(self, raw: Json) -> Response:
         """How the turn ended, for a writer. `raw` has the body's fields that it must keep."""
         has_calls = any(isinstance(part, ToolUse) for part in self.parts)
         return Response(
-            message=AssistantMessage(content="", origin=self.asked.inward.wire_format),
+            message=AssistantMessage(content=self.media, origin=self.asked.inward.wire_format),
             finish_reason=_FINISH_REASONS.get(self.stop, "tool_calls" if has_calls else "stop"),
             paused=self.stop == "pause",
             tokens=self.tokens,
@@ -112,14 +115,14 @@ class Vendor(ABC):
 
     def body(self, turn: Turn) -> Json:
         writer = self.writer(turn)
-        writer.parts = list(self.parts(turn))
+        writer.parts = [*self.parts(turn), *_media_parts(turn, writer)]
         return writer.body(self.response(turn))
 
     def events(self, turn: Turn) -> Events:
         writer = self.writer(turn)
         yield from _payloads(writer.beginning())
         yield None
-        for part in self.parts(turn):
+        for part in [*self.parts(turn), *_media_parts(turn, writer)]:
             pieces, part.pieces = self.pieces(turn, part), []
             yield from _payloads(writer.opening(writer.push(part)))
             for piece in pieces:
@@ -165,6 +168,14 @@ class Vendor(ABC):
 
     def wait_headers(self, seconds: float) -> dict[str, str]:
         return {"retry-after": str(math.ceil(seconds)), "retry-after-ms": f"{seconds * 1000:.0f}"}
+
+
+def _media_parts(turn: Turn, writer: wire.StreamWriter) -> list[wire.Part]:
+    try:
+        written = [writer.media(block) for block in turn.media]
+    except InvalidResponseError:
+        raise ScriptError(f"{turn.call.vendor} can't generate() the step's media") from None
+    return [wire.Part("other", block=OpaqueBlock(data=data)) for data in written if data]
 
 
 def reject(message: str, code: str | None = None) -> NoReturn:

@@ -22,7 +22,7 @@ IMAGES = {
     s.OpenAI: (
         w.completion(None, images=LINKED),
         "messages",
-        {"role": "assistant", "content": None, "images": LINKED},
+        {"role": "assistant", "content": "", "images": LINKED},
     ),
     s.Converse: (w.conversed(NOVAS), "messages", {"role": "assistant", "content": [NOVAS]}),
 }
