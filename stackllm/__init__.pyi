@@ -1,5 +1,6 @@
 from ._chain import Handler as Handler
 from ._chain import Layer as Layer
+from ._chain import Link as Link
 from ._client.client import Client as Client
 from ._client.embedder import Embedder as Embedder
 from ._client.embedder import SyncEmbedder as SyncEmbedder

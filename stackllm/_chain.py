@@ -12,6 +12,7 @@ itself. A streamed call is the same call with `request.on_event` set, so a layer
 """
 
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
 
 from ._records.request import Request
 from ._records.response import Response
@@ -20,11 +21,28 @@ Handler = Callable[[Request], Awaitable[Response]]
 Layer = Callable[[Request, Handler], Awaitable[Response]]
 
 
+@dataclass(frozen=True, slots=True)
+class Link:
+    """A layer and the rest of the chain. It is the `call_next` of the layer before it."""
+
+    layer: Layer
+    call_next: Handler
+
+    async def __call__(self, request: Request) -> Response:
+        response = await self.layer(request, self.call_next)
+        if not isinstance(response, Response):
+            raise TypeError(
+                f"layer {name_of(self.layer)} returned {type(response).__name__}, not a Response; "
+                "end it with `return await call_next(request)` or return the response it got"
+            )
+        return response
+
+
 def compose(layers: Sequence[Layer]) -> Handler:
     """Fold layers, outermost first, into one handler that ends at the request's provider."""
     handler: Handler = _send
     for layer in reversed(layers):
-        handler = _wrap(layer, handler)
+        handler = Link(layer, handler)
     return handler
 
 
@@ -35,16 +53,3 @@ def name_of(layer: object) -> str:
 def _send(request: Request) -> Awaitable[Response]:
     # Read from the request, not bound at construction, so that any layer can reroute a call.
     return request.provider(request)
-
-
-def _wrap(layer: Layer, call_next: Handler) -> Handler:
-    async def handler(request: Request) -> Response:
-        response = await layer(request, call_next)
-        if not isinstance(response, Response):
-            raise TypeError(
-                f"layer {name_of(layer)} returned {type(response).__name__}, not a Response; "
-                "end it with `return await call_next(request)` or return the response it got"
-            )
-        return response
-
-    return handler

@@ -140,9 +140,6 @@ class Cache:
         if hit := self._usable(stored, request):
             flight.entry = stored
             return hit, True
-        if request.reservations:
-            # Or a limit further in could release the leader's slot to one of its own followers.
-            request = request.replace(reservations=())
         response = await call_next(request)
         if _is_reusable(response, request):
             flight.entry = dump_entry(response, self.clock.time())

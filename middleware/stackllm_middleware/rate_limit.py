@@ -1,4 +1,3 @@
-import asyncio
 import math
 import os
 from collections.abc import Mapping
@@ -18,17 +17,19 @@ from stackllm import (
 )
 
 from ._accounting.admission import HOLD
-from ._accounting.estimate import USUAL_OUTPUT, Estimate, Usage, estimated
+from ._accounting.attempt import Attempt
+from ._accounting.estimate import USUAL_OUTPUT, Estimate
 from ._accounting.ledger import Ledger, OnStoreError
-from ._accounting.reservation import Reservation, movable, pin
+from ._accounting.meter import Meter, Metered
+from ._accounting.reservation import Reservation
 from ._accounting.wait_queue import Obstacle
 from ._shared.settings import require_positive
 from ._shared.tenant import EVERYONE, Key, check_key, digest, tenant_of
 from .stores import Entry, Shortfall, Store, Ticket, open_store
 from .stores._protocol import MAX_AMOUNT
 
-MINUTE = 60.0
-PARTS = {
+_MINUTE = 60.0
+_PARTS = {
     "requests_per_minute": ("request",),
     "tokens_per_minute": ("input", "output"),
     "input_tokens_per_minute": ("input",),
@@ -36,42 +37,17 @@ PARTS = {
     "max_concurrency": ("slot",),
 }
 """What each limit counts."""
-
-
-def check_limits(limits: Mapping[str, object], where: str) -> dict[str, int]:
-    """Validate the limits, and return those that are set."""
-    checked = {}
-    for name, limit in limits.items():
-        if name not in PARTS:
-            raise ValueError(f"{where} has no limit {name!r}; the limits are {', '.join(PARTS)}")
-        if limit is None:
-            continue
-        if not isinstance(limit, int | float) or not 1 <= limit < math.inf:
-            raise ValueError(f"{name} of {where} must be 1 or more, or None, not {limit!r}")
-        checked[name] = int(limit)
-    return checked
-
-
-def fit(limits: Mapping[str, int], input: int, output: int | None, observer: Observer) -> Tokens:
-    """The tokens to reserve. With no `max_tokens`, the guess at the reply shrinks to fit."""
-    guess = USUAL_OUTPUT
-    for name, limit in limits.items():
-        parts = PARTS[name]
-        needed = input * ("input" in parts) + (output or 0) * ("output" in parts)
-        if needed > limit:
-            observer.note("refused", limit=name)
-            raise LimitExceededError(
-                f"the call needs about {needed:,} tokens ({input:,} of input, "
-                f"max_tokens={output}), so it can never fit {name}={limit:,}; "
-                f"shorten it{', lower max_tokens' if output else ''} or raise the limit"
-            )
-        if "output" in parts:
-            guess = min(guess, (limit - needed) // 4)
-    return Tokens(input, guess if output is None else output)
+_TOKEN_LIMITS = frozenset(name for name in _PARTS if "tokens" in name)
+_SKEW = 1.0
+"""Seconds by which the clocks of machines that share a store may differ unnoticed."""
+_LONGEST_HOLD = 3600.0
+"""The longest hold, in seconds, in case the server names a wait that is far too long."""
+_PER_SECOND = 1_000_000
+"""A hold's amount is its length in microseconds, from which a clock step can be recognised."""
 
 
 @dataclass(kw_only=True, eq=False)
-class RateLimit:
+class RateLimit(Metered):
     """Keeps each provider key, and each tenant of it by `key`, within limits over any minute.
 
     A call reserves its estimate, waits its turn, and settles on what it used. With or without
@@ -99,7 +75,7 @@ class RateLimit:
     def __post_init__(self) -> None:
         require_positive(self, "max_wait", "lease")
         check_key(self, self.key)
-        self._limits = check_limits({name: getattr(self, name) for name in PARTS}, "RateLimit")
+        self._limits = _check_limits({name: getattr(self, name) for name in _PARTS}, "RateLimit")
         self._overrides = {
             which: self._override(which, limits)
             for which, limits in (self.per_provider or {}).items()
@@ -108,21 +84,29 @@ class RateLimit:
         self._ledger = Ledger(self.store, self.clock, self.lease, self.on_store_error, steady=True)
 
     async def __call__(self, request: Request, call_next: Handler) -> Response:
-        if not (limits := self._limits_of(request.provider)):
-            return await self._obey_holds(request, call_next)
-        with Usage() as usage:
-            scope = f"{request.provider.key}:{tenant_of(request, self.key)}"
-            reservation = RateReservation(self._ledger, request, scope, limits, self.max_wait)
-            if any("tokens" in name for name in limits):
-                input, output = estimated(request, self.estimate)
-                reservation.tokens = fit(limits, input, output, request.observer)
-            return await reservation.run(usage, call_next)
+        ledger, provider = self._ledger, request.provider
+        if ledger.shared or isinstance(call_next, Meter) or self._limits_of(provider):
+            return await super().__call__(request, call_next)
+        # Every default client comes this way. It has nothing to reserve, so only a hold matters.
+        credential = provider.key_for(request)
+        if await ledger.store.reserve((), {_hold_meter(credential): 0}, ledger.now()):
+            return await super().__call__(request, call_next)
+        try:
+            return await call_next(request)
+        except RateLimitError as error:
+            if hold := _hold_after(error, credential, ledger.now()):
+                await ledger.record(request.observer, hold)
+            raise
 
     async def remaining(self, provider: Provider, key: object = None) -> dict[str, int]:
         """What is free now under each of `provider`'s limits, for the tenant `key`."""
         limits, tenant = self._limits_of(provider), digest(key) if self.key else EVERYONE
-        room = await self._ledger.remaining(meters_of(f"{provider.key}:{tenant}", limits))
+        room = await self._ledger.remaining(_meters_of(f"{provider.key}:{tenant}", limits))
         return dict(zip(limits, room, strict=True))
+
+    def clear_memory(self) -> None:
+        """Forget all usage and holds, if they are kept in memory."""
+        self._ledger.clear_memory()
 
     async def aclose(self) -> None:
         await self._ledger.aclose()
@@ -138,7 +122,7 @@ class RateLimit:
                 "per_provider maps a provider, a model or a provider's name to a dict of limits, "
                 'such as {"gpt-6-sol": {"requests_per_minute": 500}}'
             )
-        return check_limits({**self._limits, **limits}, f"per_provider[{which!r}]")
+        return _check_limits({**self._limits, **limits}, f"per_provider[{which!r}]")
 
     def _limits_of(self, provider: Provider) -> Mapping[str, int]:
         if not self._overrides:
@@ -147,55 +131,78 @@ class RateLimit:
         names = (*same, provider.model, provider.name)
         return next((self._overrides[n] for n in names if n in self._overrides), self._limits)
 
-    async def _obey_holds(self, request: Request, call_next: Handler) -> Response:
-        """The path with no limits. Every default client takes it, so it reserves nothing."""
-        ledger, credential = self._ledger, request.provider.key_for(request)
-        outer = movable(request, asyncio.current_task()) if request.reservations else ()
-        try:
-            with Usage():
-                holds = {hold_meter(credential): 0}
-                held_back = await ledger.reserve(request.observer, (), holds, ledger.now())
-                if held_back or not all(each.held for each in outer):
-                    await RateReservation(ledger, request, credential, {}, self.max_wait).admit(
-                        outer
-                    )
-            return await call_next(request)
-        except RateLimitError as error:
-            if hold := hold_after(error, credential, ledger.now()):
-                await ledger.record(request.observer, hold)
-            raise
-        finally:
-            pin(outer)
+    async def _join(self, attempt: Attempt) -> Reservation:
+        request = attempt.request
+        limits = self._limits_of(request.provider)
+        scope = request.provider.key_for(request)
+        if limits:
+            scope = f"{request.provider.key}:{tenant_of(request, self.key)}"
+        reservation = _RateReservation(self._ledger, attempt, scope, limits, self.max_wait)
+        if not _TOKEN_LIMITS.isdisjoint(limits):
+            reservation.tokens = _fit(limits, attempt.estimate(self.estimate), request.observer)
+        return reservation
 
 
-_SKEW = 1.0
-"""Seconds by which the clocks of machines that share a store may differ unnoticed."""
+def _check_limits(limits: Mapping[str, object], where: str) -> dict[str, int]:
+    """Validate the limits, and return those that are set."""
+    checked = {}
+    for name, limit in limits.items():
+        if name not in _PARTS:
+            raise ValueError(f"{where} has no limit {name!r}; the limits are {', '.join(_PARTS)}")
+        if limit is None:
+            continue
+        if not isinstance(limit, int | float) or not 1 <= limit < math.inf:
+            raise ValueError(f"{name} of {where} must be 1 or more, or None, not {limit!r}")
+        checked[name] = int(limit)
+    return checked
 
 
-def meters_of(scope: str, limits: Mapping[str, int]) -> dict[str, int]:
+def _fit(limits: Mapping[str, int], wanted: Tokens, observer: Observer) -> Tokens:
+    """The tokens to reserve. With no `max_tokens`, the guess at the reply shrinks to fit."""
+    input, output, guess = wanted.input or 0, wanted.output, USUAL_OUTPUT
+    for name, limit in limits.items():
+        parts = _PARTS[name]
+        needed = input * ("input" in parts) + (output or 0) * ("output" in parts)
+        if needed > limit:
+            observer.note("refused", limit=name)
+            raise LimitExceededError(
+                f"the call needs about {needed:,} tokens ({input:,} of input, "
+                f"max_tokens={output}), so it can never fit {name}={limit:,}; "
+                f"shorten it{', lower max_tokens' if output else ''} or raise the limit"
+            )
+        if "output" in parts:
+            guess = min(guess, (limit - needed) // 4)
+    return Tokens(input, guess) if output is None else wanted
+
+
+def _meters_of(scope: str, limits: Mapping[str, int]) -> dict[str, int]:
     return {f"{name}:{scope}": limit for name, limit in limits.items()}
 
 
-class RateReservation(Reservation):
+class _RateReservation(Reservation):
+    """What one attempt puts on a limit's meters."""
+
     tokens = Tokens(0, 0)
+    _admitted_at = 0.0
 
     def __init__(
         self,
         ledger: Ledger,
-        request: Request,
+        attempt: Attempt,
         scope: str,
         limits: Mapping[str, int],
         longest_wait: float,
     ) -> None:
-        super().__init__(ledger, request, scope, request.provider.key_for(request))
+        super().__init__(ledger, attempt, scope)
+        self.credential = self.request.provider.key_for(self.request)
         self.asks_in_turn = bool(limits)
         self._longest_wait = longest_wait
-        meters = meters_of(scope, limits)
-        self._meters = {hold_meter(self.credential): 0, **meters}
+        meters = _meters_of(scope, limits)
+        self._meters = {_hold_meter(self.credential): 0, **meters}
         self._parts = [
             (meter, part)
             for name, meter in zip(limits, meters, strict=True)
-            for part in PARTS[name]
+            for part in _PARTS[name]
         ]
 
     async def ask(self, id: str, now: float, ticket: Ticket) -> Obstacle | None:
@@ -215,28 +222,27 @@ class RateReservation(Reservation):
             if too_long or (request.deadline is not None and obstacle.until >= request.deadline):
                 request.observer.note("refused", limit=HOLD)
                 bound = f"max_wait={self._longest_wait:g}" if too_long else "the call's deadline"
-                raise held_too_long(request, wait, bound)
+                raise _held_too_long(request, wait, bound)
         return math.inf
 
-    def announce(self, limit: str, wait: float) -> bool:
-        self.request.observer.note("rate_limit_wait", limit=limit, wait=wait)
-        return True
+    def admitted(self) -> None:
+        self._admitted_at = self.ledger.now()
 
     def leased(self, id: str, now: float) -> list[Entry]:
         return [entry for entry in self._opening(id, now) if entry.id.endswith(("output", "slot"))]
 
-    def closing(self, id: str, usage: Usage, error: BaseException | None) -> list[Entry]:
+    def closing(self, id: str, error: BaseException | None) -> list[Entry]:
         """Input counts from when it was sent, and output from when the last of it was generated."""
-        used, now = usage.charge(self.tokens), self.ledger.now()
+        used, now = self.attempt.charge(self.tokens), self.ledger.now()
         entries = self._entries(
             id,
-            request=(int(usage.delivery.sent), self.admitted_at + MINUTE, "settled"),
-            input=(min(used.input or 0, MAX_AMOUNT), self.admitted_at + MINUTE, "settled"),
-            output=(min(used.output or 0, MAX_AMOUNT), now + MINUTE, "settled"),
+            request=(int(self.attempt.delivery.sent), self._admitted_at + _MINUTE, "settled"),
+            input=(min(used.input or 0, MAX_AMOUNT), self._admitted_at + _MINUTE, "settled"),
+            output=(min(used.output or 0, MAX_AMOUNT), now + _MINUTE, "settled"),
             slot=(0, now, "settled"),
         )
         # The hold goes in the same write, so that the call that takes the freed slot sees it.
-        return entries + hold_after(error, self.credential, now)
+        return entries + _hold_after(error, self.credential, now)
 
     def _opening(self, id: str, now: float) -> list[Entry]:
         # If the process is killed, its slot comes free with the lease. The server may go on
@@ -244,9 +250,9 @@ class RateReservation(Reservation):
         lapses = now + self.ledger.lease if self.ledger.shared else math.inf
         return self._entries(
             id,
-            request=(1, now + MINUTE, "settled"),
-            input=(self.tokens.input or 0, now + MINUTE, "open"),
-            output=(self.tokens.output or 0, lapses + MINUTE, "open"),
+            request=(1, now + _MINUTE, "settled"),
+            input=(self.tokens.input or 0, now + _MINUTE, "open"),
+            output=(self.tokens.output or 0, lapses + _MINUTE, "open"),
             slot=(1, lapses, "open"),
         )
 
@@ -259,43 +265,37 @@ class RateReservation(Reservation):
         """Minimum seconds until the meter has room. 0 when only running calls are in the way."""
         now = self.ledger.now()
         wait = max(0.0, shortfall.until - now)
-        longest = longest_hold(shortfall) if shortfall.meter.startswith(HOLD) else MINUTE
+        longest = _longest_hold(shortfall) if shortfall.meter.startswith(HOLD) else _MINUTE
         # No entry lasts longer than `longest`, so a longer wait means that the clock was set back.
         if wait > longest + _SKEW and await self.ledger.expire_by(shortfall.meter, now + longest):
             return longest
         return wait
 
 
-_LONGEST = 3600.0
-"""The longest hold, in seconds, in case the server names a wait that is far too long."""
-_PER_SECOND = 1_000_000
-"""A hold's amount is its length in microseconds, from which a clock step can be recognised."""
-
-
-def hold_meter(credential: str) -> str:
-    """A meter whose limit is 0, so that any entry on it stops every call."""
+def _hold_meter(credential: str) -> str:
+    """The meter of the pauses that 429s put on a credential. Any entry on it stops every call."""
     return f"hold:{credential}"
 
 
-def hold_after(error: BaseException | None, credential: str, now: float) -> list[Entry]:
+def _hold_after(error: BaseException | None, credential: str, now: float) -> list[Entry]:
     """The entry to write if `error` is a server's 429 that names a wait."""
     if not isinstance(error, RateLimitError) or not error.retry_after:
         return []
     if error.status is None and not error.retryable:  # a RateLimit's own refusal
         return []
-    seconds = min(error.retry_after, _LONGEST)
+    seconds = min(error.retry_after, _LONGEST_HOLD)
     amount = math.ceil(seconds) * _PER_SECOND
-    return [Entry(hold_meter(credential), os.urandom(9).hex(), amount, now + seconds)]
+    return [Entry(_hold_meter(credential), os.urandom(9).hex(), amount, now + seconds)]
 
 
-def longest_hold(shortfall: Shortfall) -> float:
+def _longest_hold(shortfall: Shortfall) -> float:
     """An upper bound, in seconds, on the time left of the holds on a meter."""
     # The first release wrote an amount of 1, which says nothing about the length.
     known = shortfall.used % _PER_SECOND == 0
-    return min(shortfall.used / _PER_SECOND, _LONGEST) if known else _LONGEST
+    return min(shortfall.used / _PER_SECOND, _LONGEST_HOLD) if known else _LONGEST_HOLD
 
 
-def held_too_long(request: Request, wait: float, bound: str) -> RateLimitError:
+def _held_too_long(request: Request, wait: float, bound: str) -> RateLimitError:
     error = RateLimitError(
         f"{request.provider!r} answered an earlier call with a 429 whose wait has {wait:.1f} s to "
         f"run, which is past {bound}, so this call wasn't sent",

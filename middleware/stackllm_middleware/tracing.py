@@ -1,22 +1,25 @@
 from __future__ import annotations
 
-import time
-from collections.abc import Awaitable
 from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
 
-from stackllm import Event, Handler, Request, Response, Sink
+from stackllm import Handler, Request, Response
 
+from ._accounting.attempt import Attempt
+from ._accounting.meter import Meter, MeterUser
 from ._otel import attributes, content, names
+from ._otel.metrics import Instruments
 from ._otel.observer import RecordingObserver
 from ._otel.reporting import Reporting, custom_attributes, find_instruments, find_tracer, new_tally
 from ._otel.span import Span, guard
 
-# The other events are produced by the client, so they say nothing of the server's pace.
-_CHUNKS = frozenset({"text_delta", "thinking_delta", "tool_call_start", "tool_call_delta"})
+if TYPE_CHECKING:
+    from opentelemetry.trace import Tracer
 
 
 @dataclass(frozen=True, kw_only=True)
-class Tracing(Reporting):
+class Tracing(Reporting, MeterUser):
     """A GenAI client span and metrics per attempt. It is innermost, to time the provider alone.
 
     Placed outside `Retry`, it gives one per call. The providers default to the global ones.
@@ -33,6 +36,19 @@ class Tracing(Reporting):
         instruments = find_instruments(self.meter_provider)
         if tracer is None and instruments is None:
             return await call_next(request)
+        meter = Meter.of(call_next)
+        return await meter(request, partial(self._watch, tracer, instruments, bool(meter.layers)))
+
+    async def _watch(
+        self,
+        tracer: Tracer | None,
+        instruments: Instruments | None,
+        is_metered: bool,
+        attempt: Attempt,
+        call_next: Handler,
+    ) -> Response:
+        """Send the admitted attempt inside its span, so that no wait for a limit is timed."""
+        request = attempt.request
         custom = custom_attributes(self, request)
         target = custom | attributes.target(request.provider)
         name = f"{request.provider.operation} {request.provider.model}"
@@ -48,42 +64,24 @@ class Tracing(Reporting):
                 tally = outer.tally
             else:
                 tally = new_tally(request, instruments, custom)
-            request = request.replace(observer=RecordingObserver(span, tally))
-            watch = _Stopwatch()
-            if request.on_event and (instruments or span.recording):
-                request = request.replace(on_event=watch.timing(request.on_event))
+            attempt.request = request.replace(observer=RecordingObserver(span, tally))
+            if not (instruments or span.recording or is_metered):  # nobody would read the record
+                return await call_next(attempt.request)
 
             def report(outcome: attributes.Outcome) -> None:
                 if instruments:
                     with guard:
-                        instruments.record(target, outcome, watch.elapsed(), watch.arrivals)
+                        instruments.record(target, outcome, attempt)
                 span.describe(of_outcome, outcome)
-                if watch.arrivals:
-                    span.describe(attributes.of_first_chunk, watch.arrivals[0])
-                if not embeds and (response := attributes.response_of(outcome)):
-                    span.quote(content.of_response, response)
+                if attempt.first_chunk is not None:
+                    span.describe(attributes.of_first_chunk, attempt.first_chunk)
+                if not embeds and attempt.reply:
+                    span.quote(content.of_response, attempt.reply)
 
             try:
-                response = await call_next(request)
+                response = await attempt.send(call_next)
             except BaseException as error:
                 report(error)
                 raise
             report(response)
             return response
-
-
-class _Stopwatch:
-    def __init__(self) -> None:
-        self._started = time.perf_counter()
-        self.arrivals: list[float] = []
-
-    def elapsed(self) -> float:
-        return time.perf_counter() - self._started
-
-    def timing(self, sink: Sink) -> Sink:
-        def timed(event: Event) -> Awaitable[None]:
-            if event.type in _CHUNKS:
-                self.arrivals.append(self.elapsed())
-            return sink(event)
-
-        return timed

@@ -90,12 +90,6 @@ class Request:
     Inner layers see both its expiry and a caller's leaving as a cancellation. `expired()` tells
     them apart, and only the first says anything about the provider.
     """
-    reservations: tuple[Any, ...] = field(default=(), repr=False)
-    """What outer `RateLimit` and `Budget` layers have reserved for this call.
-
-    A layer that makes the call wait does `await each.release()` before and `await each.acquire()`
-    after, so that a queued call holds nothing that other calls need.
-    """
     observer: Observer = field(default=_UNOBSERVED, repr=False)
     """Takes a layer's events and tool spans, for the call's trace."""
     batch: BatchEntry | None = field(default=None, repr=False)

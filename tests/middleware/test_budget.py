@@ -1,4 +1,6 @@
 import asyncio
+import math
+import os
 import pickle
 import sys
 from contextlib import suppress
@@ -13,6 +15,7 @@ from stackllm import (
     InvalidRequestError,
     LimitExceededError,
     OpenAI,
+    StoreUnavailableError,
     UnavailableError,
     UnknownPriceError,
 )
@@ -147,7 +150,7 @@ async def test_a_small_budget_takes_calls_with_no_max_tokens_until_it_is_spent()
 
 @pytest.mark.parametrize(
     ("price", "left"),
-    [(Price(2, 10, cache_read=0.2, cache_write=2.5), 0.99797), (Price(2, 10), 0.997)],
+    [(Price(2, 10, cache_read=2, cache_write=2), 0.997), (Price(2, 10), 0.99797)],
 )
 async def test_the_users_prices_count_cached_tokens_at_their_own_rates(any_store, price, left):
     budget = Budget(usd=1, tokens=5000, prices={"claude-opus-4-6": price}, store=any_store)
@@ -215,6 +218,8 @@ async def test_a_budget_pickles_only_with_a_shared_store(store_url):
         (lambda: Budget(usd=float("inf")), "needs a finite cap"),
         (lambda: Budget(tokens=-1), "tokens must be above 0"),
         (lambda: Budget(usd=1, prices={"m": (1, 2)}), "maps a model to a Price"),
+        (lambda: Budget(usd={"acme": 1}), "need key="),
+        (lambda: Budget(usd=1, ceiling=0), "ceiling must be above 0"),
         (lambda: Price(1, -2), "output must be 0 or more"),
         (lambda: Price(None, 2), "input must be 0 or more"),
     ],
@@ -222,3 +227,63 @@ async def test_a_budget_pickles_only_with_a_shared_store(store_url):
 def test_a_bad_setting_is_named(make, complaint):
     with pytest.raises((ValueError, TypeError), match=complaint):
         make()
+
+
+CAPS = {"acme": 500, "bolt": 900, "broke": 0, "staff": math.inf}
+
+
+async def look_up(key):
+    return CAPS[key]
+
+
+@pytest.mark.parametrize("caps", [CAPS, CAPS.get, look_up], ids=["mapping", "function", "async"])
+async def test_each_key_has_its_own_cap_and_one_with_none_is_refused(caps):
+    budget = Budget(tokens=caps, key=tenant, estimate=flat_estimate)
+    client, answered = client_with(Simulator(forever(FULL)), budget), []
+    for name in [*CAPS] * 3:
+        with suppress(BudgetExceededError):
+            await client.complete("Hi", context={"tenant": name})
+            answered.append(name)
+    assert [answered.count(name) for name in CAPS] == [1, 2, 0, 3]
+    assert [(await budget.cap(name))["tokens"] for name in CAPS] == [*CAPS.values()]
+    assert budget.keys == ([*CAPS] if caps is CAPS else [])
+    with pytest.raises(BudgetExceededError, match="no cap") as caught:
+        await client.complete("Hi", context={"tenant": "sk-stranger"})
+    assert "stranger" not in str(caught.value)
+
+
+async def test_a_reset_forgets_one_tenants_spending_but_not_its_running_calls(any_store):
+    budget = Budget(tokens=1000, key=tenant, estimate=flat_estimate, store=any_store)
+    client = client_with(Simulator(FULL, FULL, gate := Gate()), budget)
+    for name in ("acme", "bolt"):
+        await client.complete("Hi", context={"tenant": name})
+    running = asyncio.create_task(client.complete("Hi", context={"tenant": "acme"}))
+    await gate.reached_by(1)
+    await budget.reset("acme")
+    assert await budget.remaining("acme") == {"tokens": 600}
+    gate.opened.set()
+    await running
+    assert [(await budget.spent(name))["tokens"] for name in ("acme", "bolt")] == [40, 400]
+
+
+async def test_a_reset_forgets_a_dead_calls_reservation(store_url):
+    clock = FakeClock()
+    budget = Budget(tokens=1000, estimate=flat_estimate, store=store_url, clock=clock)
+    async with client_with(Simulator(gate := Gate()), budget) as client:
+        silent = asyncio.create_task(client.complete("Hi"))
+        await gate.reached_by(1)
+        clock.advance(31)  # past the lease, with no renewal
+        await budget.reset()
+        assert await budget.remaining() == {"tokens": 1000}
+        gate.opened.set()
+        await silent
+
+
+async def test_a_budget_in_memory_refuses_to_work_in_another_process(store_url, monkeypatch):
+    own, shared = Budget(tokens=1000, on_store_error="allow"), Budget(tokens=1000, store=store_url)
+    assert (own.in_memory, shared.in_memory) == (True, False)
+    monkeypatch.setattr(os, "getpid", lambda: 0)
+    with pytest.raises(StoreUnavailableError, match=r"forked.*store="):
+        await client_with(Simulator(), own).complete("Hi")
+    async with client_with(Simulator("Hi."), shared) as client:
+        assert (await client.complete("Hi")).text == "Hi."

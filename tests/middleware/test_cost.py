@@ -1,13 +1,26 @@
 import asyncio
+import json
 from datetime import UTC, datetime
 from decimal import Decimal
+from functools import partial
 
 import genai_prices
 import httpx
 import pytest
 from genai_prices.data_snapshot import get_snapshot
 
-from stackllm import Client, OpenAI, Request, Tokens, UnavailableError
+from stackllm import (
+    Anthropic,
+    Client,
+    Gemini,
+    OpenAI,
+    OpenAIResponses,
+    Request,
+    Response,
+    Tokens,
+    UnavailableError,
+    Vertex,
+)
 from stackllm.middleware import (
     Budget,
     Cache,
@@ -190,7 +203,7 @@ def test_listed_rates_agree_with_genai_prices_in_every_tier_and_at_any_time(sell
     url = "https://" + hosts.get(seller, f"api.{seller}.com")
     clock, compared = FakeClock(epoch=1_735_700_000), 0
     prices = PriceList(None, clock, listed=True)
-    request = Request(OpenAI("any", api_key="k", base_url=url), "Hi")
+    provider = OpenAI("any", api_key="k", base_url=url)
     for input in (9000, 300_000):
         clock.advance(360.5 * 86_400)
         tokens = Tokens(input, 900, 400, 300, 200, cache_write_1h=100, image_output=50)
@@ -207,6 +220,100 @@ def test_listed_rates_agree_with_genai_prices_in_every_tier_and_at_any_time(sell
         for model in listed.models:
             expected = model.calc_price(usage, listed, genai_request_timestamp=at).total_price
             if expected and listed.find_model(model.id) is model:
-                assert 0 <= prices.cost(tokens, request, model.id) - expected * 10**9 < 1, model.id
+                request = Request(provider.replace(model=model.id), "Hi")
+                assert 0 <= prices.cost(tokens, request) - expected * 10**9 < 1, model.id
                 compared += 1
     assert compared > 5
+
+
+MILLION = Tokens(1_000_000, 0)
+WRITTEN = Tokens(1_000_000, 0, cache_write=1_000_000)
+SONNET = Anthropic("claude-sonnet-4-6", api_key="k")
+
+
+def dollars(provider, raw=None, tokens=MILLION, prices=None, **config):
+    reply = Response(message={"content": "Hi"}, tokens=tokens, raw=raw or {})
+    price_list = PriceList(prices, FakeClock(epoch=1_798_000_000), listed=True)
+    return price_list.cost(tokens, Request(provider, "Hi", config=config), reply) / 10**9
+
+
+@pytest.mark.parametrize(
+    ("usage", "cost"),
+    [
+        ({"cost": 0.5}, 0.5),
+        ({"cost": 0}, 0),
+        ({"cost": {"total_cost": 0.5}}, 0.5),
+        ({"cost_in_usd_ticks": 5 * 10**9}, 0.5),
+        ({"cost": 0.1, "is_byok": True, "cost_details": {"upstream_inference_cost": 2}}, 2.1),
+        *[({"cost": odd}, 1) for odd in (-1, "free", True, float("inf"), [])],
+    ],
+)
+def test_a_charge_that_the_reply_states_comes_first(usage, cost):
+    assert dollars(OpenAI("backup", api_key="k"), {"usage": usage}, prices=PRICES) == cost
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+async def test_a_budget_is_charged_what_the_reply_states(streamed):
+    reply = {"usage": {"prompt_tokens": 9, "completion_tokens": 1, "cost": 0.25}}
+    choice = {"delta" if streamed else "message": {"content": "Hi"}, "finish_reason": "stop"}
+    text = json.dumps(reply | {"choices": [choice]})
+    body = f"data: {text}\n\ndata: [DONE]\n\n" if streamed else text
+    transport = httpx.MockTransport(lambda request: httpx.Response(200, text=body))
+    budget = Budget(usd=1, prices=PRICES)
+    client = Client(OpenAI("backup", api_key="k", transport=transport), layers=[budget, Cost()])
+    response = await client.complete("Hi", on_event=[].append if streamed else None)
+    assert (response.cost, await budget.spent()) == (Decimal("0.25"), {"usd": 0.25})
+
+
+@pytest.mark.parametrize("own", [False, True], ids=["listed", "own price"])
+@pytest.mark.parametrize(
+    ("provider", "key", "served", "multiple"),
+    [
+        (OpenAI("gpt-5", api_key="k"), "service_tier", lambda tier: {"service_tier": tier}, 2),
+        (
+            Gemini("gemini-4-argon", api_key="k"),
+            "serviceTier",
+            lambda tier: {"usageMetadata": {"serviceTier": tier}},
+            1.8,
+        ),
+    ],
+    ids=["openai", "gemini"],
+)
+def test_the_tier_that_served_a_call_beats_the_one_it_asked_for(
+    provider, key, served, multiple, own
+):
+    cost = partial(dollars, provider, prices={provider.model: Price(7, 9)} if own else None)
+    standard, asks = cost(), {key: "priority"}
+    assert (standard == 7) == own
+    assert cost(**asks) == cost(served("priority")) == pytest.approx(standard * multiple)
+    assert cost(served("default"), **asks) == standard
+
+
+def test_a_region_costs_more_where_the_vendor_says_so():
+    def on_vertex(location, model=SONNET.model):
+        return dollars(Anthropic(model, host=Vertex("shop", location), api_key="k"))
+
+    assert dollars(SONNET, inference_geo="us") == 3.3
+    assert dollars(SONNET, {"usage": {"inference_geo": "us"}}) == 3.3
+    assert dollars(SONNET, {"usage": {"inference_geo": "global"}}, inference_geo="us") == 3
+    assert (on_vertex("global"), on_vertex("europe-west1")) == (3, 3.3)
+    assert on_vertex("europe-west1", "claude-3-7-sonnet") == on_vertex(
+        "global", "claude-3-7-sonnet"
+    )
+
+
+def test_a_cache_write_has_the_lifetime_that_the_reply_reports_or_else_the_requests():
+    itemised = {"usage": {"cache_creation": {"ephemeral_5m_input_tokens": 1_000_000}}}
+    assert dollars(SONNET, itemised, WRITTEN, prompt_cache="1h") == 3.75
+    assert dollars(SONNET, None, WRITTEN, prompt_cache="1h") == 6
+    gpt = partial(dollars, OpenAIResponses("backup", api_key="k"), None, WRITTEN, PRICES)
+    assert (gpt(), gpt(prompt_cache_options={"ttl": "12h"})) == (1.25, 2.5)
+
+
+@pytest.mark.parametrize("model", ["claude-sonnet-4-6", "unlisted"])
+def test_a_rate_that_a_price_leaves_out_is_not_zero_unless_the_model_is_free(model):
+    tokens = Tokens(1_000_000, 0, cache_write=1_000_000, cache_write_1h=1_000_000, web_searches=100)
+    cost = partial(dollars, SONNET.replace(model=model), None, tokens)
+    assert cost({model: Price(1, 5)}) == 2 + 1
+    assert cost({model: Price(1, 5, cache_write_1h=4, web_searches=0)}) == 4
+    assert cost({model: Price(0, 0)}) == 0

@@ -110,10 +110,10 @@ async def test_only_a_call_that_generated_nothing_is_refunded(step, charged):
         (httpx.ConnectError("refused"), (9, 1000)),
         (httpx.ReadTimeout("silence"), (8, 600)),
         (httpx.Response(200, text="<html>"), (8, 600)),
-        (httpx.Response(200, json={"choices": [{"message": {"content": "No usage."}}]}), (8, 600)),
+        (httpx.Response(200, json={"choices": [{"message": {"content": "No usage."}}]}), (8, 697)),
     ],
 )
-async def test_a_call_of_unknown_usage_keeps_its_reservation_unless_it_never_left(outcome, left):
+async def test_a_call_of_unknown_usage_is_charged_an_estimate_unless_it_never_left(outcome, left):
     def respond(request):
         if isinstance(outcome, Exception):
             raise outcome

@@ -1,1 +1,1 @@
-"""Token estimates, reservations and prices, shared by `RateLimit`, `Budget` and `Cost`."""
+"""The meter that `Budget`, `RateLimit`, `Cost` and `Tracing` share. Start at meter.py."""

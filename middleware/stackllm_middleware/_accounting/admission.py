@@ -1,22 +1,17 @@
-"""Admitting a call under all of its limits and budgets at one moment.
+"""Admitting an attempt under all of its limits and budgets at one moment.
 
-A call passes the layers one by one, and each takes a reservation. If one has no room, the call
-gives back the others while it waits, and takes them again afterwards. So a queued call holds
-nothing, and every limit counts the call at the time when it is really sent.
+If one limit has no room, the call gives back what it took from the others while it waits. So a
+queued call holds nothing, and every limit counts the call at the time when it is really sent.
 """
 
-from __future__ import annotations
-
+import itertools
 import math
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING
 
-from stackllm import Clock, DeadlineExceededError, SkippedWait, StackLLMError
+from stackllm import Clock, DeadlineExceededError, RateLimitError, SkippedWait, StackLLMError
 
+from .reservation import Reservation
 from .wait_queue import Obstacle, Waiter
-
-if TYPE_CHECKING:
-    from .reservation import Reservation
 
 HOLD = "hold"
 TICKET_SECONDS = 3.0
@@ -24,43 +19,53 @@ TICKET_SECONDS = 3.0
 
 # In real seconds. A store doesn't announce freed capacity, so the call at a queue's head polls.
 _FIRST_POLL, _SLOWEST_POLL = 0.005, 0.2
+_arrivals = itertools.count()
 
 
-def peers_name(own: Reservation, outer: Sequence[Reservation]) -> Hashable:
+async def admit(reservations: Sequence[Reservation]) -> None:
+    """Return once all of `reservations` are held. Raises if the call is refused."""
+    for each in reservations:
+        queues = each.queues.by_name
+        has_peers = bool(queues) and _peers_name(reservations) in queues
+        if each.must_queue(has_peers) or await each.try_take(0):
+            await _Wait(reservations).run(each.clock)
+            break
+    for each in reservations:
+        each.admitted()
+
+
+def _peers_name(reservations: Sequence[Reservation]) -> Hashable:
     """Names the queue of the calls that need the same reservations.
 
     Only the first of them competes for room. Otherwise, with two full limits, every one of them
     would move from one limit's queue to the other's each time a call ended.
     """
-    return own.credential, own.scope, *[(id(each.ledger), each.scope) for each in outer]
+    return tuple((id(each.ledger), each.scope, each.credential) for each in reservations)
 
 
-class Admission:
-    """One call's wait until it holds `own` and all of the `outer` layers' reservations."""
+class _Wait:
+    """One call's wait until it holds all of its reservations."""
 
-    def __init__(self, own: Reservation, outer: Sequence[Reservation]) -> None:
-        self._own, self._request = own, own.request
-        self._all = (*outer, own)
-        self._arrival = self._all[0].arrival
-        self._waited_before = sum(reservation.waited for reservation in self._all)
-        self._blocked: tuple[str, Clock, float] | None = None
-        """The first limit that blocked the call, that limit's clock, and the time."""
+    def __init__(self, reservations: Sequence[Reservation]) -> None:
+        self._all, self._request = reservations, reservations[0].request
+        self._arrival = next(_arrivals)
+        self._blocked: tuple[Obstacle, Clock, float] | None = None
+        """What first blocked the call, that limit's clock, and the time."""
         self._announced = False
 
-    async def run(self) -> None:
-        own, clock = self._own, self._own.clock
+    async def run(self, clock: Clock) -> None:
         try:
-            with Waiter(own.queues, peers_name(own, self._all[:-1]), self._arrival) as peers:
+            with Waiter(self._all[-1].queues, _peers_name(self._all), self._arrival) as peers:
                 await self._reach_front(peers, clock)
                 while missing := next((each for each in self._all if not each.held), None):
                     await self._take(missing, peers)
                 peers.admitted(clock.monotonic())
         finally:
             if self._blocked:
-                own.waited += (seconds := self._waited())
-                self._request.observer.note("queued", limit=self._blocked[0], seconds=seconds)
-        if self._blocked and not self._announced and seconds > _SLOWEST_POLL:
-            own.announce("queue", seconds)
+                seconds = self._waited()
+                self._request.observer.note("queued", limit=self._blocked[0].limit, seconds=seconds)
+        if self._blocked and seconds > _SLOWEST_POLL:
+            self._announce(self._blocked[0]._replace(limit="queue"), seconds)
 
     async def _take(self, reservation: Reservation, peers: Waiter) -> None:
         """Wait in one limit's queue until `reservation` is held, or until a hold has run out."""
@@ -78,8 +83,7 @@ class Admission:
                 wait_left = reservation.wait_left(obstacle, now - stalled_since)
                 wait_left = min(wait_left, await self._begin_wait(obstacle, clock, reservation))
                 wait = max(0.0, obstacle.until - now)
-                if not self._announced:
-                    self._announced = reservation.announce(obstacle.limit, wait)
+                self._announce(obstacle, wait)
                 if obstacle.limit == HOLD:
                     break
                 place.block(obstacle, now)
@@ -89,7 +93,7 @@ class Admission:
                     await place.wait(poll, clock.sleep(wait_left) if wait_left < math.inf else None)
                     poll = min(2 * poll, _SLOWEST_POLL)
         # Wait out a hold outside the queue, where it would block calls with other credentials.
-        await reservation.release()
+        await reservation.settle()
         await clock.sleep(wait)
 
     async def _reach_front(self, place: Waiter, clock: Clock, peers: Waiter | None = None) -> None:
@@ -130,20 +134,26 @@ class Admission:
             )
             error.transient, error.retryable, error.skipped_wait = True, False, SkippedWait()
         else:
-            self._blocked = self._blocked or (obstacle.limit, clock, now)
+            self._blocked = self._blocked or (obstacle, clock, now)
             for reservation in reversed(self._all):
                 if reservation is not asking:
-                    await reservation.release()
+                    await reservation.settle()
             return max(wait_left, wait)  # `wait` may be the greater by a rounding error
         error.retry_after = wait or None
         request.observer.note("refused", limit=obstacle.limit)
         raise error
 
+    def _announce(self, obstacle: Obstacle, wait: float) -> None:
+        """Put the first wait for a rate limit on the call's span."""
+        if not self._announced and obstacle.error is RateLimitError:
+            self._request.observer.note("rate_limit_wait", limit=obstacle.limit, wait=wait)
+            self._announced = True
+
     def _waited(self) -> float:
         return self._blocked[1].monotonic() - self._blocked[2] if self._blocked else 0.0
 
     def _wait_left(self) -> float:
-        """The seconds left of `request.max_wait`, which covers the waits of all the layers."""
+        """The seconds left of `request.max_wait`."""
         if self._request.max_wait is None:
             return math.inf
-        return round(self._request.max_wait - self._waited_before - self._waited(), 6)
+        return round(self._request.max_wait - self._waited(), 6)

@@ -1,136 +1,89 @@
-"""What a call may use, before it is sent, and what it did use, however it ended."""
+"""What a request may use, before it is sent."""
 
-from collections.abc import Callable
-from dataclasses import replace
-from typing import Self
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
-from stackllm import (
-    CircuitOpenError,
-    Delivery,
-    Handler,
-    IncompleteStreamError,
-    InvalidResponseError,
-    ProviderError,
-    Request,
-    Response,
-    Tap,
-    Tokens,
-    UnavailableError,
-)
+from stackllm import Request, Tokens
 
 Estimate = Callable[[Request], Tokens]
 
 USUAL_OUTPUT = 1024
-"""The most that is reserved for the reply of a call that sets no `max_tokens`."""
+"""A guess at the reply to a request that has no token limit."""
+BYTES_PER_TOKEN = 4
 
-_BYTES_PER_TOKEN = 4
 _TOKENS_PER_ATTACHMENT = 1600
-_OUTPUT_EXTRAS = ("max_completion_tokens", "max_output_tokens")
-_NEVER_CONNECTED = ("ConnectError", "ConnectTimeout", "PoolTimeout", "ConnectionRefusedError")
+_RECORDING_BYTES_PER_TOKEN = 250
+"""For audio and video: 32 tokens a second at 64 kbit/s, or 300 a second at 600 kbit/s."""
+_LIMITS = (
+    *("max_tokens", "max_completion_tokens", "max_output_tokens"),
+    *("maxOutputTokens", "maxTokens"),
+)
+_CHOICES = ("n", "candidateCount", "candidate_count")
+_GROUPS = ("generationConfig", "generation_config", "inferenceConfig")
 
 
 def estimate_tokens(request: Request) -> Tokens:
-    """A token for every four bytes of the request, and `max_tokens`, which may be None."""
+    """A token for every four bytes of the request's text, and the most output that it allows.
+
+    `output` is None if the request has no token limit.
+    """
     if request.provider.operation == "embeddings":  # only the texts count, and nothing is generated
-        sizes = (len(message.text.encode()) for message in request.messages)
-        return Tokens(sum(-(-size // _BYTES_PER_TOKEN) for size in sizes), 0)
+        sizes = (size_of(message.text) for message in request.messages)
+        return Tokens(sum(-(-size // BYTES_PER_TOKEN) for size in sizes), 0)
     size = len((request.wire or request.provider.encode(request)).body)
-    attachments = 0
+    media = audio = 0
     for message in request.messages:
         for block in () if isinstance(message.content, str) else message.content:
-            if (block.type == "image" or block.type == "document") and block.source.type != "text":
-                attachments += 1
-                # Base64 says little about tokens: by its length, one photo would be a million.
-                size -= len(block.source.base64_data) if block.source.type == "inline" else 0
-    caps = (request.config.max_tokens, *map(request.config.extras.get, _OUTPUT_EXTRAS))
-    return Tokens(
-        input=max(1, size // _BYTES_PER_TOKEN) + attachments * _TOKENS_PER_ATTACHMENT,
-        output=next((cap for cap in caps if isinstance(cap, int) and cap > 0), None),
-    )
+            source = getattr(block, "source", None)
+            if source is None or source.type == "text":
+                continue
+            # Base64 says little about tokens: by its length, one photo would be a million.
+            encoded = len(source.base64_data) if source.type == "inline" else 0
+            size -= encoded if encoded < size else 0
+            kind, tokens = str(block.type), _TOKENS_PER_ATTACHMENT
+            if encoded and kind in ("audio", "video"):
+                tokens = 1 + encoded * 3 // 4 // _RECORDING_BYTES_PER_TOKEN
+            media += tokens
+            audio += tokens if kind == "audio" else 0
+    input = max(1, size // BYTES_PER_TOKEN) + media
+    return Tokens(input, output_bound(request), audio_input=audio)
 
 
-def estimated(request: Request, estimate: Estimate | None) -> tuple[int, int | None]:
-    """The input and output tokens to reserve. None means that the output has no bound."""
-    tokens = (estimate or estimate_tokens)(request)
+def estimated(request: Request, estimate: Estimate | None) -> Tokens:
+    """The tokens to reserve, by the user's function if there is one."""
+    if estimate is None:
+        return estimate_tokens(request)
+    tokens = estimate(request)
     if isinstance(tokens, Tokens):
         counts = (tokens.input, tokens.output or 0)
-        if tokens.input is not None and all(isinstance(n, int) and n >= 0 for n in counts):
-            return tokens.input, tokens.output
+        if all(isinstance(count, int) and count >= 0 for count in counts):
+            return tokens
     raise TypeError(f"estimate must return Tokens(input=, output=) in whole numbers: {tokens!r}")
 
 
-class Usage:
-    """Records whether one call was sent and billed, and the tokens that it reported.
-
-    An exception that leaves the `with` block gets this record as its `delivery`. From it, an outer
-    budget charges nothing for a call cancelled in a queue, and the real usage for one cancelled
-    after its reply.
-    """
-
-    delivery = Delivery()
-
-    async def measure(self, request: Request, call_next: Handler) -> Response:
-        tap = Tap(request.on_event)
-        try:
-            response = await call_next(tap.on(request))
-        except BaseException as error:
-            self.delivery = _delivery_of(error, tap.emitted)
-            raise
-        self.delivery = _with_reply(not response.cached, not response.cached, response)
-        return response
-
-    def charge(self, reserved: Tokens) -> Tokens:
-        """The reported usage, with the reservation standing in for whatever is unknown."""
-        if not self.delivery.billed:
-            return Tokens(0, 0)
-        tokens = self.delivery.tokens
-        input, output = tokens.input, tokens.output
-        if self.delivery.whole and input is not None and output is not None:
-            return tokens
-        if output is None or not self.delivery.whole:  # a cut reply's count is a lower bound
-            output = max(output or 0, reserved.output or 0)
-        return replace(tokens, input=reserved.input if input is None else input, output=output)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is not None and isinstance(getattr(error, "delivery", None), Delivery | None):
-            vars(error)["delivery"] = self.delivery
+def output_bound(request: Request) -> int | None:
+    """The most output that the request allows, however it spells its limit. None if it has none."""
+    config = request.config
+    if request.provider.operation == "embeddings":
+        return 0
+    if not config.extras:
+        return config.max_tokens
+    return (
+        max([config.max_tokens or 0, *_counts(config.extras, _LIMITS)]) * choices(request) or None
+    )
 
 
-def _delivery_of(error: BaseException, emitted: bool) -> Delivery:
-    inner = getattr(error, "delivery", None)
-    # After an event, the error may be from a call that the sink made, and not from this one.
-    if isinstance(inner, Delivery) and (inner.billed or not emitted):
-        return inner
-    sent = emitted or not _unsent(error)
-    billed = emitted or (sent and not _rejected(error))
-    return _with_reply(sent, billed, error.response if isinstance(error, ProviderError) else None)
+def choices(request: Request) -> int:
+    """How many replies the request asks for. Each may reach the token limit."""
+    extras = request.config.extras
+    return max(_counts(extras, _CHOICES), default=1) if extras else 1
 
 
-def _with_reply(sent: bool, billed: bool, reply: Response | None) -> Delivery:
-    if reply is None:
-        return Delivery(sent, billed)
-    return Delivery(sent, billed, reply.finish_reason != "error", reply.total_tokens)
+def size_of(text: str) -> int:
+    return len(text.encode(errors="replace"))
 
 
-def _unsent(error: BaseException) -> bool:
-    if isinstance(error, CircuitOpenError):
-        return True
-    if not isinstance(error, ProviderError) or error.status is not None or error.response:
-        return False
-    if isinstance(error, UnavailableError | InvalidResponseError):
-        return type(error.__cause__).__name__ in _NEVER_CONNECTED  # by name, not to import httpx
-    return True  # the client's own checks refused the request
-
-
-def _rejected(error: BaseException) -> bool:
-    """Whether the server itself reported an error, before it had generated anything."""
-    if not isinstance(error, ProviderError) or error.status is None:
-        return False
-    if error.status >= 300:
-        return True
-    if error.raw is None or isinstance(error, IncompleteStreamError | InvalidResponseError):
-        return False  # a reply was on its way, and was lost
-    return error.response is None or not error.response.message.blocks
+def _counts(extras: Mapping[str, Any], spellings: tuple[str, ...]) -> Iterator[int]:
+    for group in (extras, *map(extras.get, _GROUPS)):
+        if isinstance(group, Mapping):
+            yield from (n for n in map(group.get, spellings) if isinstance(n, int) and n > 0)

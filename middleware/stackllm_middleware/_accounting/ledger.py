@@ -2,20 +2,17 @@
 
 import asyncio
 import itertools
-import math
 import os
-import time
 from collections import deque
 from collections.abc import Coroutine, Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, Literal, TypeVar, cast, get_args
 
 from stackllm import Clock, Observer, StoreUnavailableError
 
 from .._shared.per_process import PerProcess
-from ..stores import Entry, MemoryStore, RedisStore, Shortfall, SQLiteStore, Store, Ticket
+from ..stores import Entry, MemoryStore, Shortfall, Store, Ticket
 from ..stores._outage import Outages
-from ..stores._protocol import REPEAT_SECONDS
 from .wait_queue import WaitQueues
 
 OnStoreError = Literal["refuse", "allow"]
@@ -32,8 +29,8 @@ _local_ids = itertools.count()
 class _Unfinished:
     def __init__(self) -> None:
         self.tasks: set[asyncio.Task[Any]] = set()
-        self.backlog: deque[tuple[Sequence[Entry], float]] = deque(maxlen=_MAX_BACKLOG)
-        """The writes that may not have reached the store, each with the last moment to retry."""
+        self.backlog: deque[Sequence[Entry]] = deque(maxlen=_MAX_BACKLOG)
+        """The writes that an outage has kept from the store."""
 
 
 class Ledger:
@@ -55,13 +52,8 @@ class Ledger:
         if on_error not in get_args(OnStoreError):
             raise ValueError(f"on_store_error is 'refuse' or 'allow', not {on_error!r}")
         self.store = MemoryStore() if store is None else store
-        self.shared = not isinstance(self.store, MemoryStore)
+        self.shared = not getattr(self.store, "in_memory", False)
         """The store outlives this process, so a running call's entries need a lease."""
-        self.ordered = not self.shared or type(self.store) in (SQLiteStore, RedisStore)
-        """The store runs every command that it was given, in order, even if the caller leaves.
-
-        Any other store is called in tasks, which a caller's cancellation can't interrupt.
-        """
         self.clock = clock
         self.lease = lease
         self.queues = PerProcess(WaitQueues)
@@ -86,8 +78,6 @@ class Ledger:
         ticket: Ticket | None = None,
     ) -> list[Shortfall]:
         """`Store.reserve`, except that `on_store_error="allow"` admits the call in an outage."""
-        if not self.shared:
-            return await self.store.reserve(entries, limits, now, ticket)
         try:
             await self._catch_up()
             shortfalls = await self.store.reserve(entries, limits, now, ticket)
@@ -125,9 +115,7 @@ class Ledger:
             return
         caller = asyncio.current_task()
         grace = _CANCEL_GRACE if caller and caller.cancelling() else None
-        if self.ordered:
-            await self._record_directly(observer, entries, after, grace)
-            return
+        # In a task, which the caller's cancellation can't interrupt.
         task = self.start(self._record(observer, entries, after))
         try:
             await asyncio.wait([task], timeout=grace)
@@ -145,13 +133,29 @@ class Ledger:
         with suppress(StoreUnavailableError):  # the next renewal puts back what has lapsed
             await self.store.write(entries, self.now())
 
+    def settled(self, meter: str) -> int:
+        """The sum of a meter's final entries, in a store that is in memory."""
+        return cast(MemoryStore, self.store).settled(meter, self.now())
+
     async def expire_by(self, meter: str, latest: float) -> bool:
         """Make the meter's settled entries expire by `latest`. Returns False if the store can't."""
-        if not isinstance(self.store, MemoryStore | SQLiteStore | RedisStore):
+        if (expire_by := getattr(self.store, "expire_by", None)) is None:
             return False
         with suppress(StoreUnavailableError):  # the next refusal tries again
-            await self.store._expire_by(meter, latest)
+            await expire_by(meter, latest)
         return True
+
+    async def reset(self, meter: str, running: str) -> None:
+        """Empty `meter`, but for the entries of running calls, which are on `running` too."""
+        if (reset_meter := getattr(self.store, "reset_meter", None)) is None:
+            name = type(self.store).__name__
+            raise TypeError(f"{name} has no reset_meter(), which a store needs for a reset")
+        await self._catch_up()
+        await reset_meter(meter, running, self.now())
+
+    def clear_memory(self) -> None:
+        if not self.shared:
+            cast(MemoryStore, self.store).clear_memory()
 
     def start(self, work: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:
         task, tasks = asyncio.create_task(work), self._unfinished.get().tasks
@@ -175,26 +179,6 @@ class Ledger:
                 "on one machine, or store='redis://host' to share it across many"
             )
 
-    async def _record_directly(
-        self,
-        observer: Observer,
-        entries: Sequence[Entry],
-        renewal: asyncio.Task[Any] | None,
-        grace: float | None,
-    ) -> None:
-        if renewal:  # the store has either queued it ahead of this write, or will never get it
-            renewal.cancel()
-        try:
-            async with asyncio.timeout(grace):
-                await self._record(observer, entries, None)
-        except (TimeoutError, asyncio.CancelledError) as error:
-            # The write continues, but its result is lost, so queue a repeat. A repeat is safe
-            # only while the store remembers the entry's id.
-            until = time.monotonic() + REPEAT_SECONDS / 2
-            self._unfinished.get().backlog.append((entries, until))
-            if isinstance(error, asyncio.CancelledError):
-                raise
-
     async def _record(
         self, observer: Observer, entries: Sequence[Entry], after: asyncio.Task[Any] | None
     ) -> None:
@@ -205,18 +189,18 @@ class Ledger:
         try:
             await self.store.write(entries, self.now())
         except StoreUnavailableError as error:
-            self._unfinished.get().backlog.append((entries, math.inf))
+            self._unfinished.get().backlog.append(entries)
             self._outages.report(error, observer)
 
     async def _catch_up(self) -> None:
-        """Retry the writes that an outage or a cancellation left in the backlog."""
+        """Retry the writes that an outage left in the backlog."""
         backlog = self._unfinished.get().backlog
         while backlog:
-            batch: list[tuple[Sequence[Entry], float]] = []
+            batch: list[Sequence[Entry]] = []
             with suppress(IndexError):  # another thread may be emptying it too
                 while len(batch) < _BATCH:
                     batch.append(backlog.popleft())
-            entries = [e for some, until in batch if time.monotonic() < until for e in some]
+            entries = [entry for some in batch for entry in some]
             try:
                 await self.store.write(entries, self.now())
             except BaseException:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from stackllm import Clock, Provider
 
-from .rates import Rates
+from .rates import BATCH_SHARE, Rates
 
 if TYPE_CHECKING:
     from genai_prices.data_snapshot import DataSnapshot
@@ -62,7 +62,7 @@ class _Listing:
         if _BATCH.items() <= self._conditions:
             return self.rates({**settings, **_BATCH}, clock)
         live = self.rates(settings, clock)
-        return live and live.batched
+        return live and live.times(BATCH_SHARE)
 
 
 _listings: dict[tuple[str | None, ...], _Listing] = {}

@@ -2,25 +2,38 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from decimal import Decimal
+from functools import lru_cache
 from typing import Any
 
-from stackllm import Clock, Request, Tokens, UnknownPriceError
+from stackllm import Clock, Provider, Request, Response, Tokens, UnknownPriceError
 
 from . import listed_prices
-from .rates import Rates
+from .rates import BATCH_SHARE, Rates
 
 NANO = 10**9
 """Money is counted in billionths of a dollar, so that sums are exact."""
+_USUAL = Rates(
+    {
+        "input": Decimal(4),
+        "output": Decimal(4),
+        "cache_write": Decimal(5),
+        "cache_write_1h": Decimal(8),
+    }
+)
+"""The proportions that stand in for the list, under a user's price for a model that isn't in it."""
+_LONG_WRITES = {"1h": "cache_write_1h", "12h": "cache_write_12h"}
 
 
 @dataclass(frozen=True)
 class Price:
     """Dollars per million tokens, and per thousand `web_searches`.
 
-    A rate that is left out is that of the count which includes it: `cache_write` for
-    `cache_write_1h`, and otherwise `input` or `output`. Searches are then free.
+    A rate that is left out comes from the price list, in proportion to the rates given, and so do
+    the surcharges for service tiers and long contexts. For a model that isn't listed, a cache write
+    costs 1.25 times `input`, 2 times for an hour and 2.5 times for 12; searches cost $10; and the
+    rest cost what `input` or `output` does. `Price(0, 0)` is a free model.
     """
 
     input: float
@@ -29,6 +42,7 @@ class Price:
     cache_write: float | None = None
     _: KW_ONLY
     cache_write_1h: float | None = None
+    cache_write_12h: float | None = None
     audio_input: float | None = None
     audio_output: float | None = None
     image_output: float | None = None
@@ -55,42 +69,74 @@ class PriceList:
         if not isinstance(own, Mapping) or not all(isinstance(p, Price) for p in own.values()):
             raise TypeError("prices maps a model to a Price(input=..., output=...)")
         self._own, self._clock, self._listed = own, clock, listed
-        self._own_rates: dict[Price, Rates] = {}
         if listed:
             listed_prices.load()
 
-    def cost(self, tokens: Tokens, request: Request, model: str | None = None) -> int:
-        """In nanodollars, rounded up. `model` stands in for the request's own."""
+    def cost(self, tokens: Tokens, request: Request, reply: Response | None = None) -> int:
+        """In nanodollars, rounded up, on the terms that `reply` states, or else the request's."""
+        provider, stated = request.provider, 0
+        body = reply.raw if reply and isinstance(reply.raw, dict) else {}
+        terms = provider.codec.billing(request, body)
+        if reply and terms.usd is not None and reply.finish_reason != "error":
+            stated, tokens = nanodollars(terms.usd), reply.earlier_tokens
         if not tokens.total:
-            return 0
-        rates = self._rates(request, model or request.provider.model)
-        total = 0
-        for part_model, part in tokens.parts:
-            try:
-                total += (self._rates(request, part_model) if part_model else rates).cost(part)
-            except UnknownPriceError:  # the vendor bills these tokens, so use the request's rates
-                total += rates.cost(part)
-        return total + rates.cost(tokens)
+            return stated
+        if tokens.cache_write and (count := _LONG_WRITES.get(terms.cache_lifetime or "")):
+            changes: dict[str, Any] = {count: tokens.cache_write}
+            tokens = replace(tokens, **changes)
+        premium = terms.multiplier * provider.host.premium(provider)
+
+        def rates_of(model: str | None) -> Rates | None:
+            rates = self._rates(request, model, terms.settings) if model else None
+            return rates.times(Decimal(premium)) if rates and premium != 1 else rates
+
+        # A deployment or an alias has no listed price, but the reply may name the model behind it.
+        rates = rates_of(provider.model) or rates_of(reply.model if reply else None)
+        if rates is None:
+            raise _unknown(provider)
+        total = stated + rates.cost(tokens)
+        for model, part in tokens.parts:  # billed even if unpriced, so the request's rates stand in
+            total += (rates_of(model) or rates).cost(part)
+        return total
+
+    def most(self, tokens: Tokens, request: Request) -> int:
+        """What to reserve for `tokens`. If the request asks for caching, all may be written."""
+        if request.provider.codec.billing(request, {}).cache_lifetime:
+            tokens = replace(tokens, cache_write=(tokens.input or 0) - tokens.audio_input)
+        return self.cost(tokens, request)
+
+    def agrees_with(self, other: "PriceList") -> bool:
+        return self._own == other._own and type(self._clock) is type(other._clock)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore, (self._own, self._clock, self._listed)
 
-    def _rates(self, request: Request, model: str) -> Rates:
-        batched = request.batch is not None
-        if (price := self._own.get(model)) is not None:
-            if price not in self._own_rates:
-                given = {name: rate for name, rate in vars(price).items() if rate is not None}
-                self._own_rates[price] = Rates({n: Decimal(str(r)) for n, r in given.items()})
-            return self._own_rates[price].batched if batched else self._own_rates[price]
-        provider, extras = request.provider, request.config.extras
-        if rates := listed_prices.rates(provider, model, extras, self._clock, batched):
-            return rates
-        remedy = f"pass prices={{{model!r}: Price(input=..., output=...)}} to Budget"
-        if listed_prices.load():
-            raise UnknownPriceError(f"genai-prices has no price for {provider!r}; {remedy}")
-        raise UnknownPriceError(
-            f"{provider!r} has no price; pip install 'stackllm[cost]' for a price list, or {remedy}"
-        )
+    def _rates(self, request: Request, model: str, settings: Mapping[str, Any]) -> Rates | None:
+        provider, batched = request.provider, request.batch is not None
+        listed = listed_prices.rates(provider, model, settings, self._clock, batched)
+        if (price := self._own.get(model)) is None:
+            return listed
+        standard = listed_prices.rates(provider, model, {}, self._clock)
+        if listed is None or standard is None:
+            listed, standard = _USUAL.times(BATCH_SHARE) if batched else _USUAL, _USUAL
+        return _own_rates(price, listed, standard)
+
+
+@lru_cache(maxsize=256)
+def _own_rates(price: Price, listed: Rates, standard: Rates) -> Rates:
+    given = {name: Decimal(str(rate)) for name, rate in vars(price).items() if rate is not None}
+    if not (price.input or price.output):  # a free model, which may share a listed one's name
+        return Rates({"web_searches": Decimal(0), **given})
+    return listed.rebased(given, standard)
+
+
+def _unknown(provider: Provider) -> UnknownPriceError:
+    remedy = f"pass prices={{{provider.model!r}: Price(input=..., output=...)}} to Budget"
+    if listed_prices.load():
+        return UnknownPriceError(f"genai-prices has no price for {provider!r}; {remedy}")
+    return UnknownPriceError(
+        f"{provider!r} has no price; pip install 'stackllm[cost]' for a price list, or {remedy}"
+    )
 
 
 def _restore(prices: Mapping[str, Price], clock: Clock, listed: bool) -> PriceList:

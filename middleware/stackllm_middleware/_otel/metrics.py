@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from itertools import pairwise
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from .._accounting.attempt import Attempt
 from . import names
-from .attributes import Attributes, Outcome, error_type, response_of, tokens_of
+from .attributes import Attributes, Outcome, error_type, tokens_of
 
 if TYPE_CHECKING:
     from opentelemetry.metrics import Histogram, Meter
@@ -82,21 +82,21 @@ class Instruments:
         self._first = histogram(names.FIRST_CHUNK_METRIC, "s", "Wait for a stream's first chunk.")
         self._later = histogram(names.LATER_CHUNK_METRIC, "s", "Wait for each later chunk.")
 
-    def record(
-        self, target: Attributes, outcome: Outcome, seconds: float, arrivals: Sequence[float]
-    ) -> None:
+    def record(self, target: Attributes, outcome: Outcome, attempt: Attempt) -> None:
         """Everything is recorded at the end, since only then is the answering model known."""
-        response = response_of(outcome)
+        response = attempt.reply
         model = response.model if response else None
         dimensions = target if model is None else target | {names.RESPONSE_MODEL: model}
-        failure = {names.ERROR_TYPE: error_type(outcome)} if outcome is not response else {}
-        self._duration.record(seconds, dimensions | failure)
+        failure = (
+            {names.ERROR_TYPE: error_type(outcome)} if isinstance(outcome, BaseException) else {}
+        )
+        self._duration.record(attempt.ended - attempt.started, dimensions | failure)
         tokens = tokens_of(outcome)
         output = None if target[names.OPERATION] == names.EMBEDDINGS else tokens.output
         for kind, count in (("input", tokens.input), ("output", output)):
             if count is not None:
                 self._tokens.record(count, dimensions | {names.TOKEN_TYPE: kind})
-        if arrivals:
-            self._first.record(arrivals[0], dimensions)
-        for earlier, later in pairwise(arrivals):
-            self._later.record(later - earlier, dimensions)
+        if attempt.arrivals and attempt.first_chunk is not None:
+            self._first.record(attempt.first_chunk, dimensions)
+            for gap in attempt.arrivals.gaps:
+                self._later.record(gap, dimensions)

@@ -69,15 +69,16 @@ def _exportable(value: object) -> object:
 
 
 _T = TypeVar("_T")
-# What the API hands out while no global provider is set. One of the two classes isn't exported.
-_STAND_INS = ("ProxyTracerProvider", "_ProxyMeterProvider")
 
 
 class _Finder(Generic[_T]):
     """Asked at every call, since the global provider may be set after the client was made."""
 
-    def __init__(self, api: str, kind: str, build: Callable[[Any], _T | None]) -> None:
-        self._api, self._getter = api, f"get_{kind}_provider"
+    def __init__(
+        self, api: str, kind: str, is_set: Callable[[Any], bool], build: Callable[[Any], _T | None]
+    ) -> None:
+        """`is_set` tells a real global provider from the API's stand-in for one."""
+        self._api, self._getter, self._is_set = api, f"get_{kind}_provider", is_set
         self._build = lru_cache(maxsize=32)(build)
         if f"OTEL_PYTHON_{kind.upper()}_PROVIDER" in os.environ:  # the API loads this one itself
             importlib.import_module(api)
@@ -86,10 +87,17 @@ class _Finder(Generic[_T]):
         get_global = getattr(sys.modules.get(self._api), self._getter, None)
         if get_global is not None:
             with guard:
-                if provider is None or type(provider).__name__ in _STAND_INS:
-                    provider = get_global()
-                return None if type(provider).__name__ in _STAND_INS else self._build(provider)
+                if provider is not None or self._is_set(provider := get_global()):
+                    return self._build(provider)
         return None
+
+
+def _traces(provider: TracerProvider) -> bool:
+    return not isinstance(provider, sys.modules["opentelemetry.trace"].ProxyTracerProvider)
+
+
+def _exports(provider: MeterProvider) -> bool:
+    return hasattr(provider, "shutdown")  # the specification requires it of every SDK
 
 
 def _tracer(provider: TracerProvider) -> Tracer | None:
@@ -115,5 +123,5 @@ def _version() -> str | None:
         return None
 
 
-find_tracer = _Finder("opentelemetry.trace", "tracer", _tracer)
-find_instruments = _Finder("opentelemetry.metrics", "meter", _instruments)
+find_tracer = _Finder("opentelemetry.trace", "tracer", _traces, _tracer)
+find_instruments = _Finder("opentelemetry.metrics", "meter", _exports, _instruments)

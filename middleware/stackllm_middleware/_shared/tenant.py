@@ -21,13 +21,15 @@ def check_key(layer: object, key: object) -> None:
 
 def tenant_of(request: Request, key: Key | None) -> str | None:
     """None if the call's key is missing."""
-    if key is None:
-        return EVERYONE
+    return EVERYONE if key is None else digest(key_of(request, key))
+
+
+def key_of(request: Request, key: Key | None) -> object:
+    """What the layer's `key=` gives for the call, or None."""
     try:
-        value = key(request)
+        return None if key is None else key(request)
     except KeyError:
         return None
-    return digest(value)
 
 
 def digest(value: object) -> str | None:

@@ -20,6 +20,8 @@ class MemoryStore:
     Past `max_bytes` of cached replies, the least recently used go. Meters go once they are empty.
     """
 
+    in_memory = True
+
     def __init__(self, max_bytes: int = 64 * 1024 * 1024) -> None:
         self.max_bytes = max_bytes
         require_positive(self, "max_bytes")
@@ -79,21 +81,28 @@ class MemoryStore:
     async def aclose(self) -> None:
         """There is nothing to close, and the contents stay."""
 
-    def __repr__(self) -> str:
-        return "MemoryStore()"
+    def clear_memory(self) -> None:
+        """Forget all meters and values."""
+        self._state = PerProcess(_State)
 
-    def _settled(self, meter: str, now: float) -> int:
+    async def reset_meter(self, meter: str, running: str, now: float) -> None:
+        await self.expire_by(meter, now)  # every open entry here is a running call's
+
+    def settled(self, meter: str, now: float) -> int:
         state = self._state.get()
         with state.lock:
             state.meters[meter].prune(now)
             return state.meters[meter].sums["settled"]
 
-    async def _expire_by(self, meter: str, latest: float) -> None:
+    async def expire_by(self, meter: str, latest: float) -> None:
         state = self._state.get()
         with state.lock:
             for entry in list(state.meters[meter].entries.values()):
                 if entry.kind == "settled" and entry.expires > latest:
                     state.meters[meter].write(entry._replace(expires=latest))
+
+    def __repr__(self) -> str:
+        return "MemoryStore()"
 
 
 class _State:

@@ -51,6 +51,11 @@ class Store(Protocol):
 
     Each method is atomic, never blocks the event loop, may be called from any loop, and raises
     `StoreUnavailableError` if it fails. A store reads no clock: it is told the time.
+
+    Two more async methods are optional. `reset_meter(meter, running, now)`, for `Budget.reset`,
+    deletes the entries of `meter` whose ids aren't on the meter `running`. `expire_by(meter,
+    latest)` brings its settled entries' expiry forward, after the clock was set back. A store is
+    taken to be shared between processes unless, like `MemoryStore`, it has a true `in_memory`.
     """
 
     async def reserve(

@@ -69,9 +69,14 @@ class RedisStore:
     def __reduce__(self) -> tuple[Any, ...]:
         return partial(type(self), prefix=self.prefix, timeout=self.timeout), (self._url,)
 
-    async def _expire_by(self, meter: str, latest: float) -> None:
-        keys = [f"{self.prefix}:v1:{meter}:{part}" for part in ("expiry", "amounts")]
-        await self._meters(keys, json.dumps({"expire_by": str(latest)}))
+    async def reset_meter(self, meter: str, running: str, now: float) -> None:
+        await self._meters(self._keys(meter, running), json.dumps({"reset": True, "now": str(now)}))
+
+    async def expire_by(self, meter: str, latest: float) -> None:
+        await self._meters(self._keys(meter), json.dumps({"expire_by": str(latest)}))
+
+    def _keys(self, *meters: str) -> list[str]:
+        return [f"{self.prefix}:v1:{m}:{part}" for m in meters for part in ("expiry", "amounts")]
 
     async def _meters(self, keys: Sequence[str], call: str) -> Any:
         return await self._worker.get().run(("EVALSHA", _script_digest(), len(keys), *keys, call))

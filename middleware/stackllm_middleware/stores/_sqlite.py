@@ -96,7 +96,10 @@ class SQLiteStore:
     def __reduce__(self) -> tuple[Any, ...]:
         return partial(type(self), timeout=self.timeout), (self.path,)
 
-    async def _expire_by(self, meter: str, latest: float) -> None:
+    async def reset_meter(self, meter: str, running: str, now: float) -> None:
+        await self._writer.get().run(lambda db: tables.reset_meter(db, meter, running, now))
+
+    async def expire_by(self, meter: str, latest: float) -> None:
         await self._writer.get().run(lambda db: tables.expire_by(db, meter, latest))
 
 

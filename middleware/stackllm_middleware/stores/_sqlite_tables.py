@@ -124,6 +124,15 @@ def expire_by(db: Connection, meter: str, latest: float) -> None:
     )
 
 
+def reset_meter(db: Connection, meter: str, running: str, now: float) -> None:
+    db.execute(_PRUNE, (now,))
+    db.execute(
+        "DELETE FROM stackllm_v1_entries WHERE meter = ? AND kind IN ('open', 'settled')"
+        " AND id NOT IN (SELECT id FROM stackllm_v1_entries WHERE meter = ?)",
+        (meter, running),
+    )
+
+
 def _write(db: Connection, entries: Sequence[Entry], now: float) -> None:
     for entry in entries:
         if not entry.amount or entry.id == "spent":  # the one id that the trigger doesn't delete

@@ -103,7 +103,17 @@ local function wait(entry)
   outlive(name, tonumber(ticket.expires))
 end
 
--- Its other use, after a clock was set back: bring one meter's settled entries forward.
+-- reset_meter(): empty the first meter, but for the ids that are on the second.
+if call.reset then
+  prune(3)
+  for _, id in ipairs(redis.call("ZRANGE", KEYS[1], 0, -1)) do
+    if not redis.call("ZSCORE", KEYS[3], id) then remove(1, id) end
+  end
+  tidy(1)
+  return {}
+end
+
+-- expire_by(), after a clock was set back: bring one meter's settled entries forward.
 if call.expire_by then
   for _, id in ipairs(redis.call("ZRANGEBYSCORE", KEYS[1], "(" .. call.expire_by, "+inf")) do
     if string.match(redis.call("HGET", KEYS[2], id) or "", "^settled") then
