@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +17,7 @@ from ..formats._inward import Asked, Route
 from ..formats._mapping.reading import finish_by_content
 from ..formats._settings import is_safeguard
 from ..providers.hosts._profile import quirks_of
+from ._guards import Barred
 from ._relay import Relay, Tape
 
 if TYPE_CHECKING:
@@ -25,9 +26,6 @@ if TYPE_CHECKING:
 
 DEFAULT_MAX_TOKENS = 16_384
 """For a service that requires a limit, when nobody gave one. A thinking budget is added to it."""
-
-Guard = Callable[[Asked], None]
-"""Raises if the request that is about to be sent holds something that this caller may not use."""
 
 
 class Call:
@@ -40,7 +38,7 @@ class Call:
         self.wire_format = asked.inward.wire_format
         self.headers = headers
         """The caller's version and beta headers."""
-        self.guards: list[Guard] = []
+        self.barred = Barred()
         self.reasks_left = 0
         self.relay: Relay | None = None
         self.provider: Provider | None = None
@@ -58,11 +56,8 @@ class Call:
         if config is not request.config:
             request = request.replace(config=config)
         body = self.asked.body_for(request)
-        if self.guards:
-            # They judge what goes out, so that a layer can remove whatever they would refuse.
-            outgoing = self.asked.inward.read(body, self._route)
-            for guard in self.guards:
-                guard(outgoing)
+        self.barred.check_body(self.asked, self._route, body)
+        self.barred.check_media(request)
         if request.on_event and self.wire_format == "openai":
             body = _asking_for_usage(body, request.provider)
         self._is_unchanged = body is self.asked.body
@@ -79,15 +74,16 @@ class Call:
         return replace(wire, body=self._data) if written == loads(wire.body) else wire
 
     def portable(self, request: Request) -> Request:
+        self.barred.check_media(request)
         # A field of the caller's goes, but may have displaced one of ours that has the same name.
         theirs = self._callers_extras(request.config)
         ours = {k: v for k, v in self._our_extras(request.provider).items() if k in theirs}
+        if (config := self._limited(request)) is not request.config:
+            request = request.replace(config=config)
         request = self.asked.portable(request)
-        for guard in self.guards:  # of all that they refuse, only a file can cross formats
-            guard(replace(self.asked, body={}, messages=request.messages, choices=1))
         changes: Json = {"received": None}
-        if (config := _with_extras(self._limited(request), ours)) is not request.config:
-            changes["config"] = config
+        if ours:
+            changes["config"] = _with_extras(request.config, ours)
         if self.headers:
             changes["headers"] = {k: v for k, v in request.headers.items() if k not in self.headers}
         return request.replace(**changes)
@@ -137,6 +133,12 @@ class Call:
             ):
                 return dumps(response.raw, "the reply")
         return None
+
+    def close(self) -> None:
+        """Break the reference cycles, which would keep a large body until the next collection."""
+        for tape in self.tapes:
+            tape.relay = None
+        self.relay = None
 
     def _limited(self, request: Request) -> RuntimeConfig:
         config = request.config

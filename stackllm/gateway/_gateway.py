@@ -21,9 +21,9 @@ from stackllm_middleware._accounting.estimate import estimate_tokens
 from stackllm_middleware.stores import MemoryStore, Store, open_store
 
 from .._records.errors import (
+    AllProvidersFailedError,
     AuthenticationError,
     ContextOverflowError,
-    InvalidRequestError,
     ProviderError,
     StackLLMError,
     ToolLoopError,
@@ -36,7 +36,8 @@ from .._util.fork_guard import ForkGuard
 from .._util.json import PARSER_DEPTH, Json
 from ..formats._inward import INWARD_FORMATS, Asked, Inward, Reference, Route, inward_for
 from ..formats.openai._embeddings import read_embedding, write_embedding
-from ._call import Call, Guard
+from ._call import Call
+from ._guards import Barred, check_spelling, references_in
 from ._http import (
     Incoming,
     Outlet,
@@ -57,9 +58,6 @@ Keys = Mapping[str, Context] | Callable[[str], Context | Awaitable[Context | Non
 
 _MEMORY_BYTES = 32 * 1024 * 1024
 _KEY_HEADERS = ("authorization", "x-api-key", "x-goog-api-key", "api-key")
-_JUDGED_FIELDS = frozenset(
-    ("model", "models", "n", "max_tokens", "max_completion_tokens", "messages", "tools", "stream")
-)
 _log = logging.getLogger("stackllm.gateway")
 
 
@@ -162,7 +160,7 @@ class Gateway:
             if route.action == "models":
                 return _reply(outlet, 200, inward.write_models(self._models.names))
             data = await incoming.body()
-            TENANT.set(caller.tenant)
+            TENANT.set(caller.tenant or TENANT.get())
             with ForkGuard(asyncio.get_running_loop()), _in_trace(incoming.headers):
                 if route.action == "embed":
                     await self._embed(_parsed(data), caller, outlet)
@@ -232,7 +230,8 @@ class Gateway:
             _reply(outlet, 200, inward.write_count(estimate.input or 0))
             return
 
-        call.guards, call.reasks_left = await self._guards(asked, served, caller), served.reasks
+        call.barred = await self._barred(asked, served, caller.tenant)
+        call.reasks_left = served.reasks
         turns = Turns(self.store, caller.tenant, keeps_ids=inward.wire_format != "gemini")
         if (messages := await turns.restored(asked.messages)) is not asked.messages:
             request = request.replace(messages=messages)
@@ -249,7 +248,7 @@ class Gateway:
             else:
                 _fail(outlet, inward, error, _service_error(call, error))
         finally:
-            call.relay = None  # it refers to the call, and a cycle would keep the body in memory
+            call.close()
         outlet.end()
 
     async def _answer(
@@ -271,48 +270,17 @@ class Gateway:
             headers = _served_by(response.provider or request.provider.name, response.total_cost)
             _reply(outlet, 200, original or asked.inward.write(asked, shown), headers)
 
-    async def _guards(self, asked: Asked, served: Served, caller: _Caller) -> list[Guard]:
-        """A check for each thing in the request that would get past a layer or another tenant."""
-        guards: list[Guard] = []
-        for name in asked.body:
-            # Servers written in Go match a field's name in any case.
-            if name not in _JUDGED_FIELDS and name.casefold() in _JUDGED_FIELDS:
-                raise InvalidRequestError(f"the field {name!r} must be spelled {name.casefold()!r}")
-        if asked.choices > 1 and (served.has_budget or served.reads_replies):
-            guards.append(_refuse_choices)
-        if asked.body.get("background") and (caller.tenant or served.has_budget):
-            guards.append(_refuse_background)
-        others = asked.other_models()
-        if barred := {m for m in others if served.has_budget or not self._models.allows(m, served)}:
-            guards.append(partial(_refuse_models, barred))
-        if caller.tenant and not self._shared_state and (references := asked.references()):
-            foreign = await foreign_references(self.store, caller.tenant, list(set(references)))
-            guards += [partial(_refuse_references, set(foreign))] if foreign else []
-        return guards
-
-
-def _refuse_choices(sent: Asked) -> None:
-    if sent.choices > 1:
-        raise InvalidRequestError(
-            "n or candidateCount asks for several replies, but this model gives one; ask again"
+    async def _barred(self, asked: Asked, served: Served, tenant: str | None) -> Barred:
+        check_spelling(asked.body)
+        allows, has_budget = self._models.allows, served.has_budget
+        barred = Barred(
+            choices=asked.choices > 1 and (has_budget or served.reads_replies),
+            background=bool(tenant or has_budget),
+            models={m for m in asked.other_models() if has_budget or not allows(m, served)},
         )
-
-
-def _refuse_background(sent: Asked) -> None:
-    if sent.body.get("background"):
-        raise InvalidRequestError("background can't be used here; stream the reply instead")
-
-
-def _refuse_models(barred: set[str], sent: Asked) -> None:
-    for name in barred.intersection(sent.other_models()):
-        raise InvalidRequestError(f"the request names a second model, {name[:100]!r}; remove it")
-
-
-def _refuse_references(foreign: set[Reference], sent: Asked) -> None:
-    for kind, id in foreign.intersection(sent.references()):
-        raise InvalidRequestError(
-            f"the request refers to the {kind} {id[:100]!r}, which no reply to you introduced"
-        )
+        if tenant and not self._shared_state and (references := references_in(asked)):
+            barred.references.update(await foreign_references(self.store, tenant, references))
+        return barred
 
 
 def _by_digest(keys: Mapping[str, Context]) -> dict[str, Context]:
@@ -455,7 +423,10 @@ def _service_error(call: Call, error: Exception) -> tuple[int, Json] | None:
 
 def _report(error: Exception) -> None:
     """Log the errors whose cause the caller isn't told."""
-    if isinstance(error, AuthenticationError):
+    if isinstance(error, AllProvidersFailedError):
+        for each in error.errors:
+            _report(each)
+    elif isinstance(error, AuthenticationError):
         _log.error("a provider's credential failed: %s", error)
     elif not isinstance(error, StackLLMError):
         _log.error("a call failed unexpectedly", exc_info=error)

@@ -43,12 +43,13 @@ class Served:
         self._judges = self.holds_turns or "Cache" in places
         """A layer needs to know whether a reply is valid, though the caller gets it either way."""
         self._accepted_betas: dict[tuple[str, str], str] = {}
-        self._renamed = lru_cache(_NAMES_KEPT)(lambda name: client.provider.replace(model=name))
+        self._renamed = lru_cache(_NAMES_KEPT)(_renamed)
         self.handler = compose(list(self._layers()))
 
-    def provider_for(self, name: str) -> Provider:
-        provider = self.client.provider
-        return self._renamed(_own_name(name, provider)) if provider.model == "*" else provider
+    def provider_for(self, name: str, provider: Provider | None = None) -> Provider:
+        """The client's provider, or another, with `name` as its model if it has `*`."""
+        provider = provider or self.client.provider
+        return self._renamed(provider, name) if provider.model == "*" else provider
 
     def _layers(self) -> Iterator[Layer]:
         for layer in self.client.layers:
@@ -59,10 +60,27 @@ class Served:
                 built_in: Any = layer
                 adapting = dataclasses.replace(built_in, adapt_schema=True)
                 yield partial(self._structure, layer, adapting)
+            elif place == "Fallback":
+                yield from (layer, self._naming_model)
+            elif place == "Balance":
+                yield from (self._as_member, layer, self._naming_model)
             elif place == "WireMapping":
                 yield from (self._without_refused_betas, going_on_without_reasoning, layer)
             else:
                 yield layer
+
+    async def _naming_model(self, request: Request, call_next: Handler) -> Response:
+        """A backup or a member whose model is `*` uses the name that was asked for, too."""
+        if isinstance(call := request.received, Call):
+            request = request.route(self.provider_for(call.asked.model, request.provider))
+        return await call_next(request)
+
+    async def _as_member(self, request: Request, call_next: Handler) -> Response:
+        """`Balance` acts only on a call to one of its members, and knows them by their `*`."""
+        call = request.received
+        if isinstance(call, Call) and request.provider is self.provider_for(call.asked.model):
+            request = request.route(self.client.provider)
+        return await call_next(request)
 
     async def _validate(self, layer: Layer, request: Request, call_next: Handler) -> Response:
         """`Validate`, except that a bad call to one of the caller's tools goes to the caller."""
@@ -211,6 +229,10 @@ def _matches(pattern: str, name: str) -> bool:
 @lru_cache(maxsize=1024)
 def _compiled(pattern: str) -> re.Pattern[str]:
     return re.compile(".*".join(map(re.escape, pattern.split("*"))))
+
+
+def _renamed(provider: Provider, name: str) -> Provider:
+    return provider.replace(model=_own_name(name, provider))
 
 
 def _own_name(name: str, provider: Provider) -> str:

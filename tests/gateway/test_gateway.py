@@ -1,7 +1,9 @@
 import asyncio
 import base64
+import gc
 import json
 import struct
+import weakref
 from decimal import Decimal
 
 import anthropic
@@ -15,6 +17,7 @@ from google import genai
 from stackllm import (
     AssistantMessage,
     BillingError,
+    Client,
     ContextOverflowError,
     Embedder,
     OpenAIEmbeddings,
@@ -23,7 +26,7 @@ from stackllm import (
     TextDelta,
 )
 from stackllm.gateway import Gateway
-from stackllm.middleware import Budget, Cost, Fallback
+from stackllm.middleware import Balance, Budget, Cost, Fallback, default_layers
 from stackllm.testing import Simulator, fail, forever, say
 from tests.gateway.callers import (
     FORMATS,
@@ -65,6 +68,45 @@ async def test_exact_names_match_before_patterns_and_a_star_uses_the_name_asked_
     missing = await post(through, "openai", model="other")
     assert missing.status_code == 404
     assert "gpt-own, gpt-*" in message(missing)
+
+
+async def test_a_backup_with_a_star_uses_the_name_too():
+    backup = Simulator("Hello.")
+    second = provider("responses", backup, "*")
+    await post(
+        gateway("openai", Simulator(fail(503)), Fallback(second), model="*"),
+        "openai",
+        model="gpt-7",
+    )
+    assert backup.calls[0].model == "gpt-7"
+
+
+async def test_members_with_a_star_are_balanced():
+    services = [Simulator(forever("Hello.")), Simulator(forever("Hello."))]
+    members = [provider("openai", s, "*", name=f"key {n}") for n, s in enumerate(services)]
+    through = Gateway(Client(members[0], layers=default_layers().add(Balance(*members))))
+    for number in range(8):
+        await post(through, "openai", f"Hi {number}", model="gpt-7")
+    assert [{call.model for call in each.calls} for each in services] == [{"gpt-7"}] * 2
+
+
+@pytest.mark.parametrize("served", ["openai", "anthropic"])
+@pytest.mark.parametrize("step", [say("a b"), fail(400)], ids=["answered", "refused"])
+@each_mode
+async def test_a_finished_call_frees_its_body_without_the_garbage_collector(served, step, stream):
+    calls = []
+
+    async def note(request, call_next):
+        calls.append(weakref.ref(request.received))
+        return await call_next(request)
+
+    through = gateway(served, Simulator(step), note, Cost())
+    gc.disable()
+    try:
+        await post(through, "openai", stream=stream)
+        assert calls[0]() is None
+    finally:
+        gc.enable()
 
 
 def test_a_table_takes_only_clients_and_embedders():

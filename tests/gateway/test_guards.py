@@ -21,6 +21,8 @@ from tests.gateway.callers import (
     send,
 )
 
+GEMINI_FILES = "https://generativelanguage.googleapis.com/v1beta/files"
+
 
 @pytest.fixture
 def service():
@@ -134,19 +136,7 @@ REFERENCES = [
     ("gemini", {"cached_content": "cachedContents/theirs"}),
     (
         "gemini",
-        {
-            "contents": [
-                {
-                    "parts": [
-                        {
-                            "fileData": {
-                                "fileUri": "https://generativelanguage.googleapis.com/v1beta/files/theirs"
-                            }
-                        }
-                    ]
-                }
-            ]
-        },
+        {"contents": [{"parts": [{"fileData": {"fileUri": f"{GEMINI_FILES}/theirs"}}]}]},
     ),
 ]
 
@@ -161,6 +151,28 @@ async def test_state_at_the_vendor_is_out_of_a_tenants_reach(service, format, fi
     )
     await post(gateway(format, service), format, **fields)
     assert len(service.requests) == 2
+
+
+@pytest.mark.parametrize(
+    ("served", "part"),
+    [
+        ("openai", {"type": "input_file", "file_id": "theirs"}),
+        ("gemini", {"type": "input_image", "image_url": "gs://bucket/theirs.png"}),
+        ("responses", {"type": "input_image", "image_url": "gs://bucket/theirs.png"}),
+        ("gemini", {"type": "input_file", "file_url": f"{GEMINI_FILES}/theirs"}),
+    ],
+)
+async def test_another_format_is_no_way_to_our_accounts_files(service, served, part):
+    through = gateway(served, service, keys=KEYS)
+    reply = await post(through, "responses", key="key-a", input=_content(part))
+    assert (reply.status_code, service.requests) == (400, [])
+    assert "no reply to you introduced" in message(reply)
+
+
+async def test_a_public_link_is_not_state(service):
+    image = {"type": "input_image", "image_url": "https://example.test/a.png"}
+    through = gateway("openai", service, keys=KEYS)
+    assert (await post(through, "responses", key="key-a", input=_content(image))).status_code == 200
 
 
 @pytest.mark.parametrize("stream", [False, True])
