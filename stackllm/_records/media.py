@@ -36,6 +36,7 @@ _TEXT_TYPES = re.compile(
 )
 _CONTAINERS = re.compile(r"(audio|video)/(mp4|webm|ogg|3gpp|x-matroska)")
 """Formats whose first bytes don't say whether they hold pictures or only sound."""
+_YOUTUBE = re.compile(r"https?://(\w+\.)?(youtube\.com|youtu\.be)/")
 _BLOCK_NAMES = {
     "image": "an ImageBlock",
     "audio": "an AudioBlock",
@@ -301,6 +302,13 @@ _BLOCKS: dict[str, type[MediaBlock]] = {
 def block_class(media_type: str | None) -> type[MediaBlock]:
     """The block that holds media of this type. Whatever is unknown is a document."""
     return _BLOCKS[kind_of(media_type)]
+
+
+def url_block(url: str, media_type: str | None = None, **fields: Any) -> MediaBlock:
+    """The block for a URL of any medium. With no type and no known extension, it is an image."""
+    unless_known = "video/" if _YOUTUBE.match(url) else "image/"
+    kind = block_class(media_type or type_by_name(url) or unless_known)
+    return kind.from_url(url, media_type=media_type, **fields)
 
 
 def media_block(item: bytes | os.PathLike[str]) -> MediaBlock:

@@ -2,19 +2,16 @@
 
 import io
 import os
-import re
 import select
 import sys
 from pathlib import Path
 
-from .._records.media import MediaBlock, block_class, media_block
-from .._records.media_types import type_by_name
+from .._records.media import MediaBlock, media_block, url_block
 from .._records.schema import Schema
 from .._util.json import Json, loads
 from ._terminal import CommandError, tell
 
 STDIN = "-"
-_YOUTUBE = re.compile(r"https?://(\w+\.)?(youtube\.com|youtu\.be)/")
 _STDIN_SECONDS = 1
 
 
@@ -33,8 +30,7 @@ def is_url(given: str) -> bool:
 def read_attachment(given: str) -> MediaBlock:
     """A file goes by its content, and a URL by the ending of its path, or else is an image."""
     if is_url(given):
-        unless_known = "video/" if _YOUTUBE.match(given) else "image/"
-        return block_class(type_by_name(given) or unless_known).from_url(given)
+        return url_block(given)
     return media_block(_read_bytes(Path(given)) if given == STDIN else Path(given))
 
 

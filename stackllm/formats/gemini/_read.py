@@ -6,7 +6,7 @@ from typing import Any
 from pydantic_core import to_json
 
 from ..._records.errors import InvalidRequestError
-from ..._records.media import FileSource, GeneratedBlock, InlineSource, block_class
+from ..._records.media import FileSource, GeneratedBlock, InlineSource, block_class, url_block
 from ..._records.media_types import type_by_name
 from ..._util.json import Json
 from .._fields import opaque, others
@@ -101,8 +101,7 @@ def user_block(part: Json) -> Any:
     media = camel(part.get(key) or {})
     media_type, uri = media.get("mimeType"), media.get("fileUri", "")
     fields: Json = {"media_type": media_type, "extras": others(part, (key,))}
-    # A URL needs no type. Without an extension either, it is likely to be YouTube's.
-    kind = block_class(media_type or type_by_name(uri) or "video/")
+    kind = block_class(media_type or type_by_name(uri))
     try:
         if media_type and key == "inlineData":
             # The SDK writes base64 in the URL-safe alphabet.
@@ -111,7 +110,7 @@ def user_block(part: Json) -> Any:
         if uri and is_stored(uri):  # which no other service could fetch
             return kind(source=FileSource(id=uri, service="gemini"), **fields)
         if uri:
-            return kind.from_url(uri, **fields)
+            return url_block(uri, **fields)
     except InvalidRequestError:
         pass  # the service judges what we would refuse
     return opaque(part, "gemini")
