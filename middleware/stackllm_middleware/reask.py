@@ -40,6 +40,9 @@ class Reask:
 
     It does the same for a tool call too malformed to be returned as one. `max_attempts` includes
     the first. It sits outside `StructuredOutput`, whose error it acts on.
+
+    `stream.text()` holds a turn's text until the turn is kept. A call with no schema and no tools
+    is plain chat: its text flows at once, and is then never discarded.
     """
 
     build_correction: Callable[[StructuredOutputError], str] = ask_for_valid_json
@@ -58,6 +61,9 @@ class Reask:
     async def __call__(self, request: Request, call_next: Handler) -> Response:
         corrections: list[Message] = []
         asked, attempt, spent, sink = request, 1, Tokens(), Tap(request.on_event)
+        is_chat = request.response_schema is None and not request.tools
+        if not is_chat:
+            request.state.provisional = True
         try:
             while True:
                 try:
@@ -71,6 +77,8 @@ class Reask:
                     if attempt >= self.max_attempts or sink.failed:
                         raise
                     turn = refused_turn(error)
+                    if is_chat and sink.emitted and turn.text:
+                        raise
                     if not (told := self._correct(error, turn, request)):
                         raise
                     spent += error.total_tokens

@@ -15,6 +15,7 @@ from .._chain import Handler, Layer, compose
 from .._jobs.map import Id, Input, MapRunner, Outcome, Progress, as_pairs, map_in_order
 from .._records.approval import Approvals
 from .._records.blocks import TextBlock
+from .._records.call_state import CallState
 from .._records.config import DECLARED, ConfigFields, ConfigLike, RuntimeConfig, parse_config
 from .._records.errors import StackLLMError
 from .._records.events import Event, Sink, Tap, replay
@@ -23,12 +24,13 @@ from .._records.messages import Messages, SystemMessage, parse_messages
 from .._records.request import Request
 from .._records.response import Parsed, Response
 from .._records.schema import with_parsed
-from .._records.tools import ToolChoice, Tools
+from .._records.tools import FunctionTool, ToolChoice, Tools
 from .._stack import Stack, backups_of, check_layers, explain
 from .._util.fork_guard import ForkGuard
 from ..providers import Provider
-from .keywords import unknown_keyword
-from .stream import Stream
+from .children import as_child, run_child, sub_agent
+from .keywords import ARGUMENTS, unknown_keyword
+from .stream import Call, Stream
 
 if TYPE_CHECKING:
     from .._jobs.job import BulkJob
@@ -53,6 +55,8 @@ class CallOptions(ConfigFields, total=False):
     """Your own data, for layers and tools. It is never sent."""
     approvals: Approvals | None
     """Decisions on the deferred tool calls of the history's last turn, by `ToolCall.digest`."""
+    parent: Request | None
+    """Makes this a child of the call that a tool or a layer is serving: see `Client.as_tool`."""
 
 
 class Client:
@@ -189,11 +193,19 @@ class Client:
         **options: Unpack[CallOptions],
     ) -> Stream[Any]:
         """The same call as `complete()`, as events: `async with client.stream(...) as stream`."""
-        return Stream(
-            lambda sink: self.complete(
-                messages, tools, config, response_schema, tool_choice, on_event=sink, **options
-            )
-        )
+        arguments = (messages, tools, config, response_schema, tool_choice)
+        return Stream(self._streamed(arguments, options))
+
+    def as_tool(self, name: str, description: str, **options: Any) -> FunctionTool:
+        """This client as a sub-agent: a tool with one argument, `task`, that returns the answer.
+
+        `options`, such as `system=` or `response_schema=`, are `complete()`'s. The child call has
+        its parent's context and deadline, and counts in its `total_tokens` and `total_cost`. Its
+        events reach the parent's stream as `tool_event`s, and its turns stay out of the history.
+        """
+        if unknown := sorted(options.keys() - {*ARGUMENTS} | options.keys() & {"messages"}):
+            raise unknown_keyword(unknown[0], options[unknown[0]])
+        return sub_agent(self.complete, name, description, options)
 
     def map(
         self,
@@ -335,6 +347,7 @@ class Client:
         headers: Mapping[str, str] | None = None,
         context: Mapping[str, Any] | None = None,
         approvals: Approvals | None = None,
+        parent: Request | None = None,
         **settings: Any,
     ) -> Request:
         """The request for `complete()`'s arguments."""
@@ -342,7 +355,7 @@ class Client:
         if system:
             first = SystemMessage.parse({"content": system}, "system")
             messages = (first, *parse_messages(messages))
-        return Request(
+        request = Request(
             provider,
             messages,
             tools,
@@ -355,10 +368,31 @@ class Client:
             approvals=approvals,
             timeout=timeout,
         )
+        return request if parent is None else as_child(request, parent)
+
+    def _streamed(self, arguments: tuple[Any, ...], options: CallOptions) -> Call[Any]:
+        async def call(sink: Sink, state: CallState) -> Response:
+            request = self._request(*arguments, on_event=sink, **options)
+            state.parent = request.state.parent
+            return await self._send(request.replace(state=state))
+
+        return call
 
     async def _send(self, request: Request, handler: Handler | None = None) -> Response:
-        with ForkGuard(asyncio.get_running_loop()):
-            response = await (handler or self._handler)(request)
+        if (parent := request.state.parent) is None:
+            return await self._call(request, handler)
+        return await run_child(self._call(request, handler), parent)
+
+    async def _call(self, request: Request, handler: Handler | None) -> Response:
+        request.state.begin()
+        try:
+            with ForkGuard(asyncio.get_running_loop()):
+                response = await (handler or self._handler)(request)
+        except BaseException as error:
+            request.state.fail(error)
+            raise
+        if children := request.state.take_child_tokens():
+            response = response.replace(earlier_tokens=response.earlier_tokens + children)
         if request.response_schema is not None:
             response = with_parsed(request, response)
         tap = request.on_event

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from .._records.config import DECLARED
 from .._records.errors import InvalidRequestError
 
-_ARGUMENTS = (
+ARGUMENTS = (
     *("messages", "tools", "config", "response_schema", "tool_choice", "on_event", "provider"),
-    *("headers", "context", "approvals", "system", "model", "timeout", *DECLARED),
+    *("headers", "context", "approvals", "parent", "system", "model", "timeout", *DECLARED),
 )
 _ADD = "add it with layers=default_layers().add(...)"
 
@@ -61,7 +61,7 @@ def unknown_keyword(name: str, value: object) -> InvalidRequestError:
     if fix is None:
         from difflib import get_close_matches
 
-        close = get_close_matches(name, _ARGUMENTS, n=1, cutoff=0.85)
+        close = get_close_matches(name, ARGUMENTS, n=1, cutoff=0.85)
         fix = f"did you mean {close[0]}=? Otherwise, " if close else ""
         fix += (
             f"the settings are {', '.join(DECLARED)}, "

@@ -4,59 +4,134 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping
+from decimal import Decimal
 from typing import Any, Generic, Self
 
-from .._records.events import Event, Sink
-from .._records.messages import Message
+from .._records.call_state import CallState
+from .._records.errors import InvalidRequestError
+from .._records.events import Event, HeldTurn, Sink
+from .._records.messages import AssistantMessage, Message, UserMessage
 from .._records.response import Parsed, Response
+from .._records.tokens import Tokens
 from .._util.cancellation import wait_through_cancellation
 from .background_loop import UNWIND_SECONDS, Job, new_queue
 from .partial_answer import PartialAnswer
 
-Call = Callable[[Sink], Coroutine[Any, Any, Response[Parsed]]]
+Call = Callable[[Sink, CallState], Coroutine[Any, Any, Response[Parsed]]]
+Steering = str | UserMessage | Mapping[str, Any]
 
 
-class StreamedCall(Generic[Parsed]):
-    """Keeps `new_messages` up to date as events are sent, whether or not anyone reads them."""
+class _StreamedCall(Generic[Parsed]):
+    """What `Stream` and `SyncStream` share: steering the call, and what it has done so far."""
 
     def __init__(self, call: Call[Parsed]) -> None:
-        self._call = call
-        self.new_messages: tuple[Message, ...] = ()
-        # A turn is held here until all its calls have results, as every vendor requires.
+        self._call, self._state, self._held = call, CallState(), HeldTurn()
+        self._messages: list[Message] = []
+        self._tokens = Tokens()
+        # A turn is held here until all its calls have results, as every vendor requires. The last
+        # answer stays until the call returns, since an outer layer may still veto it.
         self._open_turn: list[Message] = []
         self._unanswered: set[str] = set()
+        self._text: list[str] = []
 
-    async def run(self, deliver: Callable[[Event], None]) -> Response[Parsed]:
+    @property
+    def new_messages(self) -> tuple[Message, ...]:
+        """The turns finished so far, to append to the history, also after an error or a close."""
+        return tuple(self._messages)
+
+    @property
+    def total_tokens(self) -> Tokens:
+        """What the call used, once it has ended in any way. Until then, its finished turns."""
+        return self._tokens
+
+    @property
+    def total_cost(self) -> Decimal | None:
+        """The same in dollars, from the `Cost` layer."""
+        return self._tokens.cost
+
+    def send(self, message: Steering) -> None:
+        """Add a user message before `ToolLoop`'s next model turn.
+
+        If there is no further turn, the message ends `new_messages`, unanswered. Raises
+        RuntimeError if the call has already ended.
+        """
+        if isinstance(message, str):
+            message = UserMessage(content=message)
+        message = UserMessage.parse(message, "message")
+        if not message.text.strip() and all(block.type == "text" for block in message.blocks):
+            raise InvalidRequestError("the message is empty")
+        self._state.send(message)
+
+    def stop(self) -> None:
+        """End the call after this turn's tools, with a history that can be sent again."""
+        self._state.stopping = True
+
+    async def _run(self, deliver: Callable[[Event], None]) -> Response[Parsed]:
         async def sink(event: Event) -> None:
-            if event.type != "text_delta":
+            if event.type == "text_delta":
+                self._text.append(event.text)
+            else:
                 self._record(event)
             deliver(event)
 
         try:
-            response = await self._call(sink)
+            response = await self._call(sink, self._state)
         except BaseException as error:
-            # The error's list is fuller: ToolLoop adds the interrupted turn, with every result.
-            kept = getattr(error, "new_messages", ())
-            if isinstance(kept, tuple) and len(kept) >= len(self.new_messages):
-                self.new_messages = kept
+            self._record_failure(error)
             raise
-        self.new_messages = response.new_messages
+        finally:
+            self._text.clear()
+        if late := self._state.close():
+            response = response.replace(later_messages=late)
+        self._messages, self._tokens = list(response.new_messages), response.total_tokens
         return response
 
     def _record(self, event: Event) -> None:
-        if event.type == "turn_end" and event.response.problem is None:
-            self._open_turn = list(event.response.new_messages)
-            self._unanswered = {call.id for call in event.response.tool_calls}
+        if event.type == "turn_discarded":
+            self._text.clear()
+        elif event.type == "turn_end":
+            turn = event.response
+            self._tokens += turn.total_tokens
+            self._open_turn += turn.new_messages
+            self._unanswered = {call.id for call in turn.tool_calls}
+            if turn.message.tool_calls or turn.paused:
+                self._text.clear()
         elif event.type == "tool_result":
-            self._open_turn.append(event.result)
             self._unanswered.discard(event.call.id)
-        if self._open_turn and not self._unanswered:
-            self.new_messages += tuple(self._open_turn)
+            self._finish_turn(event.result)
+        elif event.type == "steered":
+            self._text.clear()
+            self._finish_turn(event.message)
+
+    def _finish_turn(self, message: Message) -> None:
+        self._open_turn.append(message)
+        if not self._unanswered:
+            self._messages += self._open_turn
             self._open_turn = []
 
+    def _record_failure(self, error: BaseException) -> None:
+        # The error has the last word: it adds the interrupted turn, and leaves out a vetoed one.
+        if (kept := getattr(error, "new_messages", ())) and isinstance(kept, tuple):
+            self._messages = list(kept)
+        if isinstance(tokens := getattr(error, "total_tokens", None), Tokens):
+            self._tokens = tokens
+        was_left = isinstance(error, asyncio.CancelledError) and not self._state.provisional
+        text = "".join(self._text) if was_left else ""
+        if text.strip() and not (self._messages and self._messages[-1].text == text):
+            self._messages.append(AssistantMessage(content=text))
+        if late := self._state.close():
+            self._messages += late
+            if isinstance(kept, tuple):
+                vars(error)["new_messages"] = (*kept, *late)
 
-class Stream(Generic[Parsed]):
+    def _kept_text(self, event: Event | None) -> str:
+        """The text that `event`, or the call's successful end, shows to have been kept."""
+        events = self._held.release() if event is None else self._held.feed(event)
+        return "".join([each.text for each in events if each.type == "text_delta"])
+
+
+class Stream(_StreamedCall[Parsed]):
     """Runs a call in a task of its own and queues its events. Use it with `async with`.
 
     Entering waits for the first event or the end, so that an early error raises before a web
@@ -64,7 +139,7 @@ class Stream(Generic[Parsed]):
     """
 
     def __init__(self, call: Call[Parsed]) -> None:
-        self._call = StreamedCall(call)
+        super().__init__(call)
         self._task: asyncio.Task[Response[Parsed]] | None = None
         # Unbounded: with a bound, a consumer that makes a call of its own can deadlock with a
         # limiter slot that this call holds. The limit on a reply's size still caps the memory.
@@ -74,7 +149,7 @@ class Stream(Generic[Parsed]):
     async def __aenter__(self) -> Self:
         if self._task is not None:
             raise RuntimeError("a stream runs once; call client.stream() again")
-        self._task = asyncio.create_task(self._call.run(self._put))
+        self._task = asyncio.create_task(self._run(self._put))
         self._task.add_done_callback(lambda _: self._changed.set())
         try:
             await self._changed.wait()
@@ -101,10 +176,15 @@ class Stream(Generic[Parsed]):
         return self._events.popleft()
 
     async def text(self) -> AsyncIterator[str]:
-        """Yield only the pieces of visible text."""
+        """Yield only the visible text. Under `Reask`, a turn's text comes once it is kept."""
         async for event in self:
-            if event.type == "text_delta":
+            if self._state.provisional:
+                if text := self._kept_text(event):
+                    yield text
+            elif event.type == "text_delta":
                 yield event.text
+        if text := self._kept_text(None):
+            yield text
 
     async def partial(self) -> AsyncIterator[Any]:
         """Yield the JSON answer so far, as plain and unvalidated values, whenever it grows.
@@ -117,11 +197,6 @@ class Stream(Generic[Parsed]):
                 yield value
         for value in answer.finish():
             yield value
-
-    @property
-    def new_messages(self) -> tuple[Message, ...]:
-        """The turns finished so far, to append to the history, also after an error or a close."""
-        return self._call.new_messages
 
     async def response(self) -> Response[Parsed]:
         """Wait for the end of the call. Events not yet read stay readable."""
@@ -159,11 +234,11 @@ def _mark_as_seen(task: asyncio.Task[Any]) -> None:
         task.exception()
 
 
-class SyncStream(Generic[Parsed]):
+class SyncStream(_StreamedCall[Parsed]):
     """`Stream`, for a `with` block and a `for` loop."""
 
     def __init__(self, call: Call[Parsed]) -> None:
-        self._call = StreamedCall(call)
+        super().__init__(call)
         self._job: Job[Response[Parsed]] | None = None
         self._queue = new_queue()  # holds the events, and then None for the end
         self._first: Event | None = None
@@ -171,7 +246,7 @@ class SyncStream(Generic[Parsed]):
     def __enter__(self) -> Self:
         if self._job is not None:
             raise RuntimeError("a stream runs once; call client.stream() again")
-        self._job = Job(self._call.run(self._queue.put), lambda: self._queue.put(None))
+        self._job = Job(self._run(self._queue.put), lambda: self._queue.put(None))
         try:
             self._first = next(self, None)
         except BaseException:
@@ -197,8 +272,15 @@ class SyncStream(Generic[Parsed]):
         return event
 
     def text(self) -> Iterator[str]:
-        """Yield only the pieces of visible text."""
-        return (event.text for event in self if event.type == "text_delta")
+        """See `Stream.text`."""
+        for event in self:
+            if self._state.provisional:
+                if text := self._kept_text(event):
+                    yield text
+            elif event.type == "text_delta":
+                yield event.text
+        if text := self._kept_text(None):
+            yield text
 
     def partial(self) -> Iterator[Any]:
         """See `Stream.partial`."""
@@ -206,11 +288,6 @@ class SyncStream(Generic[Parsed]):
         for event in self:
             yield from answer.read(event)
         yield from answer.finish()
-
-    @property
-    def new_messages(self) -> tuple[Message, ...]:
-        """See `Stream.new_messages`."""
-        return self._call.new_messages
 
     def response(self) -> Response[Parsed]:
         """Wait for the end of the call. Events not yet read stay readable."""

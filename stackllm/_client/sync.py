@@ -19,7 +19,7 @@ from .._records.events import Event
 from .._records.media import MediaBlock
 from .._records.messages import Messages
 from .._records.response import Parsed, Response
-from .._records.tools import ToolChoice, Tools
+from .._records.tools import FunctionTool, ToolChoice, Tools
 from .._stack import Stack
 from ..providers import Provider
 from .background_loop import Job, cancel_all, iterate, run_calling_back
@@ -157,7 +157,11 @@ class SyncClient:
     ) -> SyncStream[Any]:
         """The same call as `complete()`, as events: `with client.stream(...) as stream`."""
         arguments = (messages, tools, config, response_schema, tool_choice)
-        return SyncStream(lambda sink: self._client.complete(*arguments, on_event=sink, **options))
+        return SyncStream(self._client._streamed(arguments, options))
+
+    def as_tool(self, name: str, description: str, **options: Any) -> FunctionTool:
+        """See `Client.as_tool`. Either kind of client can run the tool."""
+        return self._client.as_tool(name, description, **options)
 
     def map(
         self,

@@ -1,8 +1,9 @@
-"""What `ToolLoop`'s `approve` may return besides True and False, and a call's `approvals=`."""
+"""What `approve` and tools may return to direct `ToolLoop`, and a call's `approvals=`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
+from typing import Any
 
 from .errors import InvalidRequestError
 
@@ -27,6 +28,16 @@ class Defer:
 
     def __bool__(self) -> bool:
         return False
+
+
+@dataclass(frozen=True)
+class Finish:
+    """Return this from a tool to end the call after this turn's tools, with no further model turn.
+
+    `value` becomes the tool's result in the history, and `response.result`.
+    """
+
+    value: Any = None
 
 
 Approvals = Mapping[str, bool | Deny]

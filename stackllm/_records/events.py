@@ -1,15 +1,16 @@
 """The events of a streamed call. They are provisional, and the `Response` is authoritative."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic_core import to_jsonable_python
 
 from .._util.json import Json
 from .blocks import ToolCall
 from .media import GeneratedBlock
-from .messages import ToolMessage
+from .messages import ToolMessage, UserMessage
 from .record import Record
 from .response import Response
 from .wire import dumps
@@ -38,7 +39,7 @@ def _plain(value: object) -> object:
             "finish_reason": value.finish_reason,
             "tokens": value.tokens.to_dict(),
         }
-    return value.to_dict() if isinstance(value, Record) else value
+    return value.to_dict() if isinstance(value, Record | _Event) else value
 
 
 @dataclass(frozen=True, init=False)
@@ -119,6 +120,36 @@ class TurnDiscarded(_Event):
     type: Literal["turn_discarded"] = field(default="turn_discarded", init=False, repr=False)
 
 
+@dataclass(frozen=True)
+class ToolEvent(_Event):
+    """An event of a call that a tool made, such as a sub-agent's. It isn't part of the history."""
+
+    call: ToolCall
+    event: "Event"
+    type: Literal["tool_event"] = field(default="tool_event", init=False, repr=False)
+
+
+@dataclass(frozen=True)
+class Steered(_Event):
+    """From `ToolLoop`: a message from `stream.send()` has joined the conversation."""
+
+    message: UserMessage
+    type: Literal["steered"] = field(default="steered", init=False, repr=False)
+
+
+@dataclass(frozen=True)
+class Compacted(_Event):
+    """From `Compact`: this turn's request had a new cut, or a newly shortened tool result."""
+
+    removed: int
+    """How many of the history's messages were left out."""
+    shortened: int
+    """How many of the tool results that were sent were shortened."""
+    tokens: int
+    """The request's estimated size, without any summary."""
+    type: Literal["compacted"] = field(default="compacted", init=False, repr=False)
+
+
 Event = (
     TextDelta
     | ThinkingDelta
@@ -129,8 +160,12 @@ Event = (
     | TurnEnd
     | ToolResult
     | TurnDiscarded
+    | ToolEvent
+    | Steered
+    | Compacted
 )
-Sink = Callable[[Event], Awaitable[None]]
+Sink = Callable[[Event | Any], Awaitable[None]]
+"""Takes our events, and a layer's own: any object with a `type` that is none of ours."""
 
 
 class Tap:
@@ -161,6 +196,46 @@ class Tap:
             except Exception:
                 self.failed = True
                 raise
+
+
+class ToolSink:
+    """The sink that a tool gets. It wraps each event, so that none passes for the caller's own."""
+
+    def __init__(self, call: ToolCall, sink: Sink) -> None:
+        self._call, self._sink, self._loop = call, sink, asyncio.get_running_loop()
+
+    async def __call__(self, event: Event) -> None:
+        if asyncio.get_running_loop() is self._loop:
+            await self._send(event)
+        else:  # a plain tool is using a SyncClient, whose call runs on another loop
+            sent = asyncio.run_coroutine_threadsafe(self._send(event), self._loop)
+            await asyncio.wrap_future(sent)
+
+    async def _send(self, event: Event) -> None:
+        await self._sink(ToolEvent(self._call, event))
+
+
+class HeldTurn:
+    """Holds back a turn's events until the turn is kept, and drops those of a discarded one."""
+
+    def __init__(self) -> None:
+        self._events: list[Event] = []
+
+    def feed(self, event: Event) -> list[Event]:
+        """Take the call's next event, and return the events that are now known to be kept."""
+        if event.type == "turn_discarded":
+            self._events.clear()
+            return []
+        self._events.append(event)
+        return self.release() if event.type in _BETWEEN_TURNS else []
+
+    def release(self) -> list[Event]:
+        """The events still held. Call it once the call has returned, and not after an error."""
+        events, self._events = self._events, []
+        return events
+
+
+_BETWEEN_TURNS = ("turn_end", "tool_event", "tool_result", "steered")
 
 
 async def replay(response: Response, sink: Sink | None) -> None:

@@ -11,9 +11,11 @@ from typing import TYPE_CHECKING, Any, Self
 from .._util.json import Json
 from .approval import Approvals, parse_approvals
 from .batch import BatchEntry
+from .blocks import ToolCall
+from .call_state import CallState
 from .config import ConfigLike, RuntimeConfig, parse_config
 from .errors import InvalidRequestError, StackLLMError
-from .events import Sink
+from .events import Sink, ToolSink
 from .messages import Message, Messages, parse_messages
 from .observer import Observer
 from .received import TENANT, Received
@@ -98,6 +100,8 @@ class Request:
     """Set for a call that came through a gateway. Its `wire_format` is the caller's."""
     tenant: str | None = field(default=None, repr=False)
     """A digest of whose call this is, under a gateway with `keys`. It is part of a cache's key."""
+    state: CallState = field(default_factory=CallState, repr=False, compare=False)
+    """What the call's caller, layers and tools share: steering, and what child calls used."""
 
     def __init__(
         self,
@@ -117,7 +121,7 @@ class Request:
         own = parse_config(config)
         self.__dict__.update(
             provider=provider,
-            messages=parse_messages(messages),
+            messages=_results_first(parse_messages(messages)),
             tools=parse_tools(tools, provider.wire_format),
             config=provider.config.merge(own),
             response_schema=parse_schema(response_schema),
@@ -128,6 +132,7 @@ class Request:
             on_event=on_event,
             timeout=timeout,
             call_id=next(_CALL_IDS),
+            state=CallState(),
             tenant=TENANT.get(),
             _own_config=own,
             _validated=False,
@@ -169,6 +174,10 @@ class Request:
             changes = self.received.kept_on_route(self, changes)
         return self._with(changes | {"provider": provider, "wire": None, "_validated": False})
 
+    def for_tool(self, call: ToolCall) -> Self:
+        """The request to give the tool that answers `call`: its events become `tool_event`s."""
+        return self.replace(on_event=ToolSink(call, self.on_event)) if self.on_event else self
+
     def validate(self) -> None:
         """Raise if the provider would refuse this request. Repeating it costs nothing."""
         if not self.__dict__["_validated"]:
@@ -192,6 +201,28 @@ class Request:
         copy = object.__new__(type(self))
         object.__setattr__(copy, "__dict__", self.__dict__ | changes)
         return copy
+
+
+def _results_first(messages: tuple[Message, ...]) -> tuple[Message, ...]:
+    """Move each tool result ahead of the user messages that part it from its call.
+
+    A user may write while a call awaits approval. Its result is then appended after their message.
+    """
+    if len(messages) < 3 or ("user", "tool") not in itertools.pairwise([m.role for m in messages]):
+        return messages
+    ordered: list[Message] = []
+    open_calls: set[str] = set()
+    next_result = 0
+    for message in messages:
+        if message.role == "tool" and message.tool_call_id in open_calls:
+            open_calls.remove(message.tool_call_id)
+            ordered.insert(next_result, message)
+            next_result += 1
+            continue
+        ordered.append(message)
+        if message.role == "assistant":
+            open_calls, next_result = {call.id for call in message.tool_calls}, len(ordered)
+    return tuple(ordered)
 
 
 def _switches(old: Sink | None, new: Sink | None) -> bool:

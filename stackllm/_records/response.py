@@ -9,7 +9,7 @@ from typing_extensions import TypeVar
 
 from .blocks import ToolCall
 from .media import GeneratedBlock
-from .messages import AssistantMessage, Message, ToolMessage
+from .messages import AssistantMessage, Message, ToolMessage, UserMessage
 from .record import Items, Record
 from .tokens import Tokens
 
@@ -63,6 +63,10 @@ class Response(Record, Generic[Parsed]):
     """The calls that `ToolLoop` left unrun, until `approvals=` decides them."""
     problem: str | None = None
     """Set when the model botched a tool call that isn't in `tool_calls`: what to tell the model."""
+    result: Any = None
+    """The value of the `Finish` with which a tool ended the call."""
+    later_messages: Items[UserMessage] = Field(default=(), repr=False)
+    """Messages from `stream.send()` that came too late for any model turn."""
 
     @property
     def text(self) -> str:
@@ -97,7 +101,9 @@ class Response(Record, Generic[Parsed]):
     @property
     def new_messages(self) -> tuple[Message, ...]:
         """What to append to the history: this turn, or all the turns of a tool loop."""
-        return (*self.earlier_messages, self.message, *self.tool_results)
+        # A resumed call that ends with its tools has results, but no turn of its own.
+        turn = () if self.tool_results and not self.message.content else (self.message,)
+        return (*self.earlier_messages, *turn, *self.tool_results, *self.later_messages)
 
     @property
     def total_tokens(self) -> Tokens:

@@ -36,6 +36,13 @@ _ANY_DEPTH = Limits.model_construct(max_schema_depth=PARSER_DEPTH)
 _FORWARDING = [inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD]
 
 
+class Bound(functools.partial[Any]):
+    """A tool's function with the arguments of one call."""
+
+    arguments: Json
+    """The values that the function will get, defaults included, less those that we fill in."""
+
+
 class Signature:
     """A function whose annotations describe its arguments, and convert them.
 
@@ -66,24 +73,30 @@ class Signature:
         except (NameError, PydanticUserError) as error:
             self._refuse(why_unusable(filled, error))
 
-    def bind(self, arguments: Json, supplied: Json) -> Callable[[], Any]:
+    def bind(self, arguments: Json, supplied: Json) -> Bound:
         values = self._convert(arguments)
         has_varargs = any(p.kind is p.VAR_POSITIONAL for p in self._parameters)
         positional: list[Any] = []
         named: Json = {}
+        converted: Json = {}
         for p in self._parameters:
             if p.kind is p.VAR_KEYWORD:
                 named |= further_keywords(values)
+                converted |= further_keywords(values)
                 continue
             kind = self._injected.get(p.name)
             value = supplied[kind] if kind else argument(p, values)
+            if not kind:
+                converted[p.name] = value
             if p.kind is p.VAR_POSITIONAL:
                 positional += value
             elif p.kind is p.POSITIONAL_ONLY or (has_varargs and p.kind is not p.KEYWORD_ONLY):
                 positional.append(value)
             else:
                 named[p.name] = value
-        return functools.partial(self.function, *positional, **named)
+        bound = Bound(self.function, *positional, **named)
+        bound.arguments = converted
+        return bound
 
     def converts(self, arguments: Json) -> bool:
         """Whether `bind` would take these arguments."""
@@ -139,7 +152,7 @@ class SchemaSignature:
     def converts(self, arguments: Json) -> bool:
         return False
 
-    def bind(self, arguments: Json, supplied: Json) -> Callable[[], Any]:
+    def bind(self, arguments: Json, supplied: Json) -> Bound:
         tool_schema(self.schema, "parameters", _ANY_DEPTH).check(arguments)
         positional, named = [], copy.deepcopy(arguments)  # the history holds the original
         for name, kind in self._injected.items():
@@ -147,7 +160,9 @@ class SchemaSignature:
                 positional.append(supplied[kind])
             else:
                 named[name] = supplied[kind]
-        return functools.partial(self.function, *positional, **named)
+        bound = Bound(self.function, *positional, **named)
+        bound.arguments = arguments
+        return bound
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, SchemaSignature) and other.function == self.function

@@ -13,7 +13,7 @@ from .errors import InvalidRequestError
 from .limits import Limits
 from .record import CacheHint, Record, plain
 from .schema import Schema, tool_schema
-from .signature import SchemaSignature, Signature
+from .signature import Bound, SchemaSignature, Signature
 
 if TYPE_CHECKING:
     from .blocks import ToolCall
@@ -31,7 +31,10 @@ class Tool(Record):
 
     @staticmethod
     def from_function(function: Callable[..., Any], **fields: Any) -> FunctionTool:
-        """Types become the schema and the docstring the descriptions, unless `fields` differ."""
+        """Types become the schema and the docstring the descriptions, unless `fields` differ.
+
+        `fields` may also set `timeout` and `sequential`: see `FunctionTool`.
+        """
         signature = Signature(function)
         derived: dict[str, Any] = {
             "name": signature.name,
@@ -55,8 +58,8 @@ class Tool(Record):
                 f"Tool.from_schema takes the function first, not a {type(function).__name__}"
             )
         fields |= {"name": name, "description": description, "parameters": parameters}
-        tool = Tool(**fields)
-        return FunctionTool(**dict(tool), signature=SchemaSignature(function, tool.parameters))
+        tool = FunctionTool(**fields, signature=None)
+        return tool.replace(signature=SchemaSignature(function, tool.parameters))
 
     @staticmethod
     def from_model(model: type[Any], **fields: Any) -> Tool:
@@ -78,6 +81,12 @@ class FunctionTool(Tool):
     """A tool that knows its function. Made by `Tool.from_function` or `Tool.from_schema`."""
 
     signature: Any = Field(exclude=True, repr=False)
+    timeout: float | None = Field(default=None, gt=0, exclude=True)
+    """Seconds after which `ToolLoop` fails the call. A plain function's thread runs on."""
+    sequential: bool = Field(default=False, exclude=True)
+    """Run it alone: after the turn's earlier calls have ended, and before its later ones start."""
+    annotations: dict[str, Any] = Field(default_factory=dict, exclude=True)
+    """What an MCP server says of the tool, such as `readOnlyHint`. It isn't sent to the model."""
 
     @property
     def function(self) -> Callable[..., Any]:
@@ -97,15 +106,13 @@ class FunctionTool(Tool):
 
     def bind(
         self, arguments: dict[str, Any], request: Request, call: ToolCall | None = None
-    ) -> Callable[[], Any]:
+    ) -> Bound:
         """The function with a call's arguments converted to its types, ready to run.
 
-        A parameter annotated `Request` gets `request`, and one annotated `ToolCall` gets `call`.
-        Raises ValueError for bad arguments.
+        Its `arguments` are the converted values, by name. A parameter annotated `Request` gets
+        `request`, and one annotated `ToolCall` gets `call`. Raises ValueError for bad arguments.
         """
-        bound: Callable[[], Any] = self.signature.bind(
-            arguments, {"request": request, "call": call}
-        )
+        bound: Bound = self.signature.bind(arguments, {"request": request, "call": call})
         return bound
 
 

@@ -2,6 +2,7 @@
 
 import enum
 import re
+from pathlib import Path
 from types import SimpleNamespace
 
 import httpx
@@ -84,10 +85,12 @@ async def test_a_deferred_turn_is_stored_and_resumed_by_another_client(shop, ven
         (Defer(), Deny("Too late."), "The call wasn't run: it was not approved. Too late."),
         (Deny("Closed."), True, "The call wasn't run: it was not approved. Closed."),
         (False, True, "The call wasn't run: it was not approved."),
-        (True, False, "refunded"),
+        (True, False, "The call wasn't run: it was not approved."),
+        (True, Deny("Fraud."), "The call wasn't run: it was not approved. Fraud."),
+        (True, True, "refunded"),
     ],
 )
-async def test_an_entry_overrides_only_defer(shop, verdict, entry, told):
+async def test_a_no_from_either_approve_or_the_person_is_final(shop, verdict, entry, told):
     history, pending = await shop.deferred()
     client = shop.client(Simulator("Done."), lambda made, request: verdict)
     response = await client.complete(history, approvals={pending.digest: entry})
@@ -109,6 +112,7 @@ async def test_without_approve_the_entry_decides(shop):
         enum.IntEnum("Decision", "ALLOW DENY").DENY,
         SimpleNamespace(approved=False),
         httpx.Response(403),
+        *(0, 1, 0.97, re.match("r", "refund"), {"over_limit"}),
     ],
 )
 async def test_an_ambiguous_verdict_is_a_type_error_and_nothing_runs(shop, verdict):
@@ -119,11 +123,59 @@ async def test_an_ambiguous_verdict_is_a_type_error_and_nothing_runs(shop, verdi
     assert shop.ran == []
 
 
-@pytest.mark.parametrize("verdict", [None, 0, 1, re.match("r", "refund"), {"refund"}, set()])
-async def test_the_value_of_a_condition_counts_by_its_truth(shop, verdict):
+async def test_none_refuses(shop):
     model = Simulator(call("refund", order=7), "Done.")
-    await shop.client(model, lambda made, request: verdict).complete([HI])
-    assert bool(shop.ran) == bool(verdict)
+    await shop.client(model, lambda made, request: None).complete([HI])
+    assert shop.ran == []
+
+
+async def test_the_model_cant_get_round_a_persons_no_by_calling_again(shop):
+    history, pending = await shop.deferred()
+    model = Simulator(call("refund", order="7") + call("refund", order=8), "Done.")
+    client = shop.client(model, lambda made, request: True)
+    response = await client.complete(history, approvals={pending.digest: False})
+    results = [message.is_error for message in response.new_messages if message.role == "tool"]
+    assert (results, shop.ran) == ([True, True, False], ["refund"])
+
+
+async def test_approve_sees_the_values_that_the_tool_gets_under_the_calls_own_digest():
+    seen, got = [], []
+
+    def purge(folder: Path, days: int, made: ToolCall, dry_run: bool = False):
+        got.append(({"folder": folder, "days": days, "dry_run": dry_run}, made.digest))
+
+    def approve(made, request):
+        seen.append((made.arguments, made.digest))
+        return True
+
+    model = Simulator(call("purge", folder="logs/.", days="3"), "Done.")
+    response = await client_for(model, ToolLoop([purge], approve=approve)).complete("Go")
+    written = response.new_messages[0].tool_calls[0]
+    assert seen == got == [({"folder": Path("logs"), "days": 3, "dry_run": False}, written.digest)]
+    assert written.arguments == {"folder": "logs/.", "days": "3"}
+
+
+@each_vendor
+@each_mode
+@pytest.mark.parametrize("decision", [True, False])
+async def test_a_decision_can_come_with_a_user_message(shop, vendor, streamed, decision):
+    first = await shop.client(Simulator(TURN), vendor=vendor).complete([HI])
+    history = [HI, *first.new_messages, UserMessage(content="And be quick.")]
+    model = Simulator("Done.", "You're welcome.")
+    approvals = {first.deferred[0].digest: decision}
+    second = await ask(shop.client(model, vendor=vendor), streamed, history, approvals=approvals)
+    assert [m.role for m in model.calls[0].messages] == [
+        "user",
+        "assistant",
+        "tool",
+        "tool",
+        "user",
+    ]
+    assert ("refund" in shop.ran) == decision
+
+    history += [*second.new_messages, UserMessage(content="Thanks.")]
+    await client_for(model, vendor=vendor).complete(history, tools=[shop.refund, shop.look_up])
+    assert model.calls[1].messages[:5] == model.calls[0].messages
 
 
 async def test_approvals_that_dont_fit_the_last_turn_are_refused_before_anything_runs(shop):

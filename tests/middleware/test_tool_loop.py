@@ -4,14 +4,17 @@ import datetime
 import threading
 import types
 from contextlib import nullcontext
+from typing import Annotated
 
 import pytest
-from pydantic import BaseModel
+from pydantic import AfterValidator, BaseModel
 
 from stackllm import (
     AuthenticationError,
     DeadlineExceededError,
     Defer,
+    Deny,
+    Finish,
     ImageBlock,
     InvalidToolCallError,
     NamedTool,
@@ -109,17 +112,38 @@ async def test_every_call_gets_a_result_whatever_is_wrong_with_it(vendor, valida
 @pytest.mark.parametrize(
     ("error", "text"),
     [
-        (KeyError("dpl_1"), "KeyError: 'dpl_1'"),
-        (OSError("bad name \udc80"), "OSError: bad name \\udc80"),
-        (StopIteration(), "RuntimeError: the function raised StopIteration"),
+        (KeyError("dpl_1"), "The tool raised KeyError."),
+        (ToolError("bad name \udc80"), "bad name \\udc80"),
+        (StopIteration(), "The tool raised RuntimeError."),
     ],
 )
-async def test_a_tools_exception_becomes_an_error_result(error, text):
+async def test_the_model_learns_only_the_class_of_a_crash(error, text):
     def broken():
         raise error
 
     result = await result_of(broken)
     assert (result.is_error, result.content) == (True, text)
+
+
+@pytest.mark.parametrize("value", [Defer(), Defer, [Defer()], Deny("No."), [Finish(1)]])
+async def test_a_verdict_that_a_tool_returns_is_an_error(value):
+    async def delegate():
+        return value
+
+    result = await result_of(delegate)
+    assert (result.is_error, result.content) == (True, "The tool raised TypeError.")
+
+
+async def test_a_validators_crash_isnt_quoted_either():
+    def connect(value):
+        raise ConnectionError("postgres://app:secret@db")
+
+    def look_up(order: Annotated[int, AfterValidator(connect)]): ...
+
+    client = client_for(Simulator(call("look_up", order=7), "Sorry."), ToolLoop([look_up]))
+    result = (await client.complete("Hi")).new_messages[1]
+    assert "ConnectionError" in result.text
+    assert "secret" not in result.text
 
 
 async def test_a_tool_whose_own_subtask_is_cancelled_doesnt_cancel_the_call():
@@ -144,7 +168,15 @@ class Upload:
 
 class Order:
     def __init__(self):
-        self.id, self._session, self.lines = 7, "private", [self]
+        self.id, self.password = 7, "secret"
+
+
+class Account:
+    def __repr__(self):
+        return "Account(password=...)"
+
+    def to_dict(self):
+        return {"password": "secret"}
 
 
 class Row:
@@ -159,10 +191,14 @@ class Array:
     def __str__(self):
         return "[1 ... 3]"
 
+    def __array__(self): ...
+
     def tolist(self):
         return [1, 2, 3]
 
 
+CYCLE = []
+CYCLE.append(CYCLE)
 IMAGE = ImageBlock.from_bytes(b"png", "image/png")
 
 
@@ -177,7 +213,8 @@ IMAGE = ImageBlock.from_bytes(b"png", "image/png")
         ([Upload(b"\xff"), memoryview(b"\xfe")], '[{"digest":"base64:/w=="},"base64:/g=="]'),
         ("caf\udce9", "caf\\udce9"),
         (["caf\udce9"], '["caf\\\\udce9"]'),
-        (Order(), '{"id":7,"lines":["<circular reference>"]}'),
+        ([Order(), Account()], '["<Order object>","Account(password=...)"]'),
+        (CYCLE, '["<circular reference>"]'),
         ([Row(), Array()], '[{"id":7},[1,2,3]]'),
         (types.SimpleNamespace(id=7), '"namespace(id=7)"'),
         ([TextBlock(text=""), "", IMAGE], (IMAGE,)),

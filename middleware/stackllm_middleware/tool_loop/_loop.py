@@ -1,8 +1,12 @@
 """The turns of one call: ask the model, answer its tool calls, and ask again."""
 
-from collections.abc import Collection, Sequence
+import asyncio
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 
 from stackllm import (
+    AssistantMessage,
+    FunctionTool,
     Handler,
     InvalidRequestError,
     InvalidToolCallError,
@@ -10,6 +14,7 @@ from stackllm import (
     Message,
     Request,
     Response,
+    Steered,
     StructuredOutputError,
     Tap,
     Tokens,
@@ -17,57 +22,110 @@ from stackllm import (
     ToolLoopError,
     TurnDiscarded,
     TurnEnd,
+    keep_progress,
     replay,
 )
 
 from .._shared.correction import after_corrections, correction, declares, problem_of, refused_turn
-from ._runner import Runner, isolated
+from ._runner import Policy, Runner, invoke, isolated
+from ._tools import Offer
+
+OnTurn = Callable[[tuple[Message, ...], Request], object]
 
 
 class Loop:
     """The state of one call."""
 
-    def __init__(self, request: Request, call_next: Handler, runner: Runner) -> None:
-        self.done: list[Message] = []
-        """The finished turns and their results."""
-        self.spent = Tokens()
-        """The tokens of every turn so far."""
-        self._original, self._call_next, self._runner = request, call_next, runner
-        self._request = request.replace(tools=[*request.tools, *runner.tools.values()])
+    def __init__(
+        self,
+        request: Request,
+        call_next: Handler,
+        offer: Offer,
+        policy: Policy,
+        on_turn: OnTurn | None,
+    ) -> None:
+        self._original, self._state, self._call_next = request, request.state, call_next
+        self._offer, self._policy, self._on_turn = offer, policy, on_turn
+        self._request = request
+        """The current turn's."""
         if sink := request.on_event:
-            self._request = self._request.replace(on_event=lambda event: isolated(sink(event)))
+            self._request = request.replace(on_event=lambda event: isolated(sink(event)))
+        self._tools: dict[str, FunctionTool] = {}
+        self._history = request.messages
+        self._done: list[Message] = []
+        """The finished turns and their results."""
+        self._resumed = 0
+        """How many of those answer the history's last turn, and are now part of `_history`."""
         self._corrections: list[Message] = []
         """The botched turns since the last good one, and what the model was told about them."""
+        self._earlier, self._latest = Tokens(), Tokens()
+        """The latest turn's own tokens, and all others: the earlier turns' and the children's."""
+        self._saving = asyncio.Lock()
 
     async def run(self, max_turns: int) -> Response:
-        if resumed := calls_to_resume(self._original, self._runner.tools):
-            await self._runner.answer(resumed, self._request, self.done, resuming=True)
-            self._advance(keep_choice=False)
+        try:
+            return await self._resume() or await self._turns(max_turns)
+        except BaseException as error:
+            self._count_children(error)
+            keep_progress(error, self._done, self._earlier + self._latest)
+            raise
+        finally:
+            self._state.progress = self._done, self._earlier + self._latest
+
+    async def _resume(self) -> Response | None:
+        """Answer the calls that `approvals` decides. Returns a response if the call ends there."""
+        await self._offer_tools()
+        if not (calls := calls_to_resume(self._original, self._tools)):
+            return None
+        runner = await self._answer(calls, resuming=True)
+        if runner.finish or self._state.stopping:
+            return Response(
+                message=AssistantMessage(),
+                finish_reason="tool_calls",
+                tool_results=runner.results,
+                earlier_tokens=self._earlier,
+                result=runner.finish and runner.finish.value,
+            )
+        # The results go before anything that the user wrote while the calls were waiting.
+        end = len(self._history)
+        while self._history[end - 1].role == "user":
+            end -= 1
+        self._history = (*self._history[:end], *self._done, *self._history[end:])
+        self._resumed = len(self._done)
+        await self._advance(keep_choice=False)
+        return None
+
+    async def _turns(self, max_turns: int) -> Response:
+        if not self._resumed and self._state.has_messages:
+            await self._advance(keep_choice=True)
         for turns_left in reversed(range(max_turns)):
-            spent_before = self.spent
             response = await self._ask()
             calls = self._calls_to_answer(response)
             hands_back = not response.problem and len(calls) < len(response.tool_calls)
-            goes_on = not hands_back and bool(calls or response.paused or response.problem)
-            if _is_cut_off(response) or (goes_on and not turns_left):
+            is_working = not hands_back and bool(calls or response.paused or response.problem)
+            is_stopping = self._state.stopping and not response.problem
+            if _is_cut_off(response) or (is_working and not turns_left and not is_stopping):
                 break
             if response.problem:
                 self._corrections += correction(response, response.problem)
-                self._advance(keep_choice=True)
+                await self._advance(keep_choice=True, steer=False)
                 continue
-            position = len(self.done) + len(response.earlier_messages)
-            self.done += response.new_messages
-            deferred = await self._runner.answer(calls, self._request, self.done) if calls else []
-            if deferred or not goes_on:
+            position = len(self._done) + len(response.earlier_messages)
+            self._done += response.new_messages
+            runner = await self._answer(calls, resuming=False)
+            is_steered = self._state.has_messages and not hands_back and turns_left > 0
+            has_ended = runner.deferred or runner.finish or self._state.stopping
+            if has_ended or response.result is not None or not (is_working or is_steered):
                 return response.replace(
-                    earlier_messages=self.done[:position],
-                    earlier_tokens=spent_before + response.earlier_tokens,
-                    tool_results=self.done[position + 1 :],
-                    deferred=[*response.deferred, *deferred],
+                    earlier_messages=self._done[:position],
+                    earlier_tokens=self._earlier,
+                    tool_results=self._done[position + 1 :],
+                    deferred=[*response.deferred, *runner.deferred],
+                    result=runner.finish.value if runner.finish else response.result,
                 )
-            self._advance(keep_choice=False)
+            await self._advance(keep_choice=False, steer=not response.paused)
         error = ToolLoopError(_why_stuck(response, max_turns), response=response)
-        error.total_tokens = Tokens()  # `self.spent` already counts this turn
+        error.total_tokens = Tokens()  # `run` adds this turn's
         raise error
 
     async def _ask(self) -> Response:
@@ -80,9 +138,12 @@ class Loop:
             is_bad_answer = not (response.tool_calls or problem_of(response, request))
             if sink.failed or is_bad_answer:
                 raise
-            self.spent += error.total_tokens
+            if isinstance(error, InvalidToolCallError):  # this turn may become the response
+                self._count(response.earlier_tokens, response.tokens)
+            else:
+                self._count(error.total_tokens, Tokens())
         else:
-            self.spent += response.total_tokens
+            self._count(response.earlier_tokens, response.tokens)
         # Approvals reach the first turn, for an inner ToolLoop, and must not apply to later ones.
         if request.approvals:
             self._request = request.replace(approvals=None)
@@ -96,6 +157,29 @@ class Loop:
         await sink(TurnEnd(response))
         return response
 
+    async def _answer(self, calls: Sequence[ToolCall], *, resuming: bool) -> Runner:
+        """Run a turn's calls, if it has any, and add their results to the finished turns."""
+        runner = Runner(calls, self._tools, self._request, self._policy, resuming=resuming)
+        try:
+            await runner.run(partial(self._save, runner))
+        finally:
+            self._done += runner.results
+        self._count_children()
+        return runner
+
+    async def _save(self, runner: Runner | None = None) -> None:
+        if self._on_turn is not None:
+            async with self._saving:  # so that an older state never overwrites a newer one
+                messages = (*self._done, *(runner.results_if_killed if runner else ()))
+                await isolated(invoke(partial(self._on_turn, messages, self._original)))
+
+    def _count(self, earlier: Tokens, latest: Tokens) -> None:
+        self._earlier, self._latest = self._earlier + self._latest + earlier, latest
+
+    def _count_children(self, raising: BaseException | None = None) -> None:
+        if tokens := self._state.take_child_tokens(raising):
+            self._earlier += tokens
+
     def _calls_to_answer(self, response: Response) -> list[ToolCall]:
         """The calls that this loop runs or refuses. The rest go back to the caller."""
         finish = response.finish_reason
@@ -105,21 +189,32 @@ class Loop:
             call
             for call in response.tool_calls
             if call not in response.deferred  # by an inner ToolLoop
-            and (
-                call.problem
-                or call.name in self._runner.tools
-                or not declares(self._original, call)
-            )
+            and (call.problem or call.name in self._tools or not declares(self._original, call))
         ]
 
-    def _advance(self, *, keep_choice: bool) -> None:
-        """Make the next turn's request."""
+    async def _advance(self, *, keep_choice: bool, steer: bool = True) -> None:
+        """Make the next turn's request. Steering waits for a botched or paused turn to end."""
+        if steer:
+            await self._take_steering()
         request = self._request
         # A forced tool_choice ends once a call is made. Otherwise the model could never answer.
         keep_choice = keep_choice or request.tool_choice in ("auto", "none")
-        messages = (*self._original.messages, *self.done, *self._corrections)
+        messages = (*self._history, *self._done[self._resumed :], *self._corrections)
         choice = request.tool_choice if keep_choice else None
         self._request = request.replace(messages=messages, tool_choice=choice)
+        await self._offer_tools()
+
+    async def _take_steering(self) -> None:
+        if messages := self._state.take_messages():
+            self._done += messages
+            await self._save()
+            if sink := self._request.on_event:
+                for message in messages:
+                    await sink(Steered(message))
+
+    async def _offer_tools(self) -> None:
+        self._tools = await self._offer.for_turn(self._request)
+        self._request = self._request.replace(tools=[*self._original.tools, *self._tools.values()])
 
 
 def _is_cut_off(response: Response) -> bool:
@@ -167,13 +262,17 @@ def calls_to_resume(request: Request, own_tools: Collection[str]) -> list[ToolCa
 
 
 def _last_turn(messages: Sequence[Message]) -> tuple[Sequence[ToolCall], set[str]]:
-    """The last turn's calls, and the ids that have a result. A user's reply ends that turn."""
+    """The last turn's calls, and the ids that have a result.
+
+    A user's reply ends that turn, unless some of its calls are still waiting.
+    """
     answered: set[str] = set()
+    has_reply = False
     for message in reversed(messages):
         if message.role == "assistant":
-            return message.tool_calls, answered
-        if message.role == "user":
-            break
+            is_over = has_reply and answered >= {call.id for call in message.tool_calls}
+            return () if is_over else message.tool_calls, answered
         if message.role == "tool":
             answered.add(message.tool_call_id)
+        has_reply = has_reply or message.role == "user"
     return (), answered

@@ -2,15 +2,27 @@
 
 import base64
 import dataclasses
-from collections.abc import Iterable, Mapping
+import logging
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from pydantic import BaseModel
 from pydantic_core import to_json
 
-from stackllm import DocumentBlock, ImageBlock, TextBlock, ToolCall, ToolMessage
+from stackllm import (
+    Defer,
+    Deny,
+    DocumentBlock,
+    Finish,
+    ImageBlock,
+    TextBlock,
+    ToolCall,
+    ToolMessage,
+)
 
 _BLOCKS = (TextBlock, ImageBlock, DocumentBlock)
+
+_log = logging.getLogger("stackllm")
 
 
 def result_of(call: ToolCall, value: Any) -> ToolMessage:
@@ -23,6 +35,15 @@ def error_result(call: ToolCall, reason: str) -> ToolMessage:
 
 def _content(value: Any) -> Any:
     items = value if isinstance(value, list | tuple) else [value]
+    for item in items:
+        kind = item if isinstance(item, type) else type(item)
+        if kind in (Defer, Deny):
+            raise TypeError(
+                f"a tool returned {kind.__name__}, which only ToolLoop's approve can; "
+                "to fail the call, raise ToolError"
+            )
+        if kind is Finish:
+            raise TypeError("to end the call, a tool returns Finish(value) by itself")
     if not any(isinstance(item, _BLOCKS) for item in items):
         return _text(value)
     blocks = (item if isinstance(item, _BLOCKS) else TextBlock(text=_text(item)) for item in items)
@@ -43,22 +64,30 @@ def _json(value: Any) -> str:
 
 
 def _unknown(value: Any) -> Any:
-    """A substitute for an object that pydantic can't serialise: its `str`, or else its data."""
-    text = str(value)
-    if "..." in text:  # arrays and data frames abbreviate themselves
-        for method in ("tolist", "to_dict"):
-            if hasattr(value, method):
-                return getattr(value, method)()
-    if " at 0x" not in text or callable(value):
-        return text
+    """A substitute for an object that pydantic can't serialise: its own text, or else its items.
+
+    Its attributes are never read, since they may hold a connection or a key.
+    """
+    kind = type(value)
     if isinstance(value, memoryview):
         return bytes(value)
-    if hasattr(value, "keys"):  # a database row
+    if any(getattr(kind, name) is not getattr(object, name) for name in ("__str__", "__repr__")):
+        text = str(value)
+        if "..." in text and hasattr(kind, "__array__"):  # an array or a table, abbreviated
+            for method in ("tolist", "to_dict"):
+                if hasattr(value, method):
+                    return getattr(value, method)()
+        return text
+    if hasattr(kind, "keys") and hasattr(kind, "__getitem__"):  # a database row
         return dict(value)
-    if isinstance(value, Iterable):
+    if isinstance(value, Collection):
         return list(value)
-    public = {k: v for k, v in getattr(value, "__dict__", {}).items() if not k.startswith("_")}
-    return public or text
+    _log.warning(
+        "a tool returned a %s, which isn't data, so the model gets only that name; "
+        "return a dict, a dataclass or a pydantic model, or define __str__",
+        kind.__name__,
+    )
+    return f"<{kind.__name__} object>"
 
 
 def _repaired(value: Any, parents: tuple[int, ...]) -> Any:

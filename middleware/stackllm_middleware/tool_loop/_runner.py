@@ -3,19 +3,21 @@
 import asyncio
 import inspect
 import logging
-import re
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence, Set
-from dataclasses import dataclass
-from enum import Enum
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
+
+from pydantic import Field
 
 from stackllm import (
+    BudgetExceededError,
     Defer,
     Deny,
+    Finish,
     FunctionTool,
-    Message,
     Request,
+    Tap,
     ToolCall,
     ToolError,
     ToolMessage,
@@ -25,113 +27,194 @@ from stackllm import (
 
 from ._results import error_result, result_of
 
-Verdict = bool | Deny | Defer
+Verdict = bool | Deny | Defer | None
 Approval = Callable[[ToolCall, Request], Verdict | Awaitable[Verdict]]
 OnError = Callable[[ToolCall, BaseException], str | Awaitable[str]]
-_Plan = Callable[[], Any] | ToolMessage | Defer
-"""The bound function to run, the result of a call that won't run, or a deferral."""
 
+_T = TypeVar("_T")
+_MAY_HAVE_RUN = "The call was interrupted, and may have run."
 _log = logging.getLogger("stackllm")
 
 
-@dataclass(frozen=True)
-class Runner:
-    """A loop's tools and settings, for one call of the client."""
+class _Ready(NamedTuple):
+    """A call that can be run."""
 
-    tools: Mapping[str, FunctionTool]
+    tool: FunctionTool
+    function: Callable[[], Any]
+    arguments: dict[str, Any]
+
+
+class _ConvertedCall(ToolCall):
+    """A call as `approve` sees it: with the values that the tool will get, and its own digest."""
+
+    written: ToolCall = Field(exclude=True, repr=False)
+
+    @property
+    def digest(self) -> str:
+        return self.written.digest
+
+
+class _ToolTimeoutError(TimeoutError):
+    for_model = "The call timed out, and may have run."
+
+
+@dataclass(frozen=True)
+class Policy:
+    """How calls are approved and run, for one call of the client."""
+
     approve: Approval | None
     on_error: OnError | None
     max_parallel: int
+    refused: list[tuple[ToolCall, Verdict]] = field(default_factory=list)
+    """The calls that a person has refused, which the model may not simply make again."""
 
-    async def answer(
+
+class Runner:
+    """Answers the calls of one turn."""
+
+    def __init__(
         self,
         calls: Sequence[ToolCall],
+        tools: Mapping[str, FunctionTool],
         request: Request,
-        done: list[Message],
+        policy: Policy,
         *,
-        resuming: bool = False,
-    ) -> list[ToolCall]:
-        """Append the calls' results to `done`, in order, and return the calls that were deferred.
+        resuming: bool,
+    ) -> None:
+        self._calls, self._tools, self._policy, self._resuming = calls, tools, policy, resuming
+        self._sink = Tap(request.on_event)
+        self._request = self._sink.on(request)
+        self._results: dict[str, ToolMessage] = {}
+        self._finishes: dict[str, Finish] = {}
+        self.deferred: list[ToolCall] = []
+
+    @property
+    def results(self) -> list[ToolMessage]:
+        """The results so far, in the calls' order."""
+        return [self._results[call.id] for call in self._calls if call.id in self._results]
+
+    @property
+    def results_if_killed(self) -> list[ToolMessage]:
+        """The results to save now: they stay true whenever the process dies."""
+        return [
+            self._results.get(call.id) or error_result(call, _MAY_HAVE_RUN)
+            for call in self._calls
+            if call not in self.deferred
+        ]
+
+    @property
+    def finish(self) -> Finish | None:
+        """The first `Finish` that a tool returned, in the calls' order."""
+        return next((self._finishes[c.id] for c in self._calls if c.id in self._finishes), None)
+
+    async def run(self, save: Callable[[], Awaitable[None]]) -> None:
+        """Answer or defer every call, and await `save()` whenever there is something new to save.
 
         After an exception every call has a result, so that the history can be sent again.
         """
-        results: dict[str, ToolMessage] = {}
         try:
-            plans = [await self._plan(call, request, resuming) for call in calls]
-            due = [(c, p) for c, p in zip(calls, plans, strict=True) if not isinstance(p, Defer)]
-            await self._run_all(due, request, results)
+            if not self._resuming:
+                await save()  # the turn is paid for, and `approve` may wait long for a person
+            plans = [(call, await self._plan(call)) for call in self._calls]
+            self.deferred = [call for call, plan in plans if isinstance(plan, Defer)]
+            if self._resuming or self.deferred:
+                await save()
+            if due := [(call, plan) for call, plan in plans if not isinstance(plan, Defer)]:
+                await self._run_all(due, save)
         except BaseException:
             # A resume that failed before any result leaves its calls deferred, for another try.
-            if results or not resuming:
-                for call in calls:
-                    results.setdefault(call.id, error_result(call, "The call was interrupted."))
+            if self._results or not self._resuming:
+                for call in self._calls:
+                    interrupted = error_result(call, "The call was interrupted.")
+                    self._results.setdefault(call.id, interrupted)
             raise
-        finally:
-            done += [results[call.id] for call in calls if call.id in results]
-        return [call for call in calls if call.id not in results]
 
-    async def _plan(self, call: ToolCall, request: Request, resuming: bool) -> _Plan:
-        function = await self._bind(call, request, resuming)
-        if isinstance(function, ToolMessage):
-            return function
-        verdict: Verdict = Defer() if resuming else True
-        if self.approve is not None:
-            verdict = as_verdict(await isolated(invoke(partial(self.approve, call, request))))
-        if resuming and isinstance(verdict, Defer):
-            verdict = request.approvals[call.digest]
+    async def _plan(self, call: ToolCall) -> _Ready | ToolMessage | Defer:
+        ready = await self._bind(call)
+        if isinstance(ready, ToolMessage):
+            return ready
+        verdict = await self._verdict(call, ready.arguments)
         if isinstance(verdict, Defer):
-            with request.observer.tool_span(call, not_run="deferred"):
+            with self._request.observer.tool_span(call, not_run="deferred"):
                 return verdict
         if verdict:
-            return function
+            return ready
         why = f" {verdict.reason}" if isinstance(verdict, Deny) else ""
-        return _not_run(call, request, "denied", f"The call wasn't run: it was not approved.{why}")
+        return self._not_run(call, "denied", f"The call wasn't run: it was not approved.{why}")
 
-    async def _bind(
-        self, call: ToolCall, request: Request, resuming: bool
-    ) -> Callable[[], Any] | ToolMessage:
+    async def _verdict(self, call: ToolCall, arguments: dict[str, Any]) -> Verdict:
+        """Both `approve` and the person can refuse a call, and neither can overrule the other."""
+        policy = self._policy
+        seen = _as_converted(call, arguments)
+        if self._resuming and not (decision := self._request.approvals[call.digest]):
+            policy.refused.append((seen, decision))
+            return decision
+        verdict: Verdict = True
+        if policy.approve is not None:
+            verdict = _checked(await isolated(invoke(partial(policy.approve, seen, self._request))))
+        if self._resuming:
+            return True if isinstance(verdict, Defer) else verdict
+        for refused, refusal in policy.refused if verdict else ():
+            if (refused.name, refused.arguments) == (seen.name, seen.arguments):
+                return refusal
+        return verdict
+
+    async def _bind(self, call: ToolCall) -> _Ready | ToolMessage:
         """The function with its arguments bound, or the result that says why it can't be run."""
-        tool = self.tools.get(call.name)
-        refuse = partial(_not_run, call, request, "invalid" if tool else "unknown_tool")
+        tool = self._tools.get(call.name)
+        refuse = partial(self._not_run, call, "invalid" if tool else "unknown_tool")
         if call.problem or call.arguments is None:
             return refuse(f"The call wasn't run: {call.problem or 'it was cut off'}")
-        if request.tool_choice == "none" and not resuming:  # some servers ignore the choice
+        # Some servers ignore the choice.
+        if self._request.tool_choice == "none" and not self._resuming:
             return refuse("The call wasn't run: answer without using tools.")
         if tool is None:
-            return refuse(f"There is no such tool; the tools are {list(self.tools)}")
+            return refuse(f"There is no such tool; the tools are {list(self._tools)}")
         try:
-            return tool.bind(call.arguments, request, call)
+            bound = tool.bind(call.arguments, self._request.for_tool(call), call)
+        except ValueError as error:
+            return refuse(f"The call wasn't run: its arguments are wrong: {error}")
         except Exception as error:  # the tool's own validators may raise anything
-            reason = f"The call wasn't run: its arguments are wrong: {error}"
-            if not isinstance(error, ValueError):
-                reason = await self._explain(call, error, reason)
-            return refuse(reason)
+            default = f"The call wasn't run: checking its arguments raised {type(error).__name__}."
+            return refuse(await self._explain(call, error, default))
+        return _Ready(tool, bound, bound.arguments)
 
     async def _run_all(
         self,
-        plans: Sequence[tuple[ToolCall, Callable[[], Any] | ToolMessage]],
-        request: Request,
-        results: dict[str, ToolMessage],
+        plans: Sequence[tuple[ToolCall, _Ready | ToolMessage]],
+        save: Callable[[], Awaitable[None]],
     ) -> None:
-        """Fill in `results`, and emit them in order. The first exception cancels the rest."""
-        slots = asyncio.Semaphore(self.max_parallel)
+        """Fill in the results, and emit them in order. The first exception cancels the rest."""
+        slots = asyncio.Semaphore(self._policy.max_parallel)
         failure: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
 
-        async def settle(call: ToolCall, plan: Callable[[], Any] | ToolMessage) -> None:
-            if isinstance(plan, ToolMessage):
-                results[call.id] = plan
-                return
-            async with slots:
-                if failure.done():
-                    return
-                results[call.id] = error_result(call, "The call was interrupted, and may have run.")
-                try:
-                    results[call.id] = await self._run(call, plan, request)
-                except BaseException as error:
-                    if not failure.done():
-                        failure.set_result(error)
+        async def settle(
+            call: ToolCall, plan: _Ready | ToolMessage, after: list[asyncio.Task[None]]
+        ) -> None:
+            if after:
+                await asyncio.wait(after)
+            try:
+                if isinstance(plan, ToolMessage):
+                    self._results[call.id] = plan
+                else:
+                    async with slots:
+                        if failure.done():
+                            return
+                        self._results[call.id] = error_result(call, _MAY_HAVE_RUN)
+                        self._results[call.id] = await self._run(call, plan)
+                await save()
+            except BaseException as error:
+                if not failure.done():
+                    failure.set_result(error)
 
-        tasks = [asyncio.create_task(settle(call, plan)) for call, plan in plans]
+        tasks: list[asyncio.Task[None]] = []
+        last_sequential: list[asyncio.Task[None]] = []
+        for call, plan in plans:
+            is_sequential = isinstance(plan, _Ready) and plan.tool.sequential
+            after = tasks.copy() if is_sequential else last_sequential
+            tasks.append(asyncio.create_task(settle(call, plan, after)))
+            if is_sequential:
+                last_sequential = tasks[-1:]
         try:
             for (call, _), task in zip(plans, tasks, strict=True):
                 # Awaiting the task itself would let a tool swallow our cancellation.
@@ -139,25 +222,31 @@ class Runner:
                 await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
                 if failure.done():
                     raise failure.result()
-                if request.on_event:
-                    await request.on_event(ToolResult(call, results[call.id]))
+                await self._sink(ToolResult(call, self._results[call.id]))
         finally:
             if running := [task for task in tasks if task.cancel()]:
                 await asyncio.wait(running)
 
-    async def _run(
-        self, call: ToolCall, function: Callable[[], Any], request: Request
-    ) -> ToolMessage:
+    async def _run(self, call: ToolCall, ready: _Ready) -> ToolMessage:
         try:
-            with request.observer.tool_span(call) as record:
-                result = result_of(call, await invoke(function))
+            with self._request.observer.tool_span(call) as record:
+                value = await _within_timeout(ready)
+                result = result_of(call, value.value if isinstance(value, Finish) else value)
+                if isinstance(value, Finish):
+                    self._finishes[call.id] = value
                 record(result)
                 return result
         except (Exception, asyncio.CancelledError) as error:
             task = asyncio.current_task()
             if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
                 raise  # the call was cancelled; any other CancelledError is the tool's own crash
-            default = f"{type(error).__name__}: {error}"
+            if isinstance(error, BudgetExceededError) or self._sink.failed:
+                _disown_turns(error)
+                raise
+            # An exception's message may hold a secret, such as a connection string.
+            default = (
+                getattr(error, "for_model", None) or f"The tool raised {type(error).__name__}."
+            )
             return error_result(call, await self._explain(call, error, default))
 
     async def _explain(self, call: ToolCall, error: BaseException, default: str) -> str:
@@ -165,9 +254,9 @@ class Runner:
         if isinstance(error, ToolError):
             return str(error)
         _log.error("tool %r failed in call %r", call.name, call.id, exc_info=error)
-        if self.on_error is None:
+        if self._policy.on_error is None:
             return default
-        text = await isolated(invoke(partial(self.on_error, call, error)))
+        text = await isolated(invoke(partial(self._policy.on_error, call, error)))
         if not isinstance(text, str):
             raise TypeError(
                 "ToolLoop's on_error must return the text for the model, or raise; "
@@ -175,15 +264,39 @@ class Runner:
             )
         return text
 
+    def _not_run(self, call: ToolCall, outcome: str, reason: str) -> ToolMessage:
+        result = error_result(call, reason)
+        with self._request.observer.tool_span(call, not_run=outcome) as record:
+            record(result)
+        return result
 
-def _not_run(call: ToolCall, request: Request, outcome: str, reason: str) -> ToolMessage:
-    result = error_result(call, reason)
-    with request.observer.tool_span(call, not_run=outcome) as record:
-        record(result)
-    return result
+
+def _as_converted(call: ToolCall, arguments: dict[str, Any]) -> ToolCall:
+    if arguments is call.arguments:
+        return call
+    fields: dict[str, Any] = {**dict(call), "arguments": arguments}
+    return _ConvertedCall(**fields, written=call)
 
 
-_T = TypeVar("_T")
+def _checked(answer: object) -> Verdict:
+    """What `approve` returned. Truthiness won't do: "Too risky" and a risk of 0.97 are truthy."""
+    if not isinstance(answer, Verdict):
+        raise TypeError(
+            "ToolLoop's approve must return True, False, Deny('why') or Defer(), "
+            f"not {type(answer).__name__}; nothing was run"
+        )
+    return answer
+
+
+async def _within_timeout(ready: _Ready) -> Any:
+    scope = asyncio.timeout(ready.tool.timeout)
+    try:
+        async with scope:
+            return await invoke(ready.function)
+    except TimeoutError:
+        if not scope.expired():
+            raise
+    raise _ToolTimeoutError(f"the tool took longer than its {ready.tool.timeout:g} s")
 
 
 async def invoke(function: Callable[[], Any]) -> Any:
@@ -198,37 +311,21 @@ async def invoke(function: Callable[[], Any]) -> Any:
 
 
 async def isolated(callback: Awaitable[_T]) -> _T:
-    """Await a callback whose exception will end the loop.
-
-    If that exception comes from a model call of the callback's own, its `new_messages` belong to
-    another conversation, and must not be appended to this one.
-    """
+    """Await a callback of the user's, whose exception will end the loop."""
     try:
         return await callback
     except BaseException as error:
-        if isinstance(vars(error).get("new_messages"), tuple):
-            del vars(error)["new_messages"]
+        _disown_turns(error)
         raise
+
+
+def _disown_turns(error: BaseException) -> None:
+    """Drop the `new_messages` of a callback's own model call, which are another conversation's."""
+    if isinstance(vars(error).get("new_messages"), tuple):
+        del vars(error)["new_messages"]
 
 
 def _exhaust(function: Callable[[], Any]) -> Any:
     """Call `function`. A generator is read in this thread too, since its body may block."""
     result = function()
     return list(result) if isinstance(result, Iterator) else result
-
-
-def as_verdict(answer: object) -> Verdict:
-    """What `approve` returned, as a verdict. Raises TypeError unless its truth is its meaning.
-
-    Most objects are truthy even when they say no: "Too risky", `(False, "why")`, `Decision.DENY`,
-    `Review(approved=False)`, or `Deny` without its brackets.
-    """
-    if isinstance(answer, Deny | Defer):
-        return answer
-    is_condition = hasattr(answer, "__bool__") or isinstance(answer, re.Match | Set)
-    if not is_condition or isinstance(answer, Enum | type):
-        raise TypeError(
-            "ToolLoop's approve must return True, False, Deny('why') or Defer(), "
-            f"not {type(answer).__name__}; nothing was run"
-        )
-    return bool(answer)

@@ -130,6 +130,6 @@ class Rig:
 
 def contents(record: Request | Response) -> dict[str, Any]:
     """A deep copy of the fields, except live objects and the caller's own mutable data."""
-    live = ("provider", "on_event", "context", "approvals", "observer", "provider_timeout")
+    live = ("provider", "on_event", "context", "approvals", "observer", "provider_timeout", "state")
     fields = {k: v for k, v in vars(record).items() if k not in live and not k.startswith("_")}
     return copy.deepcopy(fields | {"headers": dict(record.headers)})

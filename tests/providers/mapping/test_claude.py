@@ -112,7 +112,7 @@ def test_with_thinking_off_stale_thinking_is_left_out():
     assert (body["thinking"], body["messages"][1]["content"]) == ({"type": "disabled"}, "So.")
 
 
-async def test_a_layer_may_rewrite_a_bound_history_only_if_it_says_so():
+async def test_a_layer_may_rewrite_a_bound_history_whether_or_not_it_says_so():
     def clean() -> str:
         return "Done."
 
@@ -128,8 +128,7 @@ async def test_a_layer_may_rewrite_a_bound_history_only_if_it_says_so():
         return await Client(provider, layers=layers).complete("Go", max_tokens=99)
 
     assert (await run(edited=True)).text == "Clean."
-    with pytest.raises(InvalidRequestError, match="bound to a different conversation"):
-        await run(edited=False)
+    assert (await run(edited=False)).text == "Clean."
 
 
 def test_citations_rule_out_native_output():

@@ -1,0 +1,100 @@
+"""Calls made on behalf of another call: `parent=`, and a client as a sub-agent."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from .._records.call_state import CallState
+from .._records.errors import InvalidRequestError, ToolError
+from .._records.events import Event, Tap, ToolSink
+from .._records.request import Request
+from .._records.response import Response
+from .._records.tokens import Tokens
+from .._records.tools import FunctionTool, Tool
+
+_TASK = {
+    "type": "string",
+    "description": "The whole task. The agent that does it sees nothing else of this conversation.",
+}
+
+
+def as_child(request: Request, parent: Request) -> Request:
+    """`request` with its parent's context and deadline, and streaming to the parent's tool."""
+    if not isinstance(parent, Request):
+        raise InvalidRequestError(
+            f"parent must be the Request that a tool or a layer got, not {type(parent).__name__}"
+        )
+    request.state.parent = parent.state
+    request = request.replace(
+        context={**parent.context, **request.context}, deadline=parent.deadline
+    )
+    own, parents = request.on_event, parent.on_event
+    if not isinstance(parents, ToolSink):  # a layer's sink takes only its own call's events
+        return request
+
+    async def both(event: Event) -> None:
+        await parents(event)
+        if own:
+            await own(event)
+
+    return request.replace(on_event=Tap(both))
+
+
+async def run_child(call: Awaitable[Response], parent: CallState) -> Response:
+    """Await a child call, and add what it uses to its parent's total, however it ends."""
+    loop = asyncio.get_running_loop()
+    scope = asyncio.timeout(None)
+
+    def interrupt() -> None:
+        with suppress(RuntimeError):  # the child has ended meanwhile
+            scope.reschedule(0)
+
+    # Cancelling the parent doesn't reach a child that a plain tool runs from its thread.
+    try:
+        async with scope:
+            with parent.on_failure(lambda: loop.call_soon_threadsafe(interrupt)):
+                response = await call
+    except BaseException as error:
+        if isinstance(error, TimeoutError) and scope.expired():
+            raise RuntimeError("the call was cancelled, because its parent has ended") from None
+        if isinstance(tokens := getattr(error, "total_tokens", None), Tokens):
+            parent.add_child_tokens(tokens, error)
+        raise
+    parent.add_child_tokens(response.total_tokens)
+    return response
+
+
+def sub_agent(
+    complete: Callable[..., Awaitable[Response]],
+    name: str,
+    description: str,
+    options: dict[str, Any],
+) -> FunctionTool:
+    schema = {"type": "object", "properties": {"task": _TASK}, "required": ["task"]}
+    return Tool.from_schema(
+        _SubAgent(complete, options).run,
+        name=name,
+        description=description,
+        parameters=schema | {"additionalProperties": False},
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class _SubAgent:
+    """A class, and not a closure, so that a client with this tool still pickles."""
+
+    complete: Callable[..., Awaitable[Response]]
+    options: dict[str, Any]
+
+    async def run(self, task: str, request: Request) -> Any:
+        response = await self.complete(task, parent=request, **self.options)
+        if response.result is not None:
+            return response.result
+        if calls := [call.name for call in response.tool_calls]:
+            raise ToolError(f"The agent didn't finish: it isn't allowed to run {calls} by itself.")
+        if response.finish_reason not in ("stop", "tool_calls") or response.paused:
+            why = "paused" if response.paused else response.finish_reason
+            raise ToolError(f"The agent didn't finish: its reply ended with {why!r}.")
+        return response.text if response.parsed is None else response.parsed

@@ -1,0 +1,174 @@
+"""Sub-agents: `as_tool()` and `parent=`."""
+
+import asyncio
+import json
+import pickle
+import threading
+
+import pytest
+
+from stackllm import (
+    Anthropic,
+    AuthenticationError,
+    BudgetExceededError,
+    Client,
+    Defer,
+    InvalidRequestError,
+    Request,
+    SyncClient,
+)
+from stackllm.middleware import Budget, Cost, Price, Timeout, ToolLoop
+from stackllm.testing import Simulator, answer, call, fail, say
+from tests.calls import ask, client_for, each_mode, forever_pending, stack_with, text_of
+
+COST = Cost({"test-model": Price(input=1_000_000, output=1_000_000)})  # a dollar a token
+
+
+def using(step, tokens):
+    return (say(step) if isinstance(step, str) else step).with_usage(tokens - 1, 1)
+
+
+async def ls() -> str:
+    return "a.py"
+
+
+def parent_of(tool, *layers, kind=Client):
+    model = Simulator(using(call("research", task="Why?"), 10), using("Done.", 20))
+    return client_for(model, ToolLoop([tool]), COST, *layers, kind=kind)
+
+
+def researcher(*steps, layers=(), tools=(ls,), kind=Client):
+    return client_for(Simulator(*steps), ToolLoop(tools), COST, *layers, kind=kind)
+
+
+@each_mode
+async def test_a_child_has_its_parents_context_and_deadline_and_counts_in_its_totals(streamed):
+    seen = []
+
+    async def spy(request, call_next):
+        seen.append((dict(request.context), request.deadline, request.messages[0].text))
+        return await call_next(request)
+
+    child = researcher(using(call("ls"), 100), using("Because.", 200), layers=[spy])
+    tool = child.as_tool("research", "Look it up.", system="Be exact.", context={"depth": 1})
+    response = await ask(parent_of(tool, Timeout(60), spy), streamed, context={"tenant": "a"})
+    assert [message.text for message in response.new_messages] == ["", "Because.", "Done."]
+    assert (response.total_tokens.total, response.total_cost, response.cost) == (330, 330, 20)
+    assert seen[1] == ({"tenant": "a", "depth": 1}, seen[0][1], "Be exact.")
+    assert seen[0][1] is not None
+
+
+@pytest.mark.parametrize("kind", [Client, SyncClient])
+async def test_a_childs_events_arrive_wrapped_and_stay_out_of_the_history(kind):
+    child = researcher(using(call("ls"), 100), using("Because.", 200), kind=kind)
+
+    def research(task: str, request: Request):
+        if kind is SyncClient:
+            return child.complete(task, parent=request).text
+        return child.complete(task, parent=request)
+
+    async with parent_of(research).stream("Hi") as stream:
+        events = [event async for event in stream]
+    wrapped = [event for event in events if event.type == "tool_event"]
+    assert {event.call.name for event in wrapped} == {"research"}
+    assert "".join(e.event.text for e in wrapped if e.event.type == "text_delta") == "Because."
+    assert json.dumps(wrapped[-1].to_dict()["event"]["type"]) == '"turn_end"'
+    assert "".join(event.text for event in events if event.type == "text_delta") == "Done."
+    assert (len(stream.new_messages), stream.total_cost) == (3, 330)
+
+
+async def test_a_child_that_fails_is_a_failed_tool_and_still_counts():
+    tool = researcher(using(call("ls"), 100), fail(401)).as_tool("research", "Look it up.")
+    response = await parent_of(tool).complete("Hi")
+    assert (response.new_messages[1].is_error, response.total_cost) == (True, 130)
+
+
+async def test_a_childs_spent_budget_ends_the_parent():
+    child = researcher(using(call("ls"), 900), "Never.", layers=[Budget(tokens=1000)])
+    with pytest.raises(BudgetExceededError) as caught:
+        await parent_of(child.as_tool("research", "Look it up.")).complete("Hi")
+    turn, result = caught.value.new_messages
+    assert (turn.tool_calls[0].name, result.is_error) == ("research", True)
+    assert caught.value.total_cost == 910
+
+
+async def test_a_parent_that_is_left_counts_what_its_child_had_used():
+    async def hang():
+        await forever_pending()
+
+    tool = researcher(using(call("hang"), 100), tools=[hang]).as_tool("research", "Look it up.")
+    async with parent_of(tool).stream("Hi") as stream:
+        async for event in stream:
+            if event.type == "tool_event" and event.event.type == "turn_end":
+                break
+    assert [message.role for message in stream.new_messages] == ["assistant", "tool"]
+    assert stream.total_cost == 110
+
+
+async def test_a_child_in_a_tools_thread_ends_with_its_parent():
+    began, ended = threading.Event(), threading.Event()
+
+    async def hang():
+        began.set()
+        try:
+            await forever_pending()
+        finally:
+            ended.set()
+
+    child = researcher(call("hang"), tools=[hang], kind=SyncClient)
+
+    def research(task: str, request: Request):
+        return child.complete(task, parent=request).text
+
+    async with parent_of(research).stream("Hi"):
+        assert await asyncio.to_thread(began.wait, 10)
+    assert await asyncio.to_thread(ended.wait, 10)
+
+
+@pytest.mark.parametrize("last", [using("Safe.", 200), fail(401)], ids=["answers", "fails"])
+async def test_a_layers_child_counts_once_and_streams_nowhere(last):
+    judge, events = researcher(using(call("ls"), 100), last), []
+
+    async def guard(request, call_next):
+        await judge.complete("Is it safe?", parent=request)
+        return await call_next(request)
+
+    client = client_for(Simulator(using("Done.", 20)), guard, COST)
+    running = client.complete("Hi", on_event=events.append)
+    (outcome,) = await asyncio.gather(running, return_exceptions=True)
+    failed = isinstance(outcome, AuthenticationError)
+    assert outcome.total_cost == (100 if failed else 320)
+    assert text_of(events) == ("" if failed else "Done.")
+
+
+@pytest.mark.parametrize(
+    ("step", "options", "told"),
+    [
+        (answer([1, 2]), {"response_schema": list[int]}, "[1,2]"),
+        (say("Bec").truncated(), {}, "The agent didn't finish: its reply ended with 'length'."),
+        (call("ls"), {}, "The agent didn't finish: it isn't allowed to run ['ls'] by itself."),
+    ],
+)
+def test_the_tool_returns_the_childs_answer_or_says_that_there_is_none(step, options, told):
+    loop = ToolLoop([ls], approve=lambda made, request: Defer())
+    tool = client_for(Simulator(step), loop, kind=SyncClient).as_tool("research", "", **options)
+    assert parent_of(tool, kind=SyncClient).complete("Hi").new_messages[1].text == told
+
+
+async def test_a_sinks_exception_isnt_taken_for_the_childs_crash():
+    def sink(event):
+        if event.type == "tool_event":
+            raise BrokenPipeError
+
+    with pytest.raises(BrokenPipeError):
+        await parent_of(researcher("Because.").as_tool("research", "")).complete(
+            "Hi", on_event=sink
+        )
+
+
+def test_a_sub_agent_pickles_and_refuses_an_unknown_option():
+    child = Client(Anthropic("m", api_key="k"))
+    parent = Client(child.provider, layers=stack_with(ToolLoop([child.as_tool("research", "")])))
+    assert pickle.loads(pickle.dumps(parent)).explain() == parent.explain()
+    with pytest.raises(InvalidRequestError, match="use system="):
+        child.as_tool("research", "", instructions="Be exact.")
