@@ -17,6 +17,7 @@ from stackllm import (
     ContextOverflowError,
     Converse,
     Gemini,
+    InvalidRequestError,
     InvalidResponseError,
     OpenAI,
     OpenAIResponses,
@@ -166,7 +167,62 @@ async def test_late_system_messages_and_the_latest_question_outlast_a_cut_and_a_
     history = [*chat(1)[:-1], late, TASK]
     await client_for(model, ToolLoop([read], 12), Compact(1000)).complete(history)
     last = model.calls[-1]
-    assert (last.system, last.messages[1].text) == ("Be brief.\n\nAnswer in Welsh.", TASK.text)
+    assert last.system == "Be brief.\n\nAnswer in Welsh."
+    assert [message.text for message in last.messages[1:3]] == ["Question 0", TASK.text]
+
+
+@pytest.mark.parametrize(("words", "is_kept"), [(10, True), (600, False)])
+async def test_the_first_message_is_kept_unless_it_takes_most_of_the_room(words, is_kept):
+    model = Simulator("Hi.")
+    history = [UserMessage(content="task " * words), *chat(20)[2:]]
+    await client_for(model, Compact(1000)).complete(history)
+    assert model.calls[0].messages[0].text.startswith("task") == is_kept
+
+
+@pytest.mark.parametrize("sizes", [[100_000], [700, 700, 700, 10]], ids=["one", "together"])
+async def test_oversized_results_are_shortened_with_a_note_and_kept_whole_in_the_history(sizes):
+    async def dump(words: int) -> str:
+        return "START " + 'w"é\n' * words + " END"
+
+    turn = sum((call("dump", words=size) for size in sizes[1:]), call("dump", words=sizes[0]))
+    model, events = Simulator(turn, "Done.", "Ok."), []
+    small, summaries = summarizer()
+    client = client_for(model, ToolLoop([dump]), Compact(2000, small))
+    response = await client.complete([TASK], on_event=events.append)
+    sent = [result.text for result in model.calls[1].tool_results]
+    assert all(text.startswith("START") and text.endswith("END") for text in sent)
+    assert ["characters left out" in text for text in sent] == [size > 10 for size in sizes]
+    assert response.new_messages[1].text == await dump(sizes[0])
+    assert max(len(request.content) for request in model.requests) <= 4 * 2000
+    (event,) = [event for event in events if event.type == "compacted"]
+    assert event.shortened == sum(size > 10 for size in sizes)
+
+    await client.complete([TASK, *response.new_messages, *chat(20)[1:]])
+    assert sum(len(request.content) for request in summaries.requests) < 30_000
+
+
+@pytest.mark.parametrize(("words", "middle"), [(100, ["assistant", "tool"]), (200, [])])
+async def test_unread_results_outlast_a_steering_message_if_they_fit(words, middle):
+    model = Simulator(call("read", page=1), "Done.", "Ok.")
+    client = client_for(model, ToolLoop([read]), Compact(400))
+    turns = (await client.complete([TASK])).new_messages[:2]
+    await client.complete([*chat(2)[1:], *turns, UserMessage(content="word " * words)])
+    assert [m.role for m in model.calls[-1].messages if m.role != "user"] == middle
+
+
+async def test_the_finished_pieces_of_a_summary_arent_paid_for_again():
+    small, summaries = summarizer("First piece.", fail(400), "Whole.")
+    client = client_for(Simulator("Hi."), Compact(1000, small))
+    history = [TASK, AssistantMessage(content="word " * 100_000), TASK]
+    with pytest.raises(InvalidRequestError):
+        await client.complete(history)
+    await client.complete(history)
+    assert summaries.requests[2].content == summaries.requests[1].content
+
+
+async def test_a_compacted_stream_still_raises_an_early_error_on_entry():
+    with pytest.raises(InvalidRequestError):
+        await client_for(Simulator(fail(400)), Compact(1000)).stream(chat(20)).__aenter__()
 
 
 @each_mode

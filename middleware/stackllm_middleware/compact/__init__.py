@@ -2,15 +2,17 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass
 
 from stackllm import (
+    Compacted,
     ContextOverflowError,
+    Event,
     Handler,
-    InvalidRequestError,
     Provider,
     Request,
     Response,
     Tap,
     Tokens,
     keep_progress,
+    replay,
 )
 
 from .._shared.per_process import PerProcess
@@ -27,9 +29,10 @@ _MAX_SUMMARY_TOKENS = 2000
 class Compact:
     """Keeps each request under `max_input_tokens`, by leaving out the history's oldest turns.
 
-    It cuts seldom and deeply, so that the prompt cache holds between cuts. With a `summarizer`, a
-    summary takes the place of the cut turns, and `store` shares it between processes. It sits
-    inside `ToolLoop`, to see every turn, and outside `Fallback`, so that backups get the same cut.
+    Tool results that still don't fit are shortened, with a note. It cuts seldom and deeply, so that
+    the prompt cache holds between cuts. With a `summarizer`, a summary takes the place of the cut
+    turns, and `store` shares it between processes. It sits inside `ToolLoop`, to see every turn,
+    and outside `Fallback`, so that backups get the same cut.
     """
 
     max_input_tokens: int
@@ -66,13 +69,27 @@ class Compact:
         settings = (fixed, request.provider.model)
         window = windows.take(request.messages, settings)
         window = window or Window(self.max_input_tokens, fixed, self._summary_room)
-        cuts_before = len(window.cuts)
+        changes = window.changes
         window.extend(request.messages)
-        if len(window.cuts) > cuts_before:
+        if window.changes > changes:
             request.observer.note("compact", reason="limit", tokens=window.tokens)
         spent: list[Tokens] = []
+        sink = request.on_event
+
+        async def announcing(event: Event) -> None:
+            # Not sent earlier, or a stream would have begun before the service could refuse it.
+            nonlocal changes
+            assert sink is not None
+            if window.changes > changes:
+                changes = window.changes
+                await sink(Compacted(*window.counts(), window.tokens))
+            await sink(event)
+
         try:
-            response = await self._send(window, request, call_next, spent.append)
+            tap = Tap(announcing if sink else None)
+            response = await self._send(window, request, call_next, tap, spent.append)
+            if sink and not tap.emitted and window.changes > changes:
+                await replay(response, announcing)  # an inner layer answered by itself
         except BaseException as error:
             keep_progress(error, tokens=sum(spent, Tokens()))
             raise
@@ -89,23 +106,18 @@ class Compact:
                     closing.push_async_callback(part.aclose)
 
     async def _send(
-        self, window: Window, request: Request, call_next: Handler, spend: Spend
+        self, window: Window, request: Request, call_next: Handler, sink: Tap, spend: Spend
     ) -> Response:
-        """Send the compacted request, and send it again if a further cut or `edited` may help."""
-        sink, attempt = Tap(request.on_event), 1
+        """Send the compacted request, and send it again if a further cut may help."""
+        attempt = 1
         while True:
             compacted = await self._compacted(window, request, call_next, spend)
             try:
                 return await call_next(sink.on(compacted))
-            except InvalidRequestError as error:
-                if attempt == _MAX_ATTEMPTS or sink.emitted or sink.failed:
+            except ContextOverflowError as error:
+                if attempt == _MAX_ATTEMPTS or sink.emitted or sink.failed or not window.tighten():
                     raise
-                if isinstance(error, ContextOverflowError) and window.tighten():
-                    request.observer.note("compact", reason="overflow", tokens=window.tokens)
-                elif _may_follow_an_earlier_cut(error, compacted):
-                    window.was_cut_elsewhere = True
-                else:
-                    raise
+                request.observer.note("compact", reason="overflow", tokens=window.tokens)
                 spend(error.total_tokens)
                 attempt += 1
 
@@ -118,31 +130,14 @@ class Compact:
             position, tokens = window.largest()
             raise ContextOverflowError(
                 f"Compact can't fit the request in max_input_tokens={self.max_input_tokens}: the "
-                "tools, the system messages, the user's latest message and the last turn can't be "
-                f"cut, and take about {window.tokens} tokens. The largest message is "
+                "tools, the system messages, the user's latest message and the model's last turn "
+                f"can't be cut, and take about {window.tokens} tokens. The largest message is "
                 f"messages[{position}], a {request.messages[position].role} message of about "
                 f"{tokens}; shorten it, or raise the limit"
             )
-        if not window.cuts:
-            return request.replace(edited=True) if window.was_cut_elsewhere else request
+        if not window.changes:
+            return request
         summary = None
-        if self._summaries:
+        if self._summaries and window.cuts:
             summary = await self._summaries.message(window, room, request, call_next, spend)
         return request.replace(messages=window.select(request.messages, summary), edited=True)
-
-
-def _may_follow_an_earlier_cut(error: InvalidRequestError, request: Request) -> bool:
-    """Whether the service may have refused thinking that was bound to a shorter history.
-
-    The history fits now, but another process may have cut it after an overflow.
-    """
-    return (
-        not request.edited
-        and error.status is not None
-        and "thinking" in str(error)
-        and any(
-            block.type in ("thinking", "redacted_thinking")
-            for message in request.messages
-            for block in message.blocks
-        )
-    )

@@ -5,7 +5,7 @@ import hashlib
 import json
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from stackllm import (
     ContextOverflowError,
@@ -80,7 +80,7 @@ class Summarizer:
         for number in range(len(window.digests), len(window.cuts)):
             seed = f"{self._provider.name} {self._provider.model} {self._room}"
             start, digest = (window.cuts[number - 1], window.digests[-1]) if number else (0, seed)
-            for line in _transcript(messages[start : window.cuts[number]]):
+            for line in _transcript(window.read(messages, start, window.cuts[number])):
                 digest = hashlib.sha256(f"{digest}\n{line}".encode()).hexdigest()
             window.digests.append(digest)
 
@@ -90,10 +90,14 @@ class Summarizer:
         start, summary = await self._newest(window, request)
         if start == window.cuts[-1]:
             return summary
-        transcript = "\n\n".join(_transcript(request.messages[start : window.cuts[-1]]))
-        step = _LONGEST_PIECE
-        while transcript:
-            piece = transcript[:step]
+        transcript = "\n\n".join(_transcript(window.read(request.messages, start, window.cuts[-1])))
+        # A long transcript goes in pieces. If one fails, the next call goes on from there.
+        progress = f"summary:{window.digests[-1]}:from:{start}"
+        done, step = 0, _LONGEST_PIECE
+        if saved := await self._local.get(progress, time.time()):
+            done, summary = json.loads(saved)
+        while done < len(transcript):
+            piece = transcript[done : done + step]
             try:
                 response = await self._ask(summary, piece, request, call_next)
             except ContextOverflowError:
@@ -102,7 +106,10 @@ class Summarizer:
                 step = len(piece) // 2
                 continue
             spend(response.total_tokens)
-            summary, transcript = _text_of(response), transcript[step:]
+            done, summary, now = done + len(piece), _text_of(response), time.time()
+            if done < len(transcript):
+                saved = json.dumps([done, summary]).encode()
+                await self._local.put(progress, saved, now + _KEEP_SECONDS, now)
         await self._save(window.digests[-1], summary, request)
         return summary
 
@@ -172,7 +179,7 @@ def _text_of(response: Response) -> str:
     return text
 
 
-def _transcript(messages: Sequence[Message]) -> Iterator[str]:
+def _transcript(messages: Iterable[Message]) -> Iterator[str]:
     """The messages as lines of text, so that the summarizer needs no tools and no signatures."""
     for message in messages:
         if message.role == "system":  # system messages are never cut

@@ -2,17 +2,19 @@
 
 import weakref
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from pydantic_core import to_json
 
-from stackllm import Message, Request, Schema
+from stackllm import Message, Request, Schema, ToolMessage
 
 from .._shared.correction import is_correction
 
 _KEPT_SHARE = 3
 """A cut keeps a third of the room that the pinned messages leave, so the next cut is far off."""
+_SHORTEST_RESULT = 80
+"""Tokens: room for the note that says what was left out."""
 
 
 class _Entry(NamedTuple):
@@ -28,8 +30,8 @@ class Window:
 
     It takes messages one at a time and cuts whenever they pass the limit. So the cuts depend on the
     history alone, and a process that sees it whole makes the same ones as the process that saw it
-    grow. The system messages are pinned, and so is the user message that the oldest kept turn
-    answers.
+    grow. The system messages are pinned, and so are the first user message, which usually sets the
+    task, and the one that the oldest kept turn answers. Tool results that can't fit are shortened.
     """
 
     def __init__(self, limit: int, fixed: int, summary_room: int) -> None:
@@ -40,34 +42,40 @@ class Window:
         """For each cut so far, the position of the first message after it."""
         self.digests: list[str] = []
         """For each cut, a hash of the messages before it. `Summarizer` fills this in."""
-        self.was_cut_elsewhere = False
-        """The service has refused this history's thinking, so every request is marked `edited`."""
+        self.allowances: dict[int, int] = {}
+        """For each tool result that is shortened, by position: the tokens that it may take."""
+        self.changes = 0
+        """How many times it has cut or shortened."""
+        self._shortened: dict[int, Message] = {}
         self._fixed, self._summary_room = fixed, summary_room
         self._recent: deque[_Entry] = deque()
         self._recent_tokens = 0
         self._system: list[_Entry] = []
+        self._first: _Entry | None = None
         self._question: _Entry | None = None
         self._last_role = "system"
         self._last_turn = 0
+        self._unread = 0
+        """Where the last turn starts, or the one before if the user wrote after its results."""
 
     @property
     def tokens(self) -> int:
         """The estimated size of the request, without a summary."""
-        return self._pinned_tokens() + self._recent_tokens
+        return self._fixed + sum(entry.tokens for entry in self._pinned()) + self._recent_tokens
 
     def extend(self, messages: Sequence[Message]) -> None:
         """Add those of `messages` that are new since the last call."""
         for position in range(self.length, len(messages)):
             self._add(position, messages[position])
-            if self.tokens + (self._summary_room if self.cuts else 0) > self.limit:
-                self._cut()
+            if self._wanted() + (self._summary_room if self.cuts else 0) > self.limit:
+                self._make_room()
         self.length = len(messages)
 
     def tighten(self) -> bool:
         """Lower the limit to below the present size, and cut. Returns whether anything was cut."""
         before, limit = self.tokens, self.limit
         self.limit = min(limit, before * 3 // 4)
-        self._cut()
+        self._make_room()
         if self.tokens < before:
             return True
         self.limit = limit
@@ -75,17 +83,33 @@ class Window:
 
     def select(self, messages: Sequence[Message], summary: Message | None) -> list[Message]:
         """The messages to send, in order."""
-        question = self._pinned_question()
+        start = self._recent[0].position
+        self._shortened = {at: kept for at, kept in self._shortened.items() if at >= start}
         return [
             *(messages[entry.position] for entry in self._system),
             *([summary] if summary else []),
-            *([messages[question.position]] if question else []),
-            *messages[self._recent[0].position :],
+            *(messages[entry.position] for entry in self._pinned()),
+            *self.read(messages, start, len(messages)),
         ]
+
+    def read(self, messages: Sequence[Message], start: int, stop: int) -> Iterator[Message]:
+        """`messages[start:stop]`, with their oversized results shortened."""
+        for position in range(start, stop):
+            message = messages[position]
+            if position in self.allowances and message.role == "tool":
+                if position not in self._shortened:
+                    self._shortened[position] = _shorten(message, self.allowances[position])
+                message = self._shortened[position]
+            yield message
+
+    def counts(self) -> tuple[int, int]:
+        """How many messages are left out, and how many of those that are sent are shortened."""
+        sent = len(self._system) + len(self._pinned()) + len(self._recent)
+        return self.length - sent, sum(entry.position in self.allowances for entry in self._recent)
 
     def largest(self) -> tuple[int, int]:
         """The position and the size of the largest message that is sent."""
-        entries = filter(None, [*self._system, self._pinned_question(), *self._recent])
+        entries = [*self._system, *self._pinned(), *self._recent]
         return max(entries, key=lambda entry: entry.tokens)[:2]
 
     def _add(self, position: int, message: Message) -> None:
@@ -95,21 +119,52 @@ class Window:
         starts_turn = role == "user" or (role == "assistant" and self._last_role != "assistant")
         self._recent.append(entry := _Entry(position, message_tokens(message), role, starts_turn))
         self._recent_tokens += entry.tokens
+        if role == "tool" and entry.tokens > self.limit:
+            self._allow(len(self._recent) - 1, self.limit // 2)
         if starts_turn:
             self._last_turn = position
+            if not (role == "user" and self._last_role == "tool"):
+                self._unread = position
         if role != "system":
             self._last_role = role
 
-    def _cut(self) -> None:
-        """Drop whole turns until the rest fit in their share of the room, or one turn is left."""
+    def _make_room(self) -> None:
+        self._cut(self._unread)
+        self._shorten_results()
+        if self.tokens > self.limit:
+            self._cut(self._last_turn)
+
+    def _cut(self, stop: int) -> None:
+        """Drop whole turns before `stop`, until the rest fit in their share of the room."""
         start = self._recent[0].position
-        while self._recent[0].position < self._last_turn:
+        while self._recent[0].position < stop:
             self._drop_oldest()
-            room = self.limit - self._pinned_tokens() - self._summary_room
+            room = self.limit - (self._wanted() - self._recent_tokens) - self._summary_room
             if self._recent[0].starts_turn and self._recent_tokens * _KEPT_SHARE <= room:
                 break
         if self._recent[0].position > start:
             self.cuts.append(self._recent[0].position)
+            self.changes += 1
+
+    def _shorten_results(self) -> None:
+        """If the last turn is over the limit by itself, share the room among its tool results."""
+        if self._wanted() <= self.limit:
+            return
+        results = sorted((e.tokens, i) for i, e in enumerate(self._recent) if e.role == "tool")
+        room = self.limit - self._wanted() + sum(tokens for tokens, _ in results)
+        room -= self._summary_room if self.cuts else 0
+        for done, (_, index) in enumerate(results):  # a short one leaves more for the longer ones
+            self._allow(index, room // (len(results) - done))
+            room -= self._recent[index].tokens
+
+    def _allow(self, index: int, tokens: int) -> None:
+        entry, tokens = self._recent[index], max(int(tokens), _SHORTEST_RESULT)
+        if tokens < entry.tokens:
+            self._recent[index] = entry._replace(tokens=tokens)
+            self._recent_tokens -= entry.tokens - tokens
+            self.allowances[entry.position] = tokens
+            self._shortened.pop(entry.position, None)
+            self.changes += 1
 
     def _drop_oldest(self) -> None:
         entry = self._recent.popleft()
@@ -118,14 +173,55 @@ class Window:
             self._system.append(entry)
             self._fixed += entry.tokens
         elif entry.role == "user":
+            # A first message that takes most of the room would leave none for the work.
+            if self._question is None and entry.tokens <= self.limit // 2:
+                self._first = entry
             self._question = entry
 
-    def _pinned_question(self) -> _Entry | None:
-        return None if self._recent and self._recent[0].role == "user" else self._question
+    def _wanted_entries(self) -> list[_Entry]:
+        """The user messages from before the cut that should be sent."""
+        question = None if self._recent and self._recent[0].role == "user" else self._question
+        return [entry for entry in dict.fromkeys([self._first, question]) if entry]
 
-    def _pinned_tokens(self) -> int:
-        question = self._pinned_question()
-        return self._fixed + (question.tokens if question else 0)
+    def _wanted(self) -> int:
+        pinned = sum(entry.tokens for entry in self._wanted_entries())
+        return self._fixed + pinned + self._recent_tokens
+
+    def _pinned(self) -> list[_Entry]:
+        """Those that are sent. The first message gives way, if only that makes the request fit."""
+        entries = self._wanted_entries()
+        if self._wanted() <= self.limit:
+            return entries
+        is_asked = self._recent[0].role != "user"
+        return [entry for entry in entries if is_asked and entry is self._question]
+
+
+def _shorten(result: ToolMessage, tokens: int) -> ToolMessage:
+    """`result` in at most `tokens`: its start and its end, with a note in between.
+
+    Media goes before any text does.
+    """
+    pieces = [
+        block.text
+        if block.type == "text"
+        else block.source.text
+        if block.type == "document" and block.source.type == "text"
+        else f"[{block.type} left out, to fit the context window]"
+        for block in result.blocks
+    ]
+    text = "\n".join(pieces)
+    keep = min(len(text), tokens * BYTES_PER_TOKEN)
+    while True:
+        head, tail = text[: keep - keep // 4], text[len(text) - keep // 4 :]
+        note = (
+            f"\n[{len(text) - keep} characters left out here, to fit the context window. "
+            "Ask for less at a time to see them.]\n"
+        )
+        shorter = result.replace(content=head + note + tail if keep < len(text) else text)
+        size = message_tokens(shorter)
+        if size <= tokens or not keep:
+            return shorter
+        keep = max(0, min(keep * tokens // size, keep - 16))
 
 
 _MAX_CONVERSATIONS = 1024
