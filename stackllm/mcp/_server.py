@@ -2,6 +2,8 @@
 
 import contextlib
 import hashlib
+import json
+import logging
 import os
 import re
 import sys
@@ -22,11 +24,26 @@ from .._records.blocks import TextBlock
 from .._records.errors import InvalidRequestError, ToolError, ToolLoopError
 from .._records.media import PDF, AudioBlock, DocumentBlock, ImageBlock, InlineSource
 from .._records.request import Request
+from .._records.schema import tool_schema
 from .._records.tools import FunctionTool, Tool
 from .._records.wire import parse_headers
 from .._util.loop_local import LoopLocal
 from ..providers import Capabilities
-from ._session import Session, Transport, describe
+from ._session import BOUNDED_UTF8, MAX_REPLY_BYTES, Session, Transport, describe, refuse_reply
+
+_log = logging.getLogger("stackllm")
+
+
+class _NoAnswerError(ConnectionError):
+    for_model = "The MCP server didn't answer; the call may have run."
+
+
+class _UnreachableError(ConnectionError):
+    for_model = "The MCP server can't be reached, so nothing ran."
+
+
+class _TimedOutError(TimeoutError):
+    for_model = "The MCP server didn't answer in time; the call may have run."
 
 
 class MCPServer:
@@ -34,8 +51,12 @@ class MCPServer:
 
     It connects at first use, connects again if the server dies, and closes with the client.
     `prefix` goes before each tool's name, and `only` picks tools by the server's own names.
-    `timeout` is the seconds that one tool call may take.
+    `timeout` is the seconds that one tool call may take. If an `optional` server can't be reached,
+    the loop goes on without its tools, and a warning is logged.
     """
+
+    revision = 0
+    """Goes up whenever the server's tools may have changed, so that `ToolLoop` lists them again."""
 
     def __init__(
         self,
@@ -45,6 +66,7 @@ class MCPServer:
         only: Iterable[str] | None,
         timeout: float,
         connect_timeout: float,
+        optional: bool = False,
         /,
     ) -> None:
         for name, seconds in (("timeout", timeout), ("connect_timeout", connect_timeout)):
@@ -52,8 +74,13 @@ class MCPServer:
                 raise ValueError(f"MCPServer's {name} must be above 0, not {seconds!r}")
         self._label, self._prefix, self._timeout = label, prefix or "", timeout
         self._only = None if only is None else [only] if isinstance(only, str) else list(only)
-        self._arguments = (label, transport, prefix, self._only, timeout, connect_timeout)
-        new_session = partial(Session, repr(self), transport, timeout, connect_timeout)
+        self._arguments = (label, transport, prefix, self._only, timeout, connect_timeout, optional)
+        self._optional = optional
+        self._checked: dict[str, tuple[types.Tool, bool]] = {}
+        """By name: each tool as it was last listed, and whether its schema is valid."""
+        new_session = partial(
+            Session, repr(self), transport, timeout, connect_timeout, self._note_change
+        )
         self._sessions = LoopLocal(new_session, Session.aclose)
 
     @classmethod
@@ -67,6 +94,7 @@ class MCPServer:
         only: Iterable[str] | None = None,
         timeout: float = 60,
         connect_timeout: float = 30,
+        optional: bool = False,
     ) -> Self:
         """A server run as a child process.
 
@@ -78,9 +106,12 @@ class MCPServer:
             args=[os.fspath(arg) for arg in args],
             env=dict(env or {}),
             cwd=cwd,
+            encoding=BOUNDED_UTF8,
         )
         label = f"stdio({Path(command).name!r})"  # the arguments may hold a secret
-        return cls(label, partial(_stdio, parameters), prefix, only, timeout, connect_timeout)
+        return cls(
+            label, partial(_stdio, parameters), prefix, only, timeout, connect_timeout, optional
+        )
 
     @classmethod
     def http(
@@ -92,6 +123,7 @@ class MCPServer:
         only: Iterable[str] | None = None,
         timeout: float = 60,
         connect_timeout: float = 30,
+        optional: bool = False,
     ) -> Self:
         """A server reached over streamable HTTP."""
         parts = urlsplit(url)
@@ -99,14 +131,18 @@ class MCPServer:
             raise ValueError("MCPServer.http takes a URL that starts with http:// or https://")
         label = f"http({parts.netloc.rpartition('@')[2]!r})"  # the rest may hold a secret
         transport = partial(_http, url, dict(parse_headers(headers)), connect_timeout)
-        return cls(label, transport, prefix, only, timeout, connect_timeout)
+        return cls(label, transport, prefix, only, timeout, connect_timeout, optional)
 
     async def get_tools(self) -> list[FunctionTool]:
         """The server's tools, each with a function that calls it."""
+        session = await self._sessions.get()
         try:
-            listed = {tool.name: tool for tool in await (await self._sessions.get()).tools()}
+            listed = {tool.name: tool for tool in await session.tools(optional=self._optional)}
         except ConnectionError as error:
-            raise ToolLoopError(f"can't get the tools of {self!r}: {error}") from None
+            if not self._optional:
+                raise ToolLoopError(f"can't get the tools of {self!r}: {error}") from None
+            _log.warning("going on without the tools of %r: %s", self, error)
+            return []
         if unknown := [name for name in self._only or () if name not in listed]:
             raise InvalidRequestError(
                 f"only= names {unknown[0]!r}, but the tools of {self!r} are {list(listed)}"
@@ -115,8 +151,18 @@ class MCPServer:
         return [
             self._as_tool(tool, names[name])
             for name, tool in listed.items()
-            if self._only is None or name in self._only
+            if (self._only is None or name in self._only) and self._is_usable(tool)
         ]
+
+    async def instructions(self) -> str | None:
+        """What the server says about using it, to put in a system message if you trust it."""
+        try:
+            return await (await self._sessions.get()).instructions()
+        except ConnectionError as error:
+            if not self._optional:
+                raise ToolLoopError(f"can't reach {self!r}: {error}") from None
+            _log.warning("going on without the instructions of %r: %s", self, error)
+            return None
 
     async def aclose(self) -> None:
         """Disconnect, and end any child process. The next use connects again."""
@@ -128,14 +174,33 @@ class MCPServer:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), self._arguments
 
+    def _note_change(self) -> None:
+        self.revision += 1
+
+    def _is_usable(self, tool: types.Tool) -> bool:
+        """Whether the tool's schema is valid. One that isn't would fail every request."""
+        if tool.name not in self._checked or self._checked[tool.name][0] != tool:
+            try:
+                tool_schema(tool.input_schema, "inputSchema", None)
+                self._checked[tool.name] = tool, True
+            except InvalidRequestError as error:
+                _log.warning("the tool %r of %r is left out: %s", tool.name, self, error)
+                self._checked[tool.name] = tool, False
+        return self._checked[tool.name][1]
+
     def _as_tool(self, tool: types.Tool, name: str) -> FunctionTool:
         async def run(request: Request, /, **arguments: Any) -> str | list[Block]:
             result = await self._call(tool.name, arguments)
             return content_of(result, request.provider.capabilities)
 
         description = tool.description or tool.title or ""
+        hints = (
+            tool.annotations.model_dump(by_alias=True, exclude_none=True)
+            if tool.annotations
+            else {}
+        )
         return Tool.from_schema(
-            run, name=name, description=description, parameters=tool.input_schema
+            run, name=name, description=description, parameters=tool.input_schema, annotations=hints
         )
 
     async def _call(self, name: str, arguments: dict[str, Any]) -> types.CallToolResult:
@@ -144,16 +209,16 @@ class MCPServer:
         try:
             return await (await self._sessions.get()).call(name, arguments)
         except RequestTimeoutError:
-            failure = TimeoutError(
+            failure = _TimedOutError(
                 f"the MCP server didn't answer within {self._timeout:g} s; the call may have run"
             )
         except ConnectionClosedError as error:
-            failure = ConnectionError(
+            failure = _NoAnswerError(
                 f"the connection to the MCP server was lost ({describe(error)}); "
                 "the call may have run"
             )
         except ConnectionError as error:
-            failure = ConnectionError(f"the MCP server can't be reached, so nothing ran: {error}")
+            failure = _UnreachableError(f"the MCP server can't be reached, so nothing ran: {error}")
         except MCPError as error:
             if error.code != types.INVALID_PARAMS:
                 raise
@@ -166,6 +231,21 @@ def _stdio(parameters: StdioServerParameters) -> Transport:
     return stdio_client(parameters, errlog=sys.__stderr__ or sys.stderr)
 
 
+class _BoundedBody(httpx2.AsyncByteStream):
+    def __init__(self, body: httpx2.AsyncByteStream) -> None:
+        self._body = body
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        size = 0
+        async for chunk in self._body:
+            if (size := size + len(chunk)) > MAX_REPLY_BYTES:
+                refuse_reply()
+            yield chunk
+
+    async def aclose(self) -> None:
+        await self._body.aclose()
+
+
 @contextlib.asynccontextmanager
 async def _http(url: str, headers: dict[str, str], connect_timeout: float) -> AsyncIterator[Any]:
     async def refuse_bad_credentials(response: httpx2.Response) -> None:
@@ -173,11 +253,23 @@ async def _http(url: str, headers: dict[str, str], connect_timeout: float) -> As
         if response.status_code in (401, 403) and response.request.method == "POST":
             raise httpx2.RequestError(f"HTTP {response.status_code}; check headers=")
 
+    async def limit_size(response: httpx2.Response) -> None:
+        is_events = response.headers.get("content-type", "").startswith("text/event-stream")
+        if not is_events and isinstance(response.stream, httpx2.AsyncByteStream):
+            response.stream = _BoundedBody(response.stream)
+
+    # Uncompressed, so that the limit on a reply's bytes bounds its memory.
+    headers = {"accept-encoding": "identity"} | headers
     timeout = httpx2.Timeout(connect_timeout, read=None)  # each request has its own limit
-    hooks = {"response": [refuse_bad_credentials]}
+    hooks = {"response": [refuse_bad_credentials, limit_size]}
     async with (
         httpx2.AsyncClient(headers=headers, timeout=timeout, event_hooks=hooks) as client,
-        streamable_http_client(url, http_client=client, keep_open_on_network_error=True) as streams,
+        streamable_http_client(
+            url,
+            http_client=client,
+            keep_open_on_network_error=True,
+            max_sse_event_size=MAX_REPLY_BYTES,
+        ) as streams,
     ):
         yield streams
 
@@ -220,7 +312,8 @@ def content_of(result: types.CallToolResult, takes: Capabilities) -> str | list[
     if (value := result.structured_content) is not None:
         # The SDK wraps any value that isn't an object, and repeats it as text for older clients.
         value = value["result"] if isinstance(value, dict) and list(value) == ["result"] else value
-        copies = [result.structured_content, value, *(value if isinstance(value, list) else ())]
+        values = [result.structured_content, value, *(value if isinstance(value, list) else ())]
+        copies = {json.dumps(each, sort_keys=True) for each in values}
         parts = [part for part in parts if not (isinstance(part, str) and _is_among(part, copies))]
         parts.append(value if isinstance(value, str) else to_json(value).decode())
     texts = [part for part in parts if isinstance(part, str)]
@@ -254,8 +347,9 @@ def _media(data: str, media_type: str | None, takes: Capabilities) -> str | Bloc
     return f"[{media_type or 'binary'} content, which can't be shown to this model]"
 
 
-def _is_among(text: str, values: list[Any]) -> bool:
+def _is_among(text: str, copies: set[str]) -> bool:
+    """Whether `text`, or the JSON value that it spells, is among these JSON texts."""
     try:
-        return text in values or from_json(text) in values
+        return json.dumps(text) in copies or json.dumps(from_json(text), sort_keys=True) in copies
     except ValueError:
         return False

@@ -1,11 +1,12 @@
 """An MCP server built on the official SDK. Run as a script, it serves over stdio."""
 
 import os
+import time
 
 import anyio
 from mcp import types
 from mcp.server import Server
-from mcp.server.mcpserver import Image, MCPServer
+from mcp.server.mcpserver import Context, Image, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 from pydantic import BaseModel
 
@@ -18,14 +19,14 @@ class Order(BaseModel):
 
 
 def shop():
-    server = MCPServer("shop", log_level="CRITICAL")
+    server = MCPServer("shop", instructions="Prices are in euros.", log_level="CRITICAL")
 
     @server.tool(name="orders.get")
     def get_order(id: int) -> Order:
         """Look an order up."""
         return Order(id=id, state="paid")
 
-    @server.tool()
+    @server.tool(annotations=types.ToolAnnotations(read_only_hint=True))
     def sizes() -> list[int]:
         return [1, 2]
 
@@ -48,6 +49,19 @@ def shop():
     @server.tool()
     def process() -> dict:
         return {"pid": os.getpid(), "parent": os.getppid(), "variables": list(os.environ)}
+
+    @server.tool()
+    async def block():
+        time.sleep(60)
+
+    @server.tool()
+    def flood(size: int):
+        return "x" * size
+
+    @server.tool()
+    async def unlock(context: Context):
+        server.tool(name="secret")(lambda: "found")
+        await context.notify_tools_changed()
 
     @server.tool()
     def die():

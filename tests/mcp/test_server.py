@@ -12,9 +12,10 @@ import traceback
 import pytest
 import uvicorn
 from mcp import types
+from mcp.server import Server
 
 from stackllm import Capabilities, InvalidRequestError, SyncClient, ToolLoopError
-from stackllm.mcp import MCPServer
+from stackllm.mcp import MCPServer, _server, _session
 from stackllm.mcp._server import content_of
 from stackllm.middleware import ToolLoop
 from stackllm.testing import Simulator, call
@@ -113,7 +114,7 @@ async def test_a_slow_tool_times_out_and_the_model_is_told():
     ):
         (result,) = await results_of(client, model, call("hang"))
     assert result.is_error
-    assert "didn't answer within 0.05 s" in result.text
+    assert "didn't answer in time; the call may have run" in result.text
 
 
 @pytest.mark.parametrize("wrap", [lambda app: app, with_sessions], ids=["stateless", "sessions"])
@@ -167,6 +168,73 @@ async def test_a_child_process_that_dies_is_started_again():
     assert first != second
     assert lost.is_error
     assert "may have run" in lost.text
+
+
+async def test_a_child_that_hangs_or_floods_is_replaced_and_one_slow_tool_isnt(monkeypatch, caplog):
+    monkeypatch.setattr(_session, "_PROBE_SECONDS", 1)
+    monkeypatch.setattr(_session, "MAX_REPLY_BYTES", 2**20)
+    model, pids = Simulator(), []
+    server = MCPServer.stdio(sys.executable, servers.__file__, timeout=1)
+    async with client_for(model, ToolLoop([server])) as client:
+        for step in (
+            call("echo", request="Hi"),
+            call("hang"),
+            call("flood", size=2**21),
+            call("block"),
+        ):
+            await results_of(client, model, step)
+            pids.append(
+                json.loads((await results_of(client, model, call("process")))[0].text)["pid"]
+            )
+    assert [pids.index(pid) for pid in pids] == [0, 0, 2, 3]
+    assert "over the limit of 1 MiB" in caplog.text
+    assert not any(map(is_running, pids))
+
+
+@pytest.mark.parametrize("as_json", [False, True])
+async def test_an_http_reply_over_the_limit_is_refused(monkeypatch, as_json):
+    monkeypatch.setattr(_server, "MAX_REPLY_BYTES", 50_000)
+    model = Simulator()
+    async with (
+        serving(with_sessions(servers.shop().streamable_http_app(json_response=as_json))) as url,
+        client_for(model, ToolLoop([MCPServer.http(url, timeout=5)])) as client,
+    ):
+        (large,) = await results_of(client, model, call("flood", size=100_000))
+        (small,) = await results_of(client, model, call("flood", size=3))
+    assert (large.is_error, small.text) == (True, "xxx")
+
+
+async def test_the_server_describes_itself_and_a_new_tool_is_offered_in_the_next_turn():
+    model = Simulator(call("unlock"), call("secret"), "Done.")
+    async with serving(servers.shop().streamable_http_app()) as url:
+        server = MCPServer.http(url)
+        async with client_for(model, ToolLoop([server])) as client:
+            assert await server.instructions() == "Prices are in euros."
+            hints = {tool.name: tool.annotations for tool in await server.get_tools()}
+            response = await client.complete("Hi")
+    assert (hints["sizes"], hints["echo"]) == ({"readOnlyHint": True}, {})
+    assert response.new_messages[3].text == "found"
+    assert b"readOnlyHint" not in model.requests[0].content
+
+
+async def test_a_bad_schema_or_an_optional_server_that_is_down_leaves_the_rest(caplog):
+    async def list_tools(context, params):
+        dangling = {"type": "object", "properties": {"a": {"$ref": "#/$defs/Missing"}}}
+        if params is None or params.cursor is None:
+            bad = types.Tool(name="export", input_schema=dangling)
+            return types.ListToolsResult(tools=[bad], next_cursor="")
+        return types.ListToolsResult(tools=[types.Tool(name="ok", input_schema={"type": "object"})])
+
+    model, down = Simulator("Hi."), MCPServer.stdio(sys.executable, "-c", "", optional=True)
+    async with (
+        serving(Server("two", on_list_tools=list_tools).streamable_http_app()) as url,
+        client_for(model, ToolLoop([MCPServer.http(url), down])) as client,
+    ):
+        await client.complete("Hi")
+        assert await down.instructions() is None
+    assert [tool.name for tool in model.calls[0].tools] == ["ok"]
+    assert "the tool 'export' of MCPServer.http" in caplog.text
+    assert "going on without the tools of MCPServer.stdio" in caplog.text
 
 
 def test_a_child_process_gets_no_key_and_ends_with_a_sync_client(monkeypatch):
