@@ -8,6 +8,7 @@ import dis
 import importlib
 import inspect
 import itertools
+import tomllib
 import typing
 from pathlib import Path
 
@@ -107,6 +108,11 @@ def describe():
 def test_the_public_api_is_the_recorded_one():
     recorded = Path(__file__).with_name("public_api.txt").read_text("utf-8")
     assert list(describe()) == recorded.splitlines()
+
+
+def test_the_version_is_the_packages():
+    project = tomllib.loads(Path(__file__).parents[1].joinpath("pyproject.toml").read_text())
+    assert importlib.import_module("stackllm").__version__ == project["project"]["version"]
 
 
 if __name__ == "__main__":

@@ -89,6 +89,10 @@ class Cache:
             await replay(response, request.on_event)
         return response
 
+    def clear_memory(self) -> None:
+        """Forget every reply, if they are kept in memory."""
+        self._store.clear_memory()
+
     async def aclose(self) -> None:
         await self._store.aclose()
 
@@ -212,6 +216,10 @@ class ForgivingStore:
 
     async def put(self, name: str, entry: bytes, ttl: float, request: Request) -> None:
         await self._forgiven(self._put(name, entry, ttl), request)
+
+    def clear_memory(self) -> None:
+        if hasattr(self._store, "clear_memory"):
+            self._store.clear_memory()
 
     async def aclose(self) -> None:
         await self._store.aclose()
