@@ -5,15 +5,14 @@ from typing import Any
 
 from stackllm import Request, Tokens
 
+from .._shared.media import files_in
+
 Estimate = Callable[[Request], Tokens]
 
 USUAL_OUTPUT = 1024
 """A guess at the reply to a request that has no token limit."""
 BYTES_PER_TOKEN = 4
 
-_TOKENS_PER_ATTACHMENT = 1600
-_RECORDING_BYTES_PER_TOKEN = 250
-"""For audio and video: 32 tokens a second at 64 kbit/s, or 300 a second at 600 kbit/s."""
 _LIMITS = (
     *("max_tokens", "max_completion_tokens", "max_output_tokens"),
     *("maxOutputTokens", "maxTokens"),
@@ -30,21 +29,19 @@ def estimate_tokens(request: Request) -> Tokens:
     if request.provider.operation == "embeddings":  # only the texts count, and nothing is generated
         sizes = (size_of(message.text) for message in request.messages)
         return Tokens(sum(-(-size // BYTES_PER_TOKEN) for size in sizes), 0)
-    size = len((request.wire or request.provider.encode(request)).body)
-    media = audio = 0
+    body = (request.wire or request.provider.encode(request)).body
+    size, media, audio = len(body), 0, 0
     for message in request.messages:
-        for block in () if isinstance(message.content, str) else message.content:
-            source = getattr(block, "source", None)
-            if source is None or source.type == "text":
-                continue
-            # Base64 says little about tokens: by its length, one photo would be a million.
-            encoded = len(source.base64_data) if source.type == "inline" else 0
-            size -= encoded if encoded < size else 0
-            kind, tokens = str(block.type), _TOKENS_PER_ATTACHMENT
-            if encoded and kind in ("audio", "video"):
-                tokens = 1 + encoded * 3 // 4 // _RECORDING_BYTES_PER_TOKEN
-            media += tokens
-            audio += tokens if kind == "audio" else 0
+        if isinstance(message.content, str) and not (
+            message.role == "assistant" and message.extras
+        ):
+            continue
+        for file in files_in(message):
+            # A model's own media may go back by its id, or not at all, and then isn't in the body.
+            if message.role != "assistant" or _is_in(body, file.base64):
+                size -= len(file.base64)
+            media += file.tokens
+            audio += file.tokens if file.is_audio else 0
     input = max(1, size // BYTES_PER_TOKEN) + media
     return Tokens(input, output_bound(request), audio_input=audio)
 
@@ -81,6 +78,11 @@ def choices(request: Request) -> int:
 
 def size_of(text: str) -> int:
     return len(text.encode(errors="replace"))
+
+
+def _is_in(body: bytes, base64: str) -> bool:
+    sample = base64[len(base64) // 2 :][:64].encode(errors="replace")
+    return sample in body or sample.replace(b"+", b"-").replace(b"/", b"_") in body
 
 
 def _counts(extras: Mapping[str, Any], spellings: tuple[str, ...]) -> Iterator[int]:

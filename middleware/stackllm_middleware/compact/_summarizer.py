@@ -197,7 +197,9 @@ def _transcript(messages: Iterable[Message]) -> Iterator[str]:
                 line = f"calls {block.name}({arguments}) as {block.id}"
             elif block.type == "document" and block.source.type == "text":
                 line = block.source.text
-            elif block.type == "image" or block.type == "document":
+            elif block.type == "audio" and block.transcript:
+                line = block.transcript
+            elif block.type in ("image", "audio", "video", "document"):
                 line = f"[{block.type}]"
             else:
                 continue

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from pydantic_core import to_json
 
-from stackllm import Message, Request, Schema, ToolMessage
+from stackllm import MediaBlock, Message, Request, Schema, ToolMessage
 
 from .._shared.correction import is_correction
+from .._shared.media import files_in, without_files
 
 _KEPT_SHARE = 3
 """A cut keeps a third of the room that the pinned messages leave, so the next cut is far off."""
@@ -262,19 +263,18 @@ class RecentWindows:
 
 BYTES_PER_TOKEN = 4
 _FRAMING = 20  # tokens for the role, ids and punctuation around a message or a block
-_ATTACHMENT = 1600  # tokens for an image or a PDF: about the most that one image costs
 
 
 def message_tokens(message: Message) -> int:
-    tokens = _FRAMING
+    tokens = _FRAMING + sum(file.tokens for file in files_in(message))
     if message.role == "assistant":
-        tokens += _tokens_in([message.reasoning, message.extras])
+        tokens += _tokens_in([message.reasoning, without_files(message.extras)])
     if isinstance(message.content, str):
         return tokens + _tokens_in(message.content)
     for block in message.content:
-        if (block.type == "image" or block.type == "document") and block.source.type != "text":
-            tokens += _ATTACHMENT
-        else:
+        if block.type == "opaque":
+            tokens += _FRAMING + _tokens_in(without_files(block.data))
+        elif not isinstance(block, MediaBlock) or block.source.type == "text":
             tokens += _FRAMING + _tokens_in([value for value in vars(block).values() if value])
     return tokens
 

@@ -12,15 +12,14 @@ from pydantic_core import to_json
 from stackllm import (
     Defer,
     Deny,
-    DocumentBlock,
     Finish,
-    ImageBlock,
+    MediaBlock,
     TextBlock,
     ToolCall,
     ToolMessage,
 )
 
-_BLOCKS = (TextBlock, ImageBlock, DocumentBlock)
+_BLOCKS = TextBlock | MediaBlock
 
 _log = logging.getLogger("stackllm")
 
