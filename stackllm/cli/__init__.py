@@ -12,19 +12,20 @@ from ._ask import ask
 from ._bulk import bulk
 from ._demo import demo
 from ._ready import ready
+from ._serve import serve, spend
 from ._simulate import simulate
 from ._terminal import CommandError, tell
 
 __all__ = ["main"]
 
 _app = typer.Typer(
-    help="Call a model through stackllm's layers, or simulate one.",
+    help="Call a model through stackllm's layers, serve them as a gateway, or simulate a model.",
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for _command in (ask, bulk, ready, demo, simulate):
+for _command in (ask, bulk, ready, serve, spend, demo, simulate):
     _app.command()(_command)
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from stackllm import Bedrock, SystemMessage, TextDelta, Tool, Vertex
 from stackllm.gateway import Gateway
-from stackllm.middleware import Cache, Cost, Fallback, Retry, map_text
+from stackllm.middleware import Budget, Cache, Cost, Fallback, Retry, map_text
 from stackllm.testing import Simulator, call, fail, forever, say, think
 from tests.gateway.callers import (
     Spy,
@@ -211,6 +211,13 @@ async def test_bedrocks_frames_become_named_events():
     reply = await post(through, "anthropic", stream=True)
     assert reply.text.startswith("event: message_start\ndata: {")
     assert frames(reply.text)[-1]["type"] == "message_stop"
+
+
+async def test_a_budgets_limit_joins_the_fields_that_we_do_not_know():
+    service = lenient("Hello.")
+    await post(gateway("openai", service, Budget(tokens=10**6)), "openai", novelty=1)
+    assert service.body["novelty"] == 1
+    assert service.body["max_completion_tokens"] > 0
 
 
 async def test_a_field_with_no_counterpart_is_not_dropped_by_a_fallback():
