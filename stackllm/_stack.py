@@ -122,7 +122,7 @@ class Stack(Sequence[Layer]):
 
 
 def check_layers(layers: Sequence[Layer]) -> None:
-    """Refuse what isn't a layer, and the few orders that would give wrong results."""
+    """Refuse what isn't a layer, and the few orders and settings that would do harm."""
     for layer in layers:
         _check_shape(layer)
     places = [_place(layer) for layer in layers]
@@ -132,6 +132,14 @@ def check_layers(layers: Sequence[Layer]) -> None:
                 f"{outer} is outside {inner}, so {harm}; list {inner} before {outer}, "
                 "or let default_layers().add() place it"
             )
+    tracers = [layer for layer in layers if _place(layer) in ("CallSpan", "Tracing")]
+    if any(getattr(layer, "redact", None) for layer in tracers):
+        for layer in tracers:
+            if getattr(layer, "records_unredacted", False):
+                raise ValueError(
+                    f"{name_of(layer)} would record the content that another layer redacts; give "
+                    "it the same redact=, or content=False, or use default_layers(redact=...)"
+                )
 
 
 def _check_shape(layer: object) -> None:

@@ -8,7 +8,7 @@ import pytest
 import stackllm as s
 from stackllm import Anthropic, Azure, Bedrock, Converse, Gemini, OpenAI, OpenAIResponses, Vertex
 from stackllm._transports._base import _from_variables
-from stackllm.middleware import Balance, Cache, Fallback, Retry, ToolLoop, default_layers
+from stackllm.middleware import Balance, Cache, Fallback, Retry, ToolLoop, Tracing, default_layers
 from stackllm.testing import Simulator, fail, forever
 from tests.providers import wires as w
 
@@ -347,3 +347,12 @@ async def test_a_backup_that_cant_be_used_doesnt_keep_the_next_from_being_tried(
     first = OpenAI("down", transport=Simulator(forever(fail(503))))
     client = s.Client(first, layers=stack(Fallback(*backups)))
     assert (await client.complete("Hi")).text == "Here."
+
+
+def test_no_span_records_what_another_redacts(monkeypatch):
+    layers = default_layers().replace(Tracing(content=True, redact=str.upper))
+    w.client_for(OpenAI, layers=layers)  # the call's span records no content
+    monkeypatch.setenv("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT", "true")
+    with pytest.raises(ValueError, match="CallSpan would record"):
+        w.client_for(OpenAI, layers=layers)
+    w.client_for(OpenAI, layers=default_layers(redact=str.upper))

@@ -54,6 +54,10 @@ class Capture:
                 "content=False records none"
             )
 
+    @property
+    def records_unredacted(self) -> bool:
+        return self.redact is None and is_on(self)
+
 
 def is_on(capture: Capture) -> bool:
     if capture.content is None:
