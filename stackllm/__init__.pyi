@@ -121,3 +121,5 @@ from .providers import messages_from_anthropic as messages_from_anthropic
 from .providers import messages_from_openai as messages_from_openai
 from .providers import messages_to_anthropic as messages_to_anthropic
 from .providers import messages_to_openai as messages_to_openai
+
+__version__: str

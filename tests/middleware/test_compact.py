@@ -238,6 +238,16 @@ async def test_a_summary_is_made_once_and_counted(streamed):
     assert all("They talked." in received.messages[1].text for received in model.calls)
 
 
+async def test_reset_forgets_the_summaries():
+    small, summaries = summarizer("First.", "Second.")
+    client = client_for(Simulator(forever("Hi.")), Compact(1000, small, MemoryStore()))
+    history = chat(10)
+    await client.complete(history)
+    client.reset()
+    await client.complete(history)
+    assert summaries.call_count == 2
+
+
 async def test_a_summary_builds_on_the_one_before():
     small, summaries = summarizer("First.", "Second.")
     client = client_for(Simulator(forever("Hi.")), Compact(1000, small))

@@ -99,6 +99,12 @@ class Compact:
             return response
         return response.replace(earlier_tokens=sum(spent, response.earlier_tokens))
 
+    def clear_memory(self) -> None:
+        """Forget the cuts, and the summaries that are kept in memory."""
+        self._windows.clear()
+        if self._summaries:
+            self._summaries.clear_memory()
+
     async def aclose(self) -> None:
         async with AsyncExitStack() as closing:
             for part in (self.summarizer, self.store):

@@ -59,6 +59,11 @@ class Summarizer:
             weakref.WeakValueDictionary
         )
 
+    def clear_memory(self) -> None:
+        for store in (self._local, self._store):
+            if clear := getattr(store, "clear_memory", None):
+                clear()
+
     async def message(
         self, window: Window, room: int, request: Request, call_next: Handler, spend: Spend
     ) -> Message | None:
