@@ -4,7 +4,7 @@ import inspect
 import math
 import os
 from bisect import bisect_left
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
@@ -16,6 +16,8 @@ from stackllm import (
     Clock,
     InvalidRequestError,
     Observer,
+    Provider,
+    Request,
     StoreUnavailableError,
     Tokens,
 )
@@ -132,6 +134,11 @@ class Budget(Metered):
         for meter in account.current()[0]:
             await self._ledger.reset(meter, _running(meter))
         self._ledger.queues.get().wake_first(account.tenant)
+
+    def check_providers(self, providers: Iterable[Provider]) -> None:
+        """Raise `UnknownPriceError` if a dollar cap would refuse one of `providers` as unpriced."""
+        for provider in providers if "usd" in self._caps else ():
+            self._prices.cost(Tokens(1, 1), Request(provider, ()))
 
     def clear_memory(self) -> None:
         """Forget every tenant's spending, if it is kept in memory."""

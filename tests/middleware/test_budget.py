@@ -194,6 +194,24 @@ async def test_an_unknown_price_is_an_error_and_a_stated_zero_is_not():
     assert await free.remaining() == {"usd": 1}
 
 
+async def test_ready_checks_that_every_backup_has_a_price():
+    backup = Fallback(OpenAI("homemade", api_key="k", transport=Simulator()))
+    await client_with(Simulator(), backup, Budget(tokens=1)).ready()
+    with pytest.raises(UnknownPriceError, match="homemade"):
+        await client_with(Simulator(), backup, Budget(usd=1)).ready()
+
+
+async def test_clearing_memory_forgets_spending_and_usage_but_no_shared_count(store_url):
+    own, shared = Budget(tokens=1000), Budget(tokens=1000, store=store_url)
+    limit = RateLimit(requests_per_minute=5)
+    async with client_with(Simulator(FULL), own, shared, limit) as client:
+        await client.complete("Hi")
+        for layer in (own, shared, limit):
+            layer.clear_memory()
+        assert (await own.spent(), await shared.spent()) == ({"tokens": 0}, {"tokens": 400})
+        assert await limit.remaining(client.provider) == {"requests_per_minute": 5}
+
+
 async def test_without_the_price_list_the_error_names_the_extra(monkeypatch):
     for module in ("genai_prices", "genai_prices.data_snapshot"):
         monkeypatch.setitem(sys.modules, module, None)
