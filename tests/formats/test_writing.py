@@ -341,3 +341,12 @@ def test_errors_have_their_status_and_quote_no_credential(name, error, status):
     written = inward_for(name).write_error(error)
     assert written[0] == status
     assert "SECRET" not in json.dumps(written[1])
+
+
+def test_a_generated_image_reaches_a_messages_caller_beside_the_text():
+    image = s.ImageBlock.from_bytes(b"abc", "image/png")
+    asked, response = asked_in("anthropic"), reply("Here.", image)
+    body, events = asked.inward.write(asked, response), payloads(streamed(asked, [], response))
+    assert body["content"] == [{"type": "text", "text": "Here."}]
+    assert body["media"] == events[-2]["delta"]["media"]
+    assert body["media"][0]["source"]["data"] == image.source.base64_data

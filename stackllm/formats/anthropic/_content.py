@@ -163,7 +163,7 @@ def _thinking(block: ThinkingBlock) -> Json:
 
 
 def _document(block: DocumentBlock) -> Json:
-    wire: Json = {"type": "document", "source": _source(block)}
+    wire: Json = {"type": "document", "source": encode_source(block)}
     if block.title:
         wire["title"] = block.title
     if block.citations:
@@ -171,7 +171,7 @@ def _document(block: DocumentBlock) -> Json:
     return wire
 
 
-def _source(block: MediaBlock) -> Json:
+def encode_source(block: MediaBlock) -> Json:
     source = block.source
     if source.type == "file":
         return {"type": "file", "file_id": source.id}
@@ -185,7 +185,7 @@ def _source(block: MediaBlock) -> Json:
 _ENCODERS: dict[str, Callable[[Any], Json]] = {
     "thinking": _thinking,
     "redacted_thinking": lambda block: {"type": "redacted_thinking", "data": block.data},
-    "image": lambda block: {"type": "image", "source": _source(block)},
+    "image": lambda block: {"type": "image", "source": encode_source(block)},
     "document": _document,
 }
 

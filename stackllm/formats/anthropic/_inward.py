@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
+from ..._records.media import GeneratedBlock
 from ..._records.messages import Message, SystemMessage
 from ..._records.request import Request
 from ..._records.response import Response
@@ -30,7 +31,7 @@ from .._portable import is_loop_without_thinking
 from .._remembered import read_each
 from .._splice import Edit
 from .._writer import Part, StreamWriter, named_frame, new_id, object_arguments
-from ._content import encode_turns, with_cache
+from ._content import encode_source, encode_turns, with_cache
 from ._read import read
 
 _CHOICES: dict[str, ToolChoice] = {"auto": "auto", "any": "required", "none": "none"}
@@ -219,8 +220,11 @@ class _Writer(StreamWriter):
     def body(self, response: Response) -> Json:
         content = [_block(part, response) for part in self.parts]
         named = {"id": response.id} if self.is_native(response) and response.id else {}
-        head = self._head(response.model) | self.own_body(response) | named
+        head = self._head(response.model) | self.own_body(response) | named | _media(response)
         return head | {"content": content, **self._stop(response), "usage": self._usage(response)}
+
+    def media(self, block: GeneratedBlock) -> None:
+        return None
 
     def _head(self, model: str | None = None) -> Json:
         model = model or self.asked.model
@@ -266,7 +270,7 @@ class _Writer(StreamWriter):
         return _DELTA % (part.index, b"signature_delta", b"signature", signature) + stop
 
     def ending(self, response: Response) -> bytes:
-        delta = self._stop(response)
+        delta = self._stop(response) | _media(response)
         if container := self.own_body(response).get("container"):
             delta["container"] = container
         last = named_frame("message_delta", delta=delta, usage=self._usage(response))
@@ -290,6 +294,12 @@ class _Writer(StreamWriter):
             self.open.wire |= delta
         elif payload.get("type") == "content_block_stop":
             self.open = None
+
+
+def _media(response: Response) -> Json:
+    """Generated media goes beside the content, where the SDKs would refuse its blocks."""
+    blocks = [{"type": block.type, "source": encode_source(block)} for block in response.media]
+    return {"media": blocks} if blocks else {}
 
 
 def _block(part: Part, response: Response | None = None) -> Json:
