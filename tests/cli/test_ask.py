@@ -7,7 +7,8 @@ import subprocess
 
 import pytest
 
-from stackllm.testing import answer, fail, refuse, say, think
+from stackllm import AudioBlock
+from stackllm.testing import answer, fail, generate, refuse, say, think
 from tests.cli.shell import HOSTILE, SHOWN, started
 from tests.media_samples import PDF, WAV, b64, saved
 
@@ -286,3 +287,11 @@ def test_an_upload_is_deleted_even_if_the_call_fails(run, model, tmp_path):
     assert "No." in result.error_line
     assert [request.method for request in model.simulator.requests] == ["POST", "POST", "DELETE"]
     assert "file_000001" in json.dumps(model.simulator.calls[0].body)
+
+
+def test_generated_media_is_saved_over_no_file(run, model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    earlier = saved(tmp_path, "audio-1.wav", b"mine")
+    result = run("ask", *model(generate(AudioBlock.from_bytes(WAV)), vendor="gemini"), "Speak.")
+    assert "saved audio-2.wav" in result.err
+    assert (earlier.read_bytes(), (tmp_path / "audio-2.wav").read_bytes()) == (b"mine", WAV)
