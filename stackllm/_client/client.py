@@ -393,7 +393,7 @@ class Client:
             raise
         if children := request.state.take_child_tokens():
             response = response.replace(earlier_tokens=response.earlier_tokens + children)
-        if request.response_schema is not None:
+        if request.response_schema is not None and not request.received:  # its caller judges
             response = with_parsed(request, response)
         tap = request.on_event
         if isinstance(tap, Tap) and not tap.emitted:  # a layer answered by itself

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import codecs
 import hashlib
 import inspect
@@ -32,7 +31,6 @@ from .._records.received import TENANT
 from .._records.request import Request
 from .._records.response import Response
 from .._records.wire import Wire, dumps
-from .._util.fork_guard import ForkGuard
 from .._util.json import PARSER_DEPTH, Json
 from ..formats._inward import INWARD_FORMATS, Asked, Inward, Reference, Route, inward_for
 from ..formats.openai._embeddings import read_embedding, write_embedding
@@ -159,9 +157,11 @@ class Gateway:
                 raise Refusal(405, f"{incoming.path[:200]!r} takes only {method}")
             if route.action == "models":
                 return _reply(outlet, 200, inward.write_models(self._models.names))
+            if route.stream and "alt=sse" not in incoming.query:
+                raise Refusal(400, "a stream is served only as server-sent events; add ?alt=sse")
             data = await incoming.body()
             TENANT.set(caller.tenant or TENANT.get())
-            with ForkGuard(asyncio.get_running_loop()), _in_trace(incoming.headers):
+            with _in_trace(incoming.headers):
                 if route.action == "embed":
                     await self._embed(_parsed(data), caller, outlet)
                 else:
@@ -254,7 +254,7 @@ class Gateway:
     async def _answer(
         self, served: Served, call: Call, request: Request, turns: Turns, outlet: Outlet
     ) -> None:
-        response = await served.handler(request)
+        response = await served.client._send(request, served.handler)
         asked, relay, shown = call.asked, call.relay, _as_shown(response)
         if relay:
             relay.release(response)

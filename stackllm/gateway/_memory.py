@@ -27,7 +27,7 @@ _TURNS_PROBED = 3
 _AT_ONCE = 32
 _NOTHING_HIDDEN = b"-"
 _THINK_TAGS = re.compile(r"\s*<think>.*?</think>", re.DOTALL)
-_canonical = json.JSONEncoder(sort_keys=True).encode
+_canonical = json.JSONEncoder(sort_keys=True, default=str).encode
 _log = logging.getLogger("stackllm.gateway")
 
 

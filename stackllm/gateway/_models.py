@@ -201,7 +201,11 @@ class Models:
 
     @property
     def names(self) -> list[str]:
-        return [*self.chat.exact, *self.embedding.exact]
+        """The exact names. A table of patterns alone lists the models that they reach by name."""
+        if exact := [*self.chat.exact, *self.embedding.exact]:
+            return exact
+        own = {each.client.provider.model: each for each in self.chat.patterns.values()}
+        return [name for name, each in own.items() if name != "*" and self.allows(name, each)]
 
     def allows(self, name: str, served: Served) -> bool:
         """Whether asking for `name` would reach the model of that name through `served`."""

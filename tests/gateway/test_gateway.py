@@ -119,6 +119,7 @@ def test_each_sdk_lists_the_models():
     through = Gateway({"smart": served, "gpt-*": served, "fast": served})
     assert [model.id for model in openai_sdk(through).models.list()] == ["smart", "fast"]
     assert [model.id for model in anthropic_sdk(through).models.list()] == ["smart", "fast"]
+    assert [model.id for model in openai_sdk(Gateway(served)).models.list()] == ["gpt-5.5"]
 
 
 @pytest.mark.parametrize("served", FORMATS)
@@ -143,11 +144,35 @@ def test_embeddings_go_through_the_embedder():
         openai_sdk(through).chat.completions.create(model="text-embedding-3-small", messages=HI)
 
 
+@pytest.mark.parametrize(
+    ("fields", "said"),
+    [
+        ({"input": [[1, 2]]}, "token ids"),
+        ({"input": []}, "input must be"),
+        ({"input": ["a"] * 2049}, "2,048"),
+        ({"model": 5}, "model must be"),
+        ({"dimensions": "8"}, "dimensions"),
+        ({"encoding_format": "int8"}, "encoding_format"),
+        ({"input_type": "query"}, "input_type"),
+    ],
+)
+async def test_a_bad_embedding_request_is_a_400_that_names_the_cause(fields, said):
+    through = Gateway(Embedder(OpenAIEmbeddings("e", transport=Simulator())))
+    reply = await send(
+        through, "POST", "/v1/embeddings", json={"model": "e", "input": "a"} | fields
+    )
+    assert reply.status_code == 400
+    assert said in message(reply)
+
+
 async def test_a_wrong_path_or_method_is_named():
     through = gateway("openai", Simulator())
     missing = await send(through, "POST", "/v1/files", headers={"anthropic-version": "1"})
     assert (missing.status_code, missing.json()["type"]) == (404, "error")
     assert (await send(through, "GET", "/v1/messages")).status_code == 405
+    assert "alt=sse" in message(
+        await send(through, "POST", "/v1beta/models/m:streamGenerateContent")
+    )
 
 
 @each_mode

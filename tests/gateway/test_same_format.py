@@ -189,6 +189,23 @@ async def test_a_buffered_reply_changed_without_its_raw_body_is_written_anew(for
         assert "1234" not in reply.text
 
 
+@each_mode
+async def test_log_probabilities_do_not_spell_out_what_a_layer_removed(stream):
+    async def withhold(request, call_next):
+        return await map_text(request, call_next, lambda text: "Withheld.")
+
+    logprobs = {"content": [{"token": "1234", "logprob": 0}]}
+    turn = {"delta" if stream else "message": {"role": "assistant", "content": "1234"}}
+    choice = {"index": 0, **turn, "logprobs": logprobs, "finish_reason": "stop"}
+    data = json.dumps({"id": "c", "object": "chat.completion", "choices": [choice]})
+    service = httpx.MockTransport(
+        lambda request: httpx.Response(200, text=f"data: {data}\n\n" if stream else data)
+    )
+    reply = await post(gateway("openai", service, withhold), "openai", stream=stream)
+    assert "Withheld." in reply.text
+    assert '"1234"' not in reply.text
+
+
 @each_format
 async def test_a_cached_reply_is_the_services_own(format):
     through = gateway(format, Simulator(think("Hm.") + say("Hello.")), Cache())

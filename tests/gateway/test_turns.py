@@ -1,15 +1,25 @@
 import json
+from decimal import Decimal
 
 import pytest
 
-from stackllm import AssistantMessage, Defer, StoreUnavailableError, Tool, ToolMessage, UserMessage
-from stackllm.middleware import Cache, MemoryStore, Reask, ToolLoop, map_text
+from stackllm import (
+    AssistantMessage,
+    Defer,
+    StoreUnavailableError,
+    SystemMessage,
+    Tool,
+    ToolMessage,
+    UserMessage,
+)
+from stackllm.middleware import Cache, Cost, MemoryStore, Reask, ToolLoop, map_text
 from stackllm.testing import Simulator, answer, call, say, think
 from tests.gateway.callers import (
     FORMATS,
     KEYS,
     Spy,
     caller,
+    client,
     each_format,
     each_mode,
     gateway,
@@ -219,3 +229,28 @@ async def test_an_invalid_call_reaches_the_caller_and_is_not_cached(service, lay
     for city in (5, 6):
         turn = (await post(through, "openai", tools=tools)).json()["choices"][0]["message"]
         assert json.loads(turn["tool_calls"][0]["function"]["arguments"]) == {"city": city}
+
+
+async def test_the_cost_includes_the_calls_of_a_sub_agent():
+    child = client(
+        "anthropic", Simulator(say("Found.").with_usage(1000, 0)), Cost(), config={"max_tokens": 99}
+    )
+    steps = [step.with_usage(1000, 0) for step in (call("research", task="x"), say("Done."))]
+    loop = ToolLoop([child.as_tool("research", "Look it up.")])
+    reply = await post(gateway("anthropic", Simulator(*steps), loop, Cost()), "openai")
+    assert Decimal(reply.headers["x-stackllm-cost"]) == Decimal("0.015")
+
+
+@pytest.mark.parametrize("format", ["anthropic", "openai"])
+async def test_a_conversation_goes_on_when_a_layer_edits_what_its_thinking_is_bound_to(format):
+    async def tell_the_time(request, call_next):
+        clock = SystemMessage(content=f"It is turn {len(request.messages)}.")
+        return await call_next(request.replace(messages=[clock, *request.messages]))
+
+    through = gateway(
+        "anthropic", Simulator(THOUGHT, "Mild."), tell_the_time, model="claude-opus-5-6"
+    )
+    own = caller(format, through)
+    first = await own.complete([ASK], [WEATHER])
+    second = await own.complete([ASK, first.message, *stripped(first)[1:]], [WEATHER])
+    assert second.text == "Mild."

@@ -73,6 +73,8 @@ def read_embedding(body: Any) -> tuple[str, list[str], int | None]:
         raise InvalidRequestError(
             "input must be a text or a list of texts, none of them empty; token ids aren't taken"
         )
+    if len(texts) > (most := _OPENAI_LIMITS[0]):
+        raise InvalidRequestError(f"input has {len(texts):,} texts, and a request takes {most:,}")
     if body.get("encoding_format") not in (None, "float", "base64"):
         raise InvalidRequestError("encoding_format must be 'float' or 'base64'")
     # Another field, such as a router's input_type, might have changed the vectors.
