@@ -128,7 +128,7 @@ async def test_the_cache_tells_files_apart():
 async def test_a_tool_returns_media_and_no_span_or_log_holds_its_bytes(caplog):
     def record() -> list:
         """Record the room."""
-        return [SOUND, s.VideoBlock.from_bytes(MP4), uploaded(s.DocumentBlock, 9)]
+        return [SOUND, s.VideoBlock.from_bytes(MP4), uploaded(s.DocumentBlock, 9), PNG]
 
     simulator = Simulator(call("record"), forever(generate(s.ImageBlock.from_bytes(PNG))))
     with capture_spans() as spans, caplog.at_level(logging.INFO):

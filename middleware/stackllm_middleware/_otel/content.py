@@ -24,6 +24,7 @@ from stackllm import (
     ToolMessage,
 )
 
+from .._shared.media import without_binary
 from . import names
 from .attributes import Attributes, without_gaps
 
@@ -73,7 +74,8 @@ def redacted(capture: Capture, value: Any) -> Any:
         return [redacted(capture, item) for item in value]
     if isinstance(value, bool | None):
         return value
-    text = capture.redact(str(value)) if capture.redact else str(value)
+    text = without_binary(str(value))
+    text = capture.redact(text) if capture.redact else text
     if isinstance(value, int | float) and text == str(value):
         return value
     # One lone surrogate would make the exporter drop the span's whole batch.

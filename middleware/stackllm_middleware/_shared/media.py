@@ -24,6 +24,8 @@ _UNCOMPRESSED = ("audio/wav", "audio/aiff", "audio/l16", "audio/pcm")
 # Where the vendors put a file. Signatures are base64 too, but stand for tokens that are billed.
 _FILE_FIELDS = ("base64_data", "data", "bytes", "result", "file_data", "url", "image_url")
 _BASE64 = re.compile(r"data:[^,]*;base64,|[A-Za-z0-9+/_-]{256}")
+_IN_TEXT = re.compile(r"base64[:,][A-Za-z0-9+/]{256,}={0,2}")
+_OMITTED = "[base64 omitted]"
 
 
 class File(NamedTuple):
@@ -52,7 +54,14 @@ def without_files(value: Any, name: str = "") -> Any:
         return {key: without_files(item, key) for key, item in value.items()}
     if isinstance(value, list):
         return [without_files(item, name) for item in value]
-    return f"[{len(value)} characters of base64]" if _is_file(name, value) else value
+    if _is_file(name, value):
+        return _OMITTED
+    return without_binary(value) if isinstance(value, str) else value
+
+
+def without_binary(text: str) -> str:
+    """Text without the base64 of a `data:` URL, or of the bytes that a tool returned."""
+    return _IN_TEXT.sub(_OMITTED, text)
 
 
 def _is_file(name: str, value: object) -> bool:
