@@ -1,6 +1,12 @@
 """What a type checker sees of the API. Users' code is checked against the same signatures."""
 
+import ast
+import dataclasses
+from pathlib import Path
+
 from mypy import api
+
+import stackllm
 
 PROGRAM = """
 from typing import Any, Literal, assert_type
@@ -15,6 +21,19 @@ class City(BaseModel):
 
 async def audit(request: Request, call_next: Handler) -> Response:
     return await call_next(request.replace(config=RuntimeConfig(top_k=5)))
+
+class Progress:
+    type: Literal["progress"] = "progress"
+
+async def edit(request: Request, call_next: Handler) -> Response:
+    if request.on_event:
+        await request.on_event(Progress())
+    request.replace(mesages=[])  # type: ignore[call-arg]
+    request.replace(attempt="1")  # type: ignore[arg-type]
+    response = await call_next(request.replace(messages="Hi", tools=[audit]))
+    response.replace(finish_reason="done")  # type: ignore[arg-type]
+    response.message.replace(text="Hi")  # type: ignore[call-arg]
+    return response.replace(message=response.message.replace(content=["Hi"]))
 
 async def main() -> None:
     layers = default_layers().add(audit).replace(Retry(5)).add(Fallback(OpenAI("gpt")))
@@ -41,3 +60,17 @@ async def main() -> None:
 def test_parsed_events_and_keywords_are_typed():
     report, _, status = api.run(["--strict", "--config-file=", "-c", PROGRAM])
     assert status == 0, report
+
+
+def test_replace_takes_each_field_of_its_record_and_no_other_keyword():
+    stub = Path(stackllm.__file__).parent / "_records" / "keywords.pyi"
+    keywords = {"TypedDict": set()}
+    for node in ast.parse(stub.read_text("utf-8")).body:
+        if isinstance(node, ast.ClassDef):
+            keywords[node.name] = keywords[node.bases[0].id] | {x.target.id for x in node.body}
+    assert keywords.pop("Request") == {field.name for field in dataclasses.fields(stackllm.Request)}
+    keywords["AssistantMessage"].remove("tool_calls")  # a view, which the constructor takes too
+    for name in keywords.keys() - {"TypedDict", "_Extensible"}:
+        records = stackllm.MediaBlock.__args__ if name == "Media" else [getattr(stackllm, name)]
+        fields = {field for record in records for field in record.model_fields}
+        assert keywords[name] == fields - {"type", "role"}, name

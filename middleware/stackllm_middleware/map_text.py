@@ -143,6 +143,7 @@ class _HeldText:
 
 async def _rewritten(response: Response, rewrite: _TextRewriter) -> Response:
     message = await _rewritten_turn(response.message, rewrite)
+    assert message.role == "assistant"
     outdated: dict[str, Any] = {} if message == response.message else {"raw": {}, "parsed": None}
     earlier = [await _rewritten_turn(turn, rewrite) for turn in response.earlier_messages]
     return response.replace(message=message, earlier_messages=earlier, **outdated)

@@ -189,7 +189,6 @@ def _shut_down() -> None:
         Job(loop.shutdown_asyncgens()).wait(UNWIND_SECONDS)
 
 
-_T = TypeVar("_T")
 _In = TypeVar("_In")
 _Ask = Callable[..., Awaitable[Any]]
 _MORE_INPUTS, _NO_MORE = object(), object()

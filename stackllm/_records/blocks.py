@@ -2,13 +2,16 @@
 
 import hashlib
 import json
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
 from pydantic import Field
 
 from .._util.json import loads
 from .record import CacheHint, Record
 from .wire import dumps
+
+if TYPE_CHECKING:
+    from . import keywords
 
 
 class TextBlock(Record):
@@ -18,6 +21,10 @@ class TextBlock(Record):
     cache: CacheHint = False
     extras: dict[str, Any] = Field(default_factory=dict)
     """The vendor's fields that we don't model, sent back as they came."""
+
+    if TYPE_CHECKING:
+
+        def replace(self, **changes: Unpack["keywords.TextBlock"]) -> Self: ...
 
     @property
     def citations(self) -> tuple[dict[str, Any], ...]:
@@ -32,6 +39,10 @@ class ThinkingBlock(Record):
     text: str
     signature: str | None = None
     extras: dict[str, Any] = Field(default_factory=dict)
+
+    if TYPE_CHECKING:
+
+        def replace(self, **changes: Unpack["keywords.ThinkingBlock"]) -> Self: ...
 
 
 class RedactedThinkingBlock(Record):
@@ -51,6 +62,10 @@ class ToolCall(Record):
     """Why the call can't be run, in words meant for the model."""
     cache: CacheHint = False
     extras: dict[str, Any] = Field(default_factory=dict)
+
+    if TYPE_CHECKING:
+
+        def replace(self, **changes: Unpack["keywords.ToolCall"]) -> Self: ...
 
     @property
     def digest(self) -> str:

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, Unpack
 
 from pydantic import Field, model_validator
 
@@ -30,6 +30,9 @@ from .media_types import (
 )
 from .media_types import PDF as PDF
 from .record import CacheHint, Record
+
+if TYPE_CHECKING:
+    from . import keywords
 
 _TEXT_TYPES = re.compile(
     r"text/.+|image/svg\+xml|application/(?:.*\b(?:json|xml|yaml)|x-ndjson|toml|csv|sql|javascript)"
@@ -84,6 +87,8 @@ class _Media(Record):
         def source(self) -> UrlSource | InlineSource | TextSource | FileSource: ...
         @property
         def media_type(self) -> str | None: ...
+
+        def replace(self, **changes: Unpack["keywords.Media"]) -> Self: ...
 
     @classmethod
     def from_url(cls, url: str, **fields: Any) -> Self:

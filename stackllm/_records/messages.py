@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar, Unpack
 
 from pydantic import (
     BaseModel,
@@ -19,6 +19,9 @@ from .blocks import OpaqueBlock, RedactedThinkingBlock, TextBlock, ThinkingBlock
 from .errors import InvalidRequestError
 from .media import GeneratedBlock, MediaBlock, media_block
 from .record import CacheHint, Items, Record, plain
+
+if TYPE_CHECKING:
+    from . import keywords
 
 UserBlock = TextBlock | MediaBlock | OpaqueBlock
 AssistantBlock = (
@@ -113,7 +116,7 @@ class SystemMessage(Record):
             "sections": blocks if any(block.cache for block in blocks[:-1]) else (),
         }
 
-    def replace(self, **changes: Any) -> Self:
+    def replace(self, **changes: Unpack["keywords.SystemMessage"]) -> Self:
         if "content" in changes:
             changes.setdefault("sections", ())
         return super().replace(**changes)
@@ -160,6 +163,8 @@ class UserMessage(_Input):
             self, *, content: _Given[UserBlock], cache: CacheHint = False, name: str | None = None
         ) -> None: ...
 
+        def replace(self, **changes: Unpack["keywords.UserMessage"]) -> Self: ...
+
 
 class ToolMessage(_Input):
     """The result of one tool call."""
@@ -180,6 +185,8 @@ class ToolMessage(_Input):
             cache: CacheHint = False,
             extras: Mapping[str, Any] = ...,
         ) -> None: ...
+
+        def replace(self, **changes: Unpack["keywords.ToolMessage"]) -> Self: ...
 
 
 class AssistantMessage(Record):
@@ -275,7 +282,7 @@ class AssistantMessage(Record):
             return ()
         return tuple([block for block in self.content if isinstance(block, GeneratedBlock)])
 
-    def replace(self, **changes: Any) -> Self:
+    def replace(self, **changes: Unpack["keywords.AssistantMessage"]) -> Self:
         if "tool_calls" in changes:
             changes.setdefault("content", [b for b in self.blocks if b.type != "tool_use"])
         return super().replace(**changes)

@@ -43,9 +43,15 @@ class Record(BaseModel):
         except ValidationError as error:
             raise InvalidRequestError(describe(error, value, where)) from None
 
-    def replace(self, **changes: Any) -> Self:
-        """A validated copy with some fields changed."""
-        return type(self)(**{**self.__dict__, **changes})
+    if TYPE_CHECKING:  # this form lets each record narrow the keywords to its own
+
+        def replace(self, *_: Any, **changes: Any) -> Self: ...
+
+    else:
+
+        def replace(self, **changes: Any) -> Self:
+            """A validated copy with some fields changed."""
+            return type(self)(**{**self.__dict__, **changes})
 
     def to_dict(self) -> dict[str, Any]:
         """The plain dict that this record is accepted as, less the fields left at their default."""

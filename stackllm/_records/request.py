@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from .._util.json import Json
 from .approval import Approvals, parse_approvals
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     import httpx
 
     from ..providers import Provider
+    from . import keywords
 
 _NO_CONTEXT: Mapping[str, Any] = MappingProxyType({})
 _UNOBSERVED = Observer()
@@ -138,27 +139,28 @@ class Request:
             _validated=False,
         )
 
-    def replace(self, **changes: Any) -> Self:
+    def replace(self, **changes: Unpack[keywords.Request]) -> Self:
         """A copy with some fields changed. Changing what `wire` was made from clears `wire`."""
-        if _BOOKKEEPING.issuperset(changes):
-            return self._with(changes)
-        if changes.get("provider", self.provider) is not self.provider:
-            return self.route(changes.pop("provider")).replace(**changes)
+        fields: Any = changes  # parsed in place, by name
+        if _BOOKKEEPING.issuperset(fields):
+            return self._with(fields)
+        if fields.get("provider", self.provider) is not self.provider:
+            return self.route(fields.pop("provider")).replace(**fields)
         stale: Json = {}
-        for name, value in changes.items():
+        for name, value in fields.items():
             if name not in self.__dataclass_fields__:
                 raise TypeError(f"Request has no field {name!r}; keep your own data in context")
             if name == "tools":
-                changes[name] = parse_tools(value, self.provider.wire_format)
+                fields[name] = parse_tools(value, self.provider.wire_format)
             elif name in _PARSERS:
-                changes[name] = _PARSERS[name](value)
+                fields[name] = _PARSERS[name](value)
             if name in _CONTENT:
                 stale.update(wire=None, _validated=False)
             elif name == "output" or (name == "on_event" and _switches(self.on_event, value)):
                 stale["wire"] = None
-        if "response_schema" in changes:
+        if "response_schema" in fields:
             stale["output"] = None
-        return self._with(stale | changes)
+        return self._with(stale | fields)
 
     def route(self, provider: Provider) -> Self:
         """This call, for another provider, whose own config takes the place of this one's.

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from decimal import Decimal
-from typing import Any, Generic, Literal
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, Unpack
 
 from pydantic import Field
 from typing_extensions import TypeVar
@@ -12,6 +12,9 @@ from .media import GeneratedBlock
 from .messages import AssistantMessage, Message, ToolMessage, UserMessage
 from .record import Items, Record
 from .tokens import Tokens
+
+if TYPE_CHECKING:
+    from . import keywords
 
 FinishReason = Literal["stop", "length", "tool_calls", "content_filter", "error"]
 Strategy = Literal["native", "tool", "prompt"]
@@ -67,6 +70,10 @@ class Response(Record, Generic[Parsed]):
     """The value of the `Finish` with which a tool ended the call."""
     later_messages: Items[UserMessage] = Field(default=(), repr=False)
     """Messages from `stream.send()` that came too late for any model turn."""
+
+    if TYPE_CHECKING:
+
+        def replace(self, **changes: Unpack["keywords.Response"]) -> Self: ...
 
     @property
     def text(self) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
 from pydantic import BaseModel, Field
 
@@ -16,6 +16,7 @@ from .schema import Schema, tool_schema
 from .signature import Bound, SchemaSignature, Signature
 
 if TYPE_CHECKING:
+    from . import keywords
     from .blocks import ToolCall
     from .request import Request
 
@@ -28,6 +29,10 @@ class Tool(Record):
     cache: CacheHint = False
     extras: dict[str, Any] = Field(default_factory=dict)
     """Further fields of the vendor's tool definition, such as `strict`."""
+
+    if TYPE_CHECKING:
+
+        def replace(self, **changes: Unpack[keywords.Tool]) -> Self: ...
 
     @staticmethod
     def from_function(function: Callable[..., Any], **fields: Any) -> FunctionTool:
@@ -87,6 +92,10 @@ class FunctionTool(Tool):
     """Run it alone: after the turn's earlier calls have ended, and before its later ones start."""
     annotations: dict[str, Any] = Field(default_factory=dict, exclude=True)
     """What an MCP server says of the tool, such as `readOnlyHint`. It isn't sent to the model."""
+
+    if TYPE_CHECKING:
+
+        def replace(self, **changes: Unpack[keywords.FunctionTool]) -> Self: ...
 
     @property
     def function(self) -> Callable[..., Any]:

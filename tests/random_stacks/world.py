@@ -171,7 +171,7 @@ def _reply(received):
         is_sloppy = "sloppy" in prompt and not corrections
         return say("Not JSON.") if is_sloppy else answer({"echo": prompt})
     results = [m.text for m in messages if m.role == "tool"]
-    is_over = any("crashed" in text or text.startswith(f"did {prompt}") for text in results)
+    is_over = any("RuntimeError" in text or text.startswith(f"did {prompt}") for text in results)
     if "work" in received.tool_names and "#" in prompt and not is_over:
         # Named after the history, so that only a repeat of the same turn gives the same job.
         history = zlib.crc32(repr([(m.role, m.text) for m in messages]).encode())

@@ -45,9 +45,9 @@ def is_output_item(item: Mapping[str, Any]) -> bool:
 def joined(pieces: Sequence[Message]) -> AssistantMessage:
     """One turn, from the assistant messages that its items were read as."""
     blocks = [block for piece in pieces for block in piece.blocks]
-    first = pieces[0].replace(content=blocks, wire_format="responses")
+    first = pieces[0]
     assert first.role == "assistant"
-    return first
+    return first.replace(content=blocks, wire_format="responses")
 
 
 def read(item: Mapping[str, Any], origin: str | None = None) -> Iterator[Json]:

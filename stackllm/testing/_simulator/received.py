@@ -91,6 +91,7 @@ def _as_written(asked: Asked, message: Message) -> Message:
     may_be_marked = message.role == "tool" and asked.inward.wire_format in ("openai", "responses")
     if may_be_marked and blocks and blocks[0].type == "text" and blocks[0].text.startswith(_FAILED):
         blocks = (blocks[0].replace(text=blocks[0].text.removeprefix(_FAILED)), *blocks[1:])
+        assert message.role == "tool"
         message = message.replace(is_error=True)
     is_text = len(blocks) == 1 and blocks[0].type == "text"
     content = blocks[0].text if is_text else blocks or message.content
