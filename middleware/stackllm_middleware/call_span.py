@@ -1,17 +1,10 @@
 from dataclasses import dataclass
 
-from stackllm import Handler, Link, Request, Response
+from stackllm import Handler, Request, Response
 
 from ._otel import attributes, content, names
 from ._otel.observer import RecordingObserver
-from ._otel.reporting import (
-    Reporting,
-    custom_attributes,
-    find_instruments,
-    find_tracer,
-    new_tally,
-    no_looser_than,
-)
+from ._otel.reporting import Reporting, custom_attributes, find_instruments, find_tracer, new_tally
 from ._otel.span import Span
 
 
@@ -32,7 +25,7 @@ class CallSpan(Reporting):
         if tracer is None and instruments is None:
             return await call_next(request)
         tally = new_tally(request, instruments, custom_attributes(self, request))
-        with Span(tracer, self._capture(call_next), names.CALL_SPAN, tally.custom) as span:
+        with Span(tracer, self, names.CALL_SPAN, tally.custom) as span:
             span.describe(attributes.of_call, request)
             span.quote(content.of_input, request)
             try:
@@ -48,13 +41,3 @@ class CallSpan(Reporting):
             if request.provider.operation != names.EMBEDDINGS:
                 span.quote(content.of_response, response)
             return response
-
-    def _capture(self, inner: Handler) -> content.Capture:
-        """This layer's content settings, made as strict as those of any `Tracing` further in."""
-        capture: content.Capture = self
-        if content.is_on(self):
-            while isinstance(inner, Link):
-                if isinstance(inner.layer, Reporting):
-                    capture = no_looser_than(capture, inner.layer)
-                inner = inner.call_next
-        return capture

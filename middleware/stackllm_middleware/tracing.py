@@ -11,14 +11,7 @@ from ._accounting.meter import Meter, MeterUser
 from ._otel import attributes, content, names
 from ._otel.metrics import Instruments
 from ._otel.observer import RecordingObserver
-from ._otel.reporting import (
-    Reporting,
-    custom_attributes,
-    find_instruments,
-    find_tracer,
-    new_tally,
-    no_looser_than,
-)
+from ._otel.reporting import Reporting, custom_attributes, find_instruments, find_tracer, new_tally
 from ._otel.span import Span, guard
 
 if TYPE_CHECKING:
@@ -62,14 +55,15 @@ class Tracing(Reporting, MeterUser):
         embeds = request.provider.operation == names.EMBEDDINGS
         of_attempt = attributes.of_embedding_attempt if embeds else attributes.of_attempt
         of_outcome = attributes.of_embedding_outcome if embeds else attributes.of_outcome
-        if isinstance(outer := request.observer, RecordingObserver):
-            tally, capture = outer.tally, no_looser_than(self, outer.span.capture)
-        else:
-            tally, capture = new_tally(request, instruments, custom), self
-        with Span(tracer, capture, name, target, kind="CLIENT") as span:
+        with Span(tracer, self, name, target, kind="CLIENT") as span:
             span.describe(of_attempt, request)
             span.quote(content.of_request, request)
             # Any layers further in report to this span, and to the call's metrics.
+            outer = request.observer
+            if isinstance(outer, RecordingObserver):
+                tally = outer.tally
+            else:
+                tally = new_tally(request, instruments, custom)
             attempt.request = request.replace(observer=RecordingObserver(span, tally))
             if not (instruments or span.recording or is_metered):  # nobody would read the record
                 return await call_next(attempt.request)

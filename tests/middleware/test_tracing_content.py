@@ -14,7 +14,7 @@ from stackllm import (
     SystemMessage,
     UserMessage,
 )
-from stackllm.middleware import CallSpan, ToolLoop, Tracing, default_layers
+from stackllm.middleware import ToolLoop, Tracing, default_layers
 from stackllm.testing import answer, call, fail, say, think
 from stackllm_middleware._otel.content import as_json_list
 from tests.middleware.telemetry import Telemetry, events, scripted
@@ -282,20 +282,3 @@ async def test_content_has_the_shapes_that_the_conventions_require(otel, max_con
     assert {part["type"] for part in parts} == REQUIRED.keys()
     for part in parts:
         assert all(isinstance(part[name], kind) for name, kind in REQUIRED[part["type"]].items())
-
-
-@pytest.mark.parametrize("kind", [CallSpan, Tracing])
-@pytest.mark.parametrize("hiding", [{"redact": lambda text: "-"}, {"content": False}])
-async def test_what_one_layer_is_told_to_hide_leaks_through_no_span(
-    otel, monkeypatch, kind, hiding
-):
-    def charge(card: str) -> str:
-        """Charge a card."""
-        return card
-
-    monkeypatch.setenv(VARIABLE, "true")
-    layers = otel.layers(ToolLoop([charge]))
-    layers = layers.replace(kind(tracer_provider=otel.tracer_provider, **hiding))
-    await Client(scripted(call("charge", card=SECRET), SECRET), layers=layers).complete(SECRET)
-    assert len(otel.spans) == 4
-    assert SECRET not in otel.everything()

@@ -41,13 +41,13 @@ class RecordingObserver(Observer):
     """
 
     def __init__(self, span: Span, tally: Tally) -> None:
-        self.span = span
+        self._span = span
         self.tally = tally
 
     def note(self, event: str, /, **details: str | float | bool | None) -> None:
         tally = self.tally
         if event not in EVENTS_WITH_AN_AMOUNT:
-            self.span.event(names.PREFIX + event, details)
+            self._span.event(names.PREFIX + event, details)
         if event == "fallback":
             tally.fell_back = True
         elif event == "cost" and isinstance(usd := details.get("usd"), int | float):
@@ -64,7 +64,7 @@ class RecordingObserver(Observer):
         # An invented name is the model's own text: unbounded, and perhaps private.
         tool = "unknown" if not_run == "unknown_tool" else call.name
         known = self.tally.custom | attributes.of_tool(call) | {names.TOOL_NAME: tool}
-        tracer = self.span.tracer if self.span.recording else None
+        tracer = self._span.tracer if self._span.recording else None
 
         def record(result: ToolMessage) -> None:
             nonlocal outcome
@@ -72,7 +72,7 @@ class RecordingObserver(Observer):
                 outcome = "error"
             span.quote(content.of_result, result)
 
-        with Span(tracer, self.span.capture, f"{names.EXECUTE_TOOL} {tool}", known) as span:
+        with Span(tracer, self._span.capture, f"{names.EXECUTE_TOOL} {tool}", known) as span:
             span.quote(content.of_call, call)
             try:
                 yield record

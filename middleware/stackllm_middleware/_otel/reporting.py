@@ -47,18 +47,6 @@ class Reporting(Capture):
             )
 
 
-def no_looser_than(own: Capture, other: Capture) -> Capture:
-    """`own`, with the `redact` or the `content=False` of `other` where it sets none itself.
-
-    Otherwise what the user told one of the two layers to hide would leak through the other's spans.
-    """
-    content = False if own.content is None and other.content is False else own.content
-    redact = own.redact or other.redact
-    if content == own.content and redact is own.redact:
-        return own
-    return Capture(content=content, redact=redact, max_content_chars=own.max_content_chars)
-
-
 def custom_attributes(settings: Reporting, request: Request) -> Attributes:
     """The user's attributes for `request`, or none if their function fails."""
     if settings.attributes is not None:
