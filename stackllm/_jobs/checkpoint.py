@@ -173,7 +173,8 @@ class Checkpoint:
         query = (
             "SELECT origin FROM (SELECT request, origin FROM replies WHERE id = ?1"
             " UNION ALL SELECT request, origin FROM unfinished WHERE id = ?1 AND turns NOT NULL"
-            " UNION ALL SELECT request, origin FROM batch_requests WHERE row = ?1"
+            " UNION ALL SELECT request, origin FROM batch_requests"
+            " INDEXED BY batch_requests_by_row WHERE row = ?1"
             ") WHERE request = ?2"
         )
         found = {origin for (origin,) in self.execute(query, key.id, key.request)}

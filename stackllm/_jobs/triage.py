@@ -45,6 +45,8 @@ class Trial:
     """Its latest call's position among all the job's calls."""
     refusals: int = 0
     successes_at_refusal: int = 0
+    is_excused: bool = False
+    """It has been sent again after an outage, so another such error is its own."""
 
 
 class Triage:
@@ -62,6 +64,8 @@ class Triage:
         self._suspects: dict[Trial, tuple[Exception, asyncio.Future[Verdict]]] = {}
         self._calls = self._successes = self._latest_success = 0
         self._streak = 0
+        self._outage_end = 0
+        """The number of the last call that began before the latest outage was over."""
         self._alike: tuple[object, int] = (None, 0)
         self._failing_since: float | None = None
         self._pause_seconds = _FIRST_PAUSE_SECONDS
@@ -100,9 +104,11 @@ class Triage:
         self.has_answers = True
         self._successes += 1
         self._latest_success = max(self._latest_success, trial.number)
+        if self._streak >= _WITNESSES or self._pause_seconds > _FIRST_PAUSE_SECONDS:
+            self._outage_end = self._calls
         self._failing_since, self._pause_seconds = None, _FIRST_PAUSE_SECONDS
         for earlier in [each for each in self._suspects if each.number < trial.number]:
-            self._rule(earlier, "failed")
+            self._rule_after_a_success(earlier)
         self._streak = min(self._streak, len(self._suspects))
         self.leave(trial)
 
@@ -120,8 +126,10 @@ class Triage:
             self._rule(trial, "failed")
             if not earlier:
                 self._count_alike(error)
-        elif trial.number < self._latest_success or (earlier and earlier.is_own):
+        elif (earlier and earlier.is_own) or (trial.is_excused and not is_fatal(error)):
             self._rule(trial, "failed")
+        elif trial.number < self._latest_success:
+            self._rule_after_a_success(trial)
         elif self._closed:
             self._rule(trial, "stopped")
         else:
@@ -170,9 +178,13 @@ class Triage:
         elif is_outage:
             self._wait_out([*errors.values()][-1])
         for trial in [*self._suspects]:
-            # Whatever Retry wouldn't repeat may have been billed, or have acted at the vendor.
-            is_repeated = is_outage and getattr(errors[trial], "retryable", False)
-            self._rule(trial, "again" if is_repeated else "failed")
+            self._rule(trial, "again" if is_outage and _may_repeat(errors[trial]) else "failed")
+
+    def _rule_after_a_success(self, trial: Trial) -> None:
+        trial.is_excused = trial.number <= self._outage_end and _may_repeat(
+            self._suspects[trial][0]
+        )
+        self._rule(trial, "again" if trial.is_excused else "failed")
 
     def _rule(self, trial: Trial, verdict: Verdict) -> None:
         if (held := self._suspects.pop(trial, None)) and not held[1].done():
@@ -229,6 +241,11 @@ def is_fatal(error: Exception) -> bool:
 
 def _is_outage(error: Exception) -> bool:
     return isinstance(error, DeadlineExceededError) or getattr(error, "transient", False) is True
+
+
+def _may_repeat(error: Exception) -> bool:
+    """Whatever `Retry` wouldn't repeat may have been billed, or have acted at the vendor."""
+    return getattr(error, "retryable", False) is True and not is_fatal(error)
 
 
 def _asks_to_wait(error: Exception) -> bool:

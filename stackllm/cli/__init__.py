@@ -54,7 +54,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return int(_app(arguments or ["--help"], "stackllm", standalone_mode=False) or 0)
     except (StackLLMError, CommandError, OSError) as error:
-        tell(f"error: {error}", "red")
+        tell(". ".join([f"error: {error}", *getattr(error, "__notes__", ())]), "red")
         return 1
     except Exception as error:
         # A usage error. Its class is click's or typer's own, depending on typer's version.

@@ -54,8 +54,8 @@ class Estimate:
         layers = client.layers
         self._pricing = next((layer for layer in layers if isinstance(layer, Cost)), None) or Cost()
         budgets = [*layers, Budget(usd=budget)] if budget else layers
-        ceilings = [getattr(layer, "ceiling", None) for layer in budgets]
-        self._ceiling = None if batch else min(filter(None, ceilings), default=None)
+        ceilings = [layer.ceiling for layer in budgets if isinstance(layer, Budget)]
+        self._ceiling = None if batch else min(ceilings, default=None)
         self._asks_again = any(getattr(layer, "place", None) in _ASK_AGAIN for layer in layers)
         self._batch, self._budget = batch, budget
         self.calls, self._input, self._is_bounded = 0, 0, True
@@ -63,7 +63,9 @@ class Estimate:
 
     async def add(self, request: Request) -> None:
         guess = estimate_tokens(request)
-        output = guess.output or self._ceiling
+        output, reasoning = guess.output, request.config.reasoning
+        if output is None and self._ceiling:
+            output = self._ceiling + ((reasoning and reasoning.budget_tokens) or 0)
         self.calls += 1
         self._input += guess.input or 0
         self._is_bounded &= output is not None

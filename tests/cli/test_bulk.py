@@ -311,3 +311,4 @@ def test_a_dry_run_counts_only_the_rows_that_are_left(job):
 def test_a_dry_run_states_no_worst_case_that_nothing_enforces(job):
     options = ("--dry-run", "-m", "openai:gpt-6-sol")
     assert "Nothing limits the replies" in job(CLEAN, *options).out
+    assert "all of 64,000 output tokens" in job(CLEAN, *options, "--budget", 1).out

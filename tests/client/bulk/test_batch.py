@@ -5,6 +5,7 @@ import math
 import sqlite3
 import time
 from decimal import Decimal
+from pathlib import Path
 
 import httpx
 import pytest
@@ -21,6 +22,7 @@ from stackllm import (
     Gemini,
     InvalidModelError,
     InvalidRequestError,
+    Limits,
     OpenAI,
     OpenAIResponses,
     ProviderError,
@@ -38,6 +40,7 @@ from stackllm.middleware import (
     Cache,
     Cost,
     Fallback,
+    Logging,
     Price,
     RateLimit,
     Reask,
@@ -60,20 +63,21 @@ class Label(BaseModel):
     label: str
 
 
-@pytest.fixture(autouse=True, params=["waiting", "shelved"])
-def quick(request, monkeypatch):
-    """Rows wait inside their layers, or on disk as those of a large job do."""
-    if request.param == "shelved":
-        monkeypatch.setattr(batched, "_MAX_WAITING_CALLS", 0)
-    monkeypatch.setattr(submitter, "_TICK_SECONDS", 0.002)
-    monkeypatch.setattr(polling, "_FIRST_WAIT_SECONDS", 0.001)
-    monkeypatch.setattr(polling, "_LONGEST_WAIT_SECONDS", 0.01)
-    monkeypatch.setattr(polling, "_LISTING_DELAY_SECONDS", 0.02)
+def pytest_generate_tests(metafunc):
+    if "vendor" not in metafunc.fixturenames:
+        metafunc.parametrize("is_shelved", [False, True], ids=["waiting", "shelved"])
 
 
 @pytest.fixture
-def path(tmp_path):
-    return tmp_path / "job.db"
+def is_shelved():
+    return False
+
+
+@pytest.fixture(autouse=True)
+def where_rows_wait(is_shelved, request, monkeypatch):
+    """Inside their layers, or on disk as a large job's do. Tests of every vendor cover both."""
+    if is_shelved or request.node.callspec.params.get("vendor") is OpenAI:
+        monkeypatch.setattr(batched, "_MAX_WAITING_CALLS", 0)
 
 
 def echo(received):
@@ -100,7 +104,7 @@ class Network(httpx.AsyncBaseTransport):
         if isinstance(fault, int):
             return httpx.Response(fault, json={"error": {"message": "No."}})
         if isinstance(fault, dict):
-            return httpx.Response(fault.pop("http", 200), json=fault)
+            return httpx.Response(fault.get("http", 200), json=fault)
         if fault == "lost on the way there":
             raise httpx.ReadError("reset")
         response = await self.model.handle_async_request(request)
@@ -592,3 +596,171 @@ async def test_a_batch_has_a_live_calls_body_and_headers_and_stores_no_secret(pa
     assert {(r.headers["x-api-key"], r.headers["anthropic-beta"]) for r in batched} == {(key, "b")}
     assert key not in str(done["b"])
     assert key.encode() not in path.read_bytes()
+
+
+class Intercepting(Network):
+    """`intercept(request, reply)` may give another response. `reply()` gets the usual one."""
+
+    def __init__(self, intercept, **options):
+        super().__init__(**options)
+        self.intercept = intercept
+
+    async def handle_async_request(self, request):
+        usual = super().handle_async_request
+        return await self.intercept(request, lambda: usual(request)) or await usual(request)
+
+
+async def balance(budget, key=None):
+    return (await budget.spent(key))["tokens"], (await budget.remaining(key))["tokens"]
+
+
+@each_service
+@pytest.mark.parametrize("batch", [True, False], ids=["batched", "live"])
+async def test_a_batch_is_settled_and_kept_though_its_rows_are_gone(vendor, batch, path):
+    network, budget = Network(), Budget(tokens=1000)
+    client = client_for(network, budget, vendor=vendor)
+    await leave_waiting(network, client, ROWS, path)
+    for _ in range(2):
+        assert texts(await run(client, {"a": "1"}, path, batch=batch)) == {"a": "1"}
+        assert await balance(budget) == (80, 920)
+    assert texts(await run(client, ROWS, path)) == ROWS
+    assert (network.asked, await balance(budget)) == (["1", "one", "three", "two"], (80, 920))
+    assert select(path, "SELECT id FROM batches UNION SELECT id FROM batch_requests") == []
+
+
+async def test_a_row_that_is_gone_is_charged_to_its_own_tenant(path):
+    network, budget = Network(), Budget(tokens=1000, key=lambda r: r.context["tenant"])
+    rows = {id: {"messages": text, "context": {"tenant": id}} for id, text in ROWS.items()}
+    await leave_waiting(network, client := client_for(network, budget), rows, path)
+    await run(client, {}, path)
+    assert [await balance(budget, tenant) for tenant in rows] == [(20, 980)] * 3
+
+
+@pytest.mark.parametrize("batch", [True, False], ids=["batched", "live"])
+async def test_under_a_cache_equal_rows_share_one_request_in_any_order(batch, path):
+    network, budget = Network(), Budget(tokens=10_000)
+    rows = [(number, str(number % 4)) for number in range(12)]
+    await leave_waiting(network, client_for(network, Cache(), budget), rows, path)
+    done = await run(client_for(network, Cache(), budget), rows[::-1], path, batch=batch)
+    assert (texts(done), network.asked) == (dict(rows), [*"0123"])
+    assert await balance(budget) == (80, 9920)
+
+
+async def test_a_batch_isnt_collected_for_another_context(path):
+    network = Network()
+    await leave_waiting(network, client := client_for(network), ROWS, path, context={"tenant": "a"})
+    with pytest.raises(CheckpointError, match="other context"):
+        await run(client, ROWS, path, context={"tenant": "b"})
+    await run(client, ROWS, path, context={"tenant": "b"}, changed="resend")
+    assert network.created == 2
+
+
+async def test_a_job_under_a_budget_needs_max_tokens(path):
+    network = Network()
+    client = Client(OpenAI("m", transport=network), layers=[Budget(tokens=10**6)])
+    with pytest.raises(InvalidRequestError, match="needs max_tokens"):
+        await run(client, ROWS, path)
+    assert network.model.requests == []
+
+
+async def test_leaving_before_the_submission_frees_the_budget(path):
+    async def rows():
+        for row in ROWS.items():
+            yield row
+        while (await balance(budget))[1] > 700:
+            await asyncio.sleep(0)
+        task.cancel()
+        await asyncio.Event().wait()
+
+    network, budget = Network(), Budget(tokens=1000)
+    task = asyncio.create_task(run(client_for(network, budget), rows(), path))
+    await asyncio.wait([task])
+    assert (network.created, await balance(budget)) == (0, (0, 1000))
+
+
+async def test_each_row_is_logged_once_wherever_it_waits(path, caplog):
+    with caplog.at_level("INFO"):
+        await run(client_for(Network(), Logging()), ROWS, path)
+    assert len([record for record in caplog.records if "submitted" not in record.message]) == 3
+
+
+@pytest.mark.parametrize("vendor", [Anthropic, OpenAI])
+@pytest.mark.parametrize("short_downloads", [1, 3])
+async def test_a_download_with_fewer_results_than_were_paid_for_isnt_accepted(
+    vendor, short_downloads, path
+):
+    async def shorten(request, reply):
+        if request.url.path.endswith(("/results", "/content")) and next(is_short, False):
+            return httpx.Response(200, content=(await (await reply()).aread()).splitlines()[0])
+        return None
+
+    network, is_short = Intercepting(shorten), iter([True] * short_downloads)
+    client = client_for(network, vendor=vendor)
+    if short_downloads == 3:
+        with pytest.raises(CheckpointError, match="counts 3 successful requests"):
+            await run(client, ROWS, path)
+    assert (texts(await run(client, ROWS, path)), network.created) == (ROWS, 1)
+
+
+async def test_a_poll_obeys_the_limit_on_a_reply(path):
+    network = Network()
+    network.faults["poll"] = [{"padding": " " * 5000}] * 3
+    with pytest.raises(CheckpointError, match="max_reply_bytes"):
+        await run(client_for(network, limits=Limits(max_reply_bytes=4000)), ROWS, path)
+
+
+async def test_cancelling_a_batch_that_has_ended_collects_it(path):
+    async def conflict(request, reply):
+        if request.url.path.endswith("/cancel"):
+            return httpx.Response(409, json={"error": {"message": "It is over."}})
+        return None
+
+    client = client_for(network := Intercepting(conflict), vendor=OpenAI)
+    await leave_waiting(network, client, ROWS, path)
+    assert texts(await run(client, ROWS, path, batch="cancel")) == ROWS
+
+
+@pytest.mark.parametrize("names_it", [True, False])
+async def test_bad_rows_that_each_spoil_a_batch_fail_alone(names_it, path):
+    async def refuse(request, reply):
+        if b"BAD" in request.content:
+            at = request.content.partition(b"BAD")[0].count(b"custom_id") - 1
+            message = f"requests.{at}.params: No." if names_it else "No."
+            return httpx.Response(400, json={"error": {"message": message}})
+        return None
+
+    rows = {number: str(number) if number % 5 else "BAD" for number in range(40)}
+    network = Intercepting(refuse)
+    done = await run(client_for(network), rows, path)
+    assert texts(done) == rows | dict.fromkeys(range(0, 40, 5), InvalidRequestError)
+    assert len(network.asked) == 32
+
+
+async def test_a_refusal_of_every_batch_is_one_error(path):
+    network = Network()
+    network.faults["create"] = [400] * 30
+    with pytest.raises(InvalidRequestError):
+        await run(client_for(network), enumerate("x" * 200), path)
+    assert network.faults["create"]
+
+
+async def test_format_1_resumes_with_a_batch_in_flight(path):
+    async def collect_it(request, reply):
+        assert request.method == "GET"
+        assert "/msgbatch_000001" in request.url.path
+        if not request.url.path.endswith("/results"):
+            return httpx.Response(200, json={"id": "msgbatch_000001", "processing_status": "ended"})
+        return httpx.Response(200, text="".join(f"{json.dumps(line)}\n" for line in results))
+
+    def result(id, row):
+        content = [{"type": "text", "text": ROWS[json.loads(row)]}]
+        message = {"role": "assistant", "content": content, "stop_reason": "end_turn"}
+        return {"custom_id": id, "result": {"type": "succeeded", "message": message}}
+
+    with contextlib.closing(sqlite3.connect(path)) as database:
+        database.executescript(Path(__file__).with_name("format_1_in_flight.sql").read_text())
+    results = [result(*found) for found in select(path, "SELECT id, row FROM batch_requests")]
+    client = client_for(Intercepting(collect_it), api_key="k")
+    assert texts(await run(client, ROWS, path, context={"tenant": "acme"})) == ROWS
+    with pytest.raises(CheckpointError, match="other context"):
+        await run(client, ROWS, path, context={"tenant": "globex"})

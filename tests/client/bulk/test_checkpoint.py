@@ -1,6 +1,7 @@
 import contextlib
 import os
 import resource
+import shutil
 import signal
 import sqlite3
 import subprocess
@@ -17,11 +18,6 @@ from stackllm.testing import Simulator, forever
 from tests.calls import client_for, schema_of
 
 ROWS = {number: f"row {number}" for number in range(40)}
-
-
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "job.db"
 
 
 def start(path, model=None, rows=ROWS, **options):
@@ -204,3 +200,16 @@ def test_a_forked_child_that_exits_leaves_the_parents_checkpoint_alone(path):
     assert ended.returncode == -signal.SIGKILL
     with contextlib.closing(sqlite3.connect(path)) as database:
         assert database.execute("SELECT count(*) FROM replies").fetchone()[0] >= 30
+
+
+def test_the_lock_outlasts_a_copy_of_the_file(path):
+    second = (
+        "import sys, stackllm._jobs.checkpoint as c, asyncio, pathlib; c._LOCK_WAIT_SECONDS = 0;"
+        "asyncio.run(c.Checkpoint.open(pathlib.Path(sys.argv[1])))"
+    )
+    next(job := start(path))
+    shutil.copytree(path.parent, path.parent / "backup", ignore=lambda *_: ["backup"])
+    other = subprocess.run([sys.executable, "-c", second, path], capture_output=True, text=True)
+    assert "in use by another job" in other.stderr
+    assert len(list(job)) == len(ROWS) - 1
+    assert len(list(start(path.parent / "backup" / path.name))) == len(ROWS)

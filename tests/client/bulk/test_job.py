@@ -4,6 +4,7 @@ import itertools
 import sqlite3
 import threading
 import uuid
+from dataclasses import dataclass
 from decimal import Decimal
 
 import pytest
@@ -13,25 +14,22 @@ from stackllm import (
     AllProvidersFailedError,
     AuthenticationError,
     BudgetExceededError,
+    CheckpointError,
     Defer,
     InvalidModelError,
     InvalidRequestError,
     OpenAI,
+    ProviderError,
     SyncClient,
     Tokens,
     UnavailableError,
 )
 from stackllm.middleware import Budget, Fallback, ToolLoop
-from stackllm.testing import Simulator, call, fail, forever
+from stackllm.testing import Simulator, call, fail, forever, refuse
 from tests.calls import client_for, each_vendor, forever_pending, no_retries, schema_of
 from tests.client.outcomes import collect, each_client
 
 ROWS = {"a": "one", "b": "two", "c": "three"}
-
-
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "job.db"
 
 
 def echo():
@@ -301,3 +299,91 @@ def test_a_database_cursor_is_read_in_its_own_thread_and_the_bar_shows_dollars(p
             done = dict(client.bulk(rows, checkpoint=path, progress=True))
         assert done[1].cost == Decimal("0.25")
         assert "3/? rows, 1 failed, $0.5000" in capsys.readouterr().err
+
+
+@dataclass
+class Deps:
+    tenant: str
+    connection: object
+
+
+@each_client
+@pytest.mark.parametrize(("changed", "sent"), [("reuse", 1), ("resend", 4)])
+@pytest.mark.parametrize("what", ["address", "context"])
+async def test_rows_of_another_origin_stop_the_job_until_it_is_told(
+    kind, what, changed, sent, path
+):
+    await run(client_for(echo()), ROWS, path, context={"tenant": "a"})
+    model, rows = echo(), {"new": "first", **ROWS}
+    moved = {"base_url": "http://127.0.0.1:1"} if what == "address" else {}
+    client = client_for(model, kind=kind, **moved)
+    context = {"tenant": "b" if what == "context" else "a"}
+    with pytest.raises(CheckpointError, match=r"(calls http://127|other context).*changed='reuse'"):
+        await run(client, rows, path, context=context)
+    assert model.calls == []
+    for decision in (changed, None):
+        assert (await run(client, rows, path, context=context, changed=decision)).keys() == {*rows}
+    assert len(model.calls) == sent
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "differs"),
+    [
+        ({"a": 1, "b": {"x", "y"}}, {"b": {"y", "x"}, "a": 1}, False),
+        ({"db": object()}, {}, False),
+        ({"deps": Deps("a", object())}, {"deps": Deps("a", object())}, False),
+        ({"deps": Deps("a", object())}, {"deps": Deps("b", object())}, True),
+        ({"user": uuid.UUID(int=1)}, {"user": uuid.UUID(int=2)}, True),
+        ({"ids": [1]}, {"ids": ["1"]}, True),
+    ],
+)
+async def test_only_the_plain_data_in_a_rows_context_counts(first, second, differs, path):
+    client = client_for(model := echo())
+    await run(client, {1: {"messages": "Hi", "context": first}}, path)
+    with pytest.raises(CheckpointError, match="row 1") if differs else contextlib.nullcontext():
+        await run(client, {1: {"messages": "Hi", "context": second}}, path)
+    assert len(model.calls) == 1
+
+
+async def test_a_context_that_the_job_itself_changes_is_read_at_the_start(path):
+    async def note(request, call_next):
+        request.context["seen"].append(request.context["seen"])
+        return await call_next(request)
+
+    model, rows = echo(), dict.fromkeys(range(20), "Hi")
+    for _ in range(2):
+        await run(client_for(model, note), rows, path, context={"seen": []}, concurrency=1)
+    assert len(model.calls) == len(rows)
+
+
+@pytest.mark.parametrize("batch", [False, True])
+@pytest.mark.parametrize("reason", ["error", "content_filter"])
+async def test_a_reply_that_broke_off_or_was_blocked_isnt_a_finished_row(reason, batch, path):
+    async def spoil(request, call_next):
+        return (await call_next(request)).replace(finish_reason=reason)
+
+    [error] = (await run(client_for(echo(), spoil), {1: "Hi"}, path, batch=batch)).values()
+    assert (type(error), error.response.text) == (ProviderError, "Hi")
+    again = await run(client_for(Simulator("Whole.")), {1: "Hi"}, path, batch=batch)
+    assert again[1].text == "Whole."
+
+
+@each_vendor
+@pytest.mark.parametrize("ending", [fail(503), fail(429), refuse(), "left"])
+async def test_a_row_resumes_after_its_finished_turns_so_no_tool_runs_twice(vendor, ending, path):
+    def refund(order: str) -> str:
+        refunded.append(order)
+        return "Refunded."
+
+    async def leave(received):
+        first.cancel()
+        await forever_pending()
+
+    refunded, last = [], leave if ending == "left" else ending
+    model = Simulator(call("refund", order="a"), last, call("refund", order="b"), "Done.")
+    client = client_for(model, ToolLoop([refund]), no_retries(), vendor=vendor)
+    await asyncio.wait([first := asyncio.create_task(run(client, {1: "Refund both."}, path))])
+    reply = (await run(client, {1: "Refund both."}, path))[1]
+    assert (refunded, reply.text) == (["a", "b"], "Done.")
+    assert [turn.role for turn in reply.new_messages] == [*["assistant", "tool"] * 2, "assistant"]
+    assert len(model.calls[-1].messages) == 5
