@@ -1,6 +1,5 @@
 """Media through the gateway, between the vendors' SDKs and services of any format."""
 
-import anthropic
 import httpx
 import httpx2
 import openai
@@ -142,9 +141,7 @@ def test_generated_media_reaches_a_gemini_caller_from_the_cache_too(vendor, repl
 
 
 def test_generated_media_that_the_format_has_no_place_for_is_an_error():
-    gateway, _ = gateway_to(s.Gemini, DRAWN)
-    sdk = anthropic.Anthropic(api_key=KEY, http_client=httpx2.Client(transport=gateway.transport))
-    with pytest.raises(anthropic.APIStatusError, match="type image, for which"):
-        sdk.messages.create(
-            model="m", max_tokens=9, messages=[{"role": "user", "content": "Draw."}]
-        )
+    gateway, _ = gateway_to(s.OpenAI, SPOKEN)
+    sdk = openai.OpenAI(api_key=KEY, http_client=httpx2.Client(transport=gateway.transport))
+    with pytest.raises(openai.APIStatusError, match="type audio, for which"):
+        sdk.responses.create(model="m", input="Speak.")
