@@ -416,6 +416,8 @@ def _service_error(call: Call, error: Exception) -> tuple[int, Json] | None:
     status, body = error.status or 0, error.raw
     if status < 400 or not isinstance(body, dict) or not isinstance(body.get("error"), dict):
         return None
+    if " ".join(str(body["error"].get("message")).split()) not in " ".join(str(error).split()):
+        return None  # a layer has reworded it
     return (
         (status, body) if call.asked.inward.error_body(status, "").keys() <= body.keys() else None
     )

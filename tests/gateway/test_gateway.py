@@ -20,6 +20,7 @@ from stackllm import (
     Client,
     ContextOverflowError,
     Embedder,
+    InvalidRequestError,
     OpenAIEmbeddings,
     Response,
     SyncClient,
@@ -259,6 +260,18 @@ async def test_the_services_own_error_comes_back_as_it_came():
     service = httpx.MockTransport(lambda request: httpx.Response(422, json=body))
     reply = await post(gateway("openai", service), "openai")
     assert (reply.status_code, reply.json()) == (422, body)
+
+
+async def test_an_error_that_a_layer_reworded_is_not_passed_as_it_came():
+    async def reword(request, call_next):
+        try:
+            return await call_next(request)
+        except InvalidRequestError as error:
+            error.args = ("Refused.",)
+            raise
+
+    reply = await post(gateway("openai", Simulator(fail(400, "private")), reword), "openai")
+    assert message(reply) == "Refused."
 
 
 @pytest.mark.parametrize("library", [httpx, httpx2])
