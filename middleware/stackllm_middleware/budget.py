@@ -258,18 +258,17 @@ class _BudgetReservation(Reservation):
         super().__init__(account.ledger, attempt, account.tenant)
         self._budget, self._account, self._lease = budget, account, budget.lease
         self._caps, self._ends = account.current()
+        self._prices = budget._prices if "usd" in account.caps else None
         self._amounts: dict[str, int] = {}
         self._wanted = attempt.estimate(budget.estimate)
         self._limits = range(0)
         """The token limits that the budget may give a request that has none, in rising order."""
-        if (bound := output_bound(self.request)) is None:
+        if output_bound(self.request) is None:
             reasoning = self.request.config.reasoning
             thinking = (reasoning and reasoning.budget_tokens) or 0
             shortest = min(_SHORTEST_REPLY, budget.ceiling)
             self._limits = range(thinking + shortest, thinking + budget.ceiling + 1)
             self._wanted = self._tokens_with(self._limits[-1])
-        elif self._wanted.output is None:
-            self._wanted = replace(self._wanted, output=bound)
         self._tokens = self._wanted
 
     async def ask(self, id: str, now: float, ticket: Ticket) -> Obstacle | None:
@@ -307,8 +306,8 @@ class _BudgetReservation(Reservation):
         return self._opening(id, now)  # all of them, in case the store has lost its contents
 
     def closing(self, id: str, error: BaseException | None) -> list[Entry]:
-        used = self.attempt.charge(self._tokens)
-        spent = self._measure(used, self.attempt.cost)
+        used, prices = self.attempt.charge(self._tokens), self._prices
+        spent = self._by_meter(used.total, self.attempt.cost(prices, used) if prices else 0)
         entries = [Entry(meter, id, amount, self._ends, "spent") for meter, amount in spent.items()]
         if self.ledger.shared:
             entries += [Entry(_running(meter), id, 0, self._ends) for meter in spent]
@@ -324,7 +323,8 @@ class _BudgetReservation(Reservation):
     def _choose(self, tokens: Tokens) -> None:
         """Make `tokens` what this reservation asks for."""
         self._tokens = tokens
-        self._amounts = self._measure(tokens, lambda prices, t: prices.most(t, self.request))
+        money = self._prices.most(tokens, self.request) if self._prices else 0
+        self._amounts = self._by_meter(tokens.total, money)
 
     def _lower_to(self, room: Mapping[str, int]) -> bool:
         """Choose the highest token limit that fits `room`. Returns False if none does."""
@@ -339,13 +339,8 @@ class _BudgetReservation(Reservation):
     def _tokens_with(self, limit: int) -> Tokens:
         return replace(self._wanted, output=limit * choices(self.request))
 
-    def _measure(self, tokens: Tokens, price: Callable[[PriceList, Tokens], int]) -> dict[str, int]:
-        """The amount that `tokens` add to each meter: tokens, or nanodollars."""
-        prices = self._budget._prices
-        return {
-            meter: min(price(prices, tokens) if _is_money(meter) else tokens.total, MAX_AMOUNT)
-            for meter in self._caps
-        }
+    def _by_meter(self, tokens: int, nanodollars: int) -> dict[str, int]:
+        return {m: min(nanodollars if _is_money(m) else tokens, MAX_AMOUNT) for m in self._caps}
 
     async def _unspent(self) -> dict[str, int]:
         """The room that each meter would have if every running call were refunded."""

@@ -27,6 +27,8 @@ class Family:
     audio_and_video: bool = True
     """If not, it takes neither."""
     reasons: bool = True
+    reasons_unasked: bool = False
+    """With no reasoning setting, it may still be billed for reasoning that it doesn't show."""
     takes_effort: bool = True
     """If not, it takes only a budget of tokens for its thinking."""
 
@@ -157,6 +159,8 @@ _ROWS = (
     _Row(r"^(ft:)?(gpt-[34]|chatgpt-)", reasons=False),
     _Row(r"openai\.(?!gpt-oss)", effort_path=("reasoning", "effort"), mantle_path="/openai/v1"),
     _Row(r"(gpt-[345]|(^|/)o[134]\b)(?!.*(audio|realtime))", audio_and_video=False),
+    _Row(r"(^|[/.])o\d\b|gpt-[5-9]|codex", reasons_unasked=True),
+    _Row(r"gemini-(?!1\.|2\.0)|grok-(?![12]\b)", reasons_unasked=True),
     _Row(r"gpt-oss", takes_signatures=False),
     _Row(r"gemini|gemma", maker="google"),
     _Row(
@@ -186,7 +190,8 @@ _ROWS = (
     _Row(_CLAUDE, since=(4, 5), regional_premium=True),
     _Row(_CLAUDE, before=(4, 6), takes_effort=False),
     _Row(_CLAUDE, since=(5, 5), forced_tools=False, binds_thinking=True),
-    _Row(_FRONTIER, forced_tools=False),
+    _Row(_CLAUDE, since=(5, 0), reasons_unasked=True),
+    _Row(_FRONTIER, forced_tools=False, reasons_unasked=True),
     _Row(_FRONTIER, since=(5, 1), binds_thinking=True),
     _Row(r"claude-sonnet", since=(5, 5), thinking_off="between_tools"),
     _Row(_CLAUDE, "bedrock", automatic_cache=False),

@@ -1,6 +1,7 @@
 """What a request may use, before it is sent."""
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from stackllm import Request, Tokens
@@ -54,7 +55,9 @@ def estimated(request: Request, estimate: Estimate | None) -> Tokens:
     if isinstance(tokens, Tokens):
         counts = (tokens.input, tokens.output or 0)
         if all(isinstance(count, int) and count >= 0 for count in counts):
-            return tokens
+            return (
+                replace(tokens, output=output_bound(request)) if tokens.output is None else tokens
+            )
     raise TypeError(f"estimate must return Tokens(input=, output=) in whole numbers: {tokens!r}")
 
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 from stackllm import Clock, Provider
 
@@ -65,7 +66,9 @@ class _Listing:
         return live and live.times(BATCH_SHARE)
 
 
-_listings: dict[tuple[str | None, ...], _Listing] = {}
+_Seller = tuple[str, str | None, str]
+_sellers: WeakKeyDictionary[Provider, _Seller] = WeakKeyDictionary()
+_listings: dict[tuple[str, _Seller], _Listing] = {}
 
 
 def load() -> bool:
@@ -85,7 +88,9 @@ def rates(
     if (module := sys.modules.get("genai_prices.data_snapshot")) is None:
         return None
     snapshot = module.get_snapshot()
-    key = (model, provider.base_url, provider.price_list, provider.vendor)
+    if (seller := _sellers.get(provider)) is None:
+        seller = _sellers[provider] = (provider.base_url, provider.price_list, provider.vendor)
+    key = (model, seller)
     listing = _listings.get(key)
     if listing is None or listing.snapshot is not snapshot:
         if len(_listings) >= _MAX_LISTINGS:

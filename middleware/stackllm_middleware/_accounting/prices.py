@@ -23,7 +23,6 @@ _USUAL = Rates(
     }
 )
 """The proportions that stand in for the list, under a user's price for a model that isn't in it."""
-_LONG_WRITES = {"1h": "cache_write_1h", "12h": "cache_write_12h"}
 
 
 @dataclass(frozen=True)
@@ -74,42 +73,51 @@ class PriceList:
 
     def cost(self, tokens: Tokens, request: Request, reply: Response | None = None) -> int:
         """In nanodollars, rounded up, on the terms that `reply` states, or else the request's."""
-        provider, stated = request.provider, 0
         body = reply.raw if reply and isinstance(reply.raw, dict) else {}
-        terms = provider.codec.billing(request, body)
-        if reply and terms.usd is not None and reply.finish_reason != "error":
-            stated, tokens = nanodollars(terms.usd), reply.earlier_tokens
-        if not tokens.total:
-            return stated
-        if tokens.cache_write and (count := _LONG_WRITES.get(terms.cache_lifetime or "")):
-            changes: dict[str, Any] = {count: tokens.cache_write}
-            tokens = replace(tokens, **changes)
-        premium = terms.multiplier * provider.host.premium(provider)
-
-        def rates_of(model: str | None) -> Rates | None:
-            rates = self._rates(request, model, terms.settings) if model else None
-            return rates.times(Decimal(premium)) if rates and premium != 1 else rates
-
-        # A deployment or an alias has no listed price, but the reply may name the model behind it.
-        rates = rates_of(provider.model) or rates_of(reply.model if reply else None)
-        if rates is None:
-            raise _unknown(provider)
-        total = stated + rates.cost(tokens)
-        for model, part in tokens.parts:  # billed even if unpriced, so the request's rates stand in
-            total += (rates_of(model) or rates).cost(part)
-        return total
+        settings, multiplier, lifetime, usd = request.provider.codec.billing(request, body)
+        stated = 0
+        if reply and usd is not None and reply.finish_reason != "error":
+            stated, tokens = nanodollars(usd), reply.earlier_tokens
+        if lifetime and tokens.cache_write:
+            tokens = _written(tokens, tokens.cache_write, lifetime)
+        return stated + self._price(tokens, request, settings, multiplier, reply and reply.model)
 
     def most(self, tokens: Tokens, request: Request) -> int:
         """What to reserve for `tokens`. If the request asks for caching, all may be written."""
-        if request.provider.codec.billing(request, {}).cache_lifetime:
-            tokens = replace(tokens, cache_write=(tokens.input or 0) - tokens.audio_input)
-        return self.cost(tokens, request)
+        settings, multiplier, lifetime, _ = request.provider.codec.billing(request, {})
+        if lifetime:
+            tokens = _written(tokens, (tokens.input or 0) - tokens.audio_input, lifetime)
+        return self._price(tokens, request, settings, multiplier, None)
 
     def agrees_with(self, other: "PriceList") -> bool:
         return self._own == other._own and type(self._clock) is type(other._clock)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore, (self._own, self._clock, self._listed)
+
+    def _price(
+        self,
+        tokens: Tokens,
+        request: Request,
+        settings: Mapping[str, Any],
+        multiplier: Decimal | int,
+        served_by: str | None,
+    ) -> int:
+        if not (tokens.input or tokens.output):
+            return 0
+        provider = request.provider
+        rates = self._rates(request, provider.model, settings)
+        # A deployment or an alias has no listed price, but the reply may name the model behind it.
+        if rates is None and not (
+            served_by and (rates := self._rates(request, served_by, settings))
+        ):
+            raise _unknown(provider)
+        premium = multiplier * provider.host.premium(provider)
+        total = rates.times(premium).cost(tokens)
+        for model, part in tokens.parts:  # billed even if unpriced, so the request's rates stand in
+            own = self._rates(request, model, settings) if model else None
+            total += (own or rates).times(premium).cost(part)
+        return total
 
     def _rates(self, request: Request, model: str, settings: Mapping[str, Any]) -> Rates | None:
         provider, batched = request.provider, request.batch is not None
@@ -128,6 +136,12 @@ def _own_rates(price: Price, listed: Rates, standard: Rates) -> Rates:
     if not (price.input or price.output):  # a free model, which may share a listed one's name
         return Rates({"web_searches": Decimal(0), **given})
     return listed.rebased(given, standard)
+
+
+def _written(tokens: Tokens, count: int, lifetime: str) -> Tokens:
+    """`tokens`, with `count` of the input written to the cache for `lifetime`."""
+    hour, half_day = count * (lifetime == "1h"), count * (lifetime == "12h")
+    return replace(tokens, cache_write=count, cache_write_1h=hour, cache_write_12h=half_day)
 
 
 def _unknown(provider: Provider) -> UnknownPriceError:

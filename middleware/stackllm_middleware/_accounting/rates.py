@@ -54,10 +54,12 @@ class Rates:
                 self._surcharges.append((name, surcharge))
         self._per_request = each.get("requests", 0)
         self._dollars, self._tiers = dollars, tiers[::-1]
-        self._multiples: dict[Decimal, Rates] = {}
+        self._multiples: dict[Decimal | int, Rates] = {}
 
-    def times(self, factor: Decimal) -> "Rates":
+    def times(self, factor: Decimal | int) -> "Rates":
         """These rates with those for tokens multiplied, as in a batch or a dearer region."""
+        if factor == 1:
+            return self
         if factor not in self._multiples:
             dollars = {n: r if n in _PER_THOUSAND else r * factor for n, r in self._dollars.items()}
             tiers = [(start, tier.times(factor)) for start, tier in reversed(self._tiers)]

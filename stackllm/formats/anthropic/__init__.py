@@ -65,10 +65,11 @@ class AnthropicCodec(Codec):
 
     def billing(self, request: Request, body: Json) -> Billing:
         usage = body.get("usage")
-        served = {name: member(usage, name) for name in ("service_tier", "speed", "inference_geo")}
-        settings, _, lifetime, _ = billing(request, **served)
-        premium = REGIONAL_PREMIUM if settings.get("inference_geo") == "us" else 1
-        return Billing(settings, premium, None if member(usage, "cache_creation") else lifetime)
+        terms = billing(request, usage, "service_tier", "speed", "inference_geo")
+        if terms.settings.get("inference_geo") == "us":
+            terms = terms._replace(multiplier=REGIONAL_PREMIUM)
+        is_itemised = terms.cache_lifetime and member(usage, "cache_creation")
+        return terms._replace(cache_lifetime=None) if is_itemised else terms
 
     def probe_paths(self, model: str) -> Sequence[str]:
         # Only the first path resolves a model's aliases, but compatible servers lack it.

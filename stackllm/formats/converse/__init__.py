@@ -42,7 +42,7 @@ class ConverseCodec(Codec):
 
     def billing(self, request: Request, body: Json) -> Billing:
         tier = body.get("serviceTier") or request.config.extras.get("serviceTier")
-        terms = billing(request, service_tier=member(tier, "type"))
+        terms = billing(request, {"service_tier": member(tier, "type")}, "service_tier")
         return Billing(terms.settings) if member(body, "usage", "cacheDetails") else terms
 
     def probe_paths(self, model: str) -> Sequence[str]:

@@ -55,7 +55,8 @@ class GeminiCodec(Codec):
         served = member(usage, "serviceTier") or _VERTEX_TIERS.get(
             str(member(usage, "trafficType"))
         )
-        return billing(request, service_tier=served or request.config.extras.get("serviceTier"))
+        tier = served or request.config.extras.get("serviceTier")
+        return billing(request, {"service_tier": tier}, "service_tier")
 
     def probe_paths(self, model: str) -> Sequence[str]:
         return (f"/v1beta/{_resource(model)}",)
