@@ -43,7 +43,14 @@ def model(received):
 
 
 @pytest.mark.parametrize("seed", range(2))
-async def test_no_finished_tool_runs_again_and_the_cost_is_the_bill(tmp_path, seed):
+async def test_no_finished_tool_runs_again_and_the_cost_is_the_bill(tmp_path, monkeypatch, seed):
+    writes, write_text = Counter(), Path.write_text
+
+    def counted(path, *arguments):
+        writes[path.name] += 1
+        return write_text(path, *arguments)
+
+    monkeypatch.setattr(Path, "write_text", counted)
     chance, cost, kills, seen = random.Random(seed), Decimal(0), 0, []
     simulator = Simulator(forever(lambda received: model(received).with_usage(100, 10)))
 
@@ -74,9 +81,11 @@ async def test_no_finished_tool_runs_again_and_the_cost_is_the_bill(tmp_path, se
     finished = Counter(turns[result.tool_call_id] for result in results if not result.is_error)
     assert finished == {f"Step {number}": 1 for number in range(STEPS)}
     assert all(event.result in results for event in seen if event.type == "tool_result")
-    assert any("interrupted" in result.text for result in results)
     assert cost == PRICE * len(simulator.requests)
-    assert len(list(tmp_path.glob("part*.py"))) == STEPS // 3
+    interrupted = Counter(turns[result.tool_call_id] for result in results if result.is_error)
+    assert interrupted
+    for number in range(0, STEPS, 3):
+        assert 1 <= writes[f"part{number}.py"] <= 1 + interrupted[f"Step {number}"]
     assert {"steered", "compacted", "tool_event"} <= {event.type for event in seen}
     last = [message.text for message in simulator.calls[-1].messages]
     assert "Write the parts." in "".join(last)

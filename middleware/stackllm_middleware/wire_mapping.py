@@ -1,6 +1,6 @@
 from dataclasses import dataclass
 
-from stackllm import Handler, InvalidRequestError, Request, Response, Tap
+from stackllm import Handler, InvalidRequestError, Request, Response, Tap, keep_progress
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,12 @@ class WireMapping:
             request = request.replace(edited=True)
             if (edited := request.provider.encode(request)).body == wire.body:
                 raise
+            spent = error.total_tokens  # by attempts that failed before the refusal
         request.state.edited = True
         request.observer.note("stale_thinking")
-        return await call_next(request.replace(wire=edited))
+        try:
+            response = await call_next(request.replace(wire=edited))
+        except BaseException as error:
+            keep_progress(error, tokens=spent)
+            raise
+        return response.replace(earlier_tokens=spent + response.earlier_tokens)

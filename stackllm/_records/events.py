@@ -1,6 +1,5 @@
 """The events of a streamed call. They are provisional, and the `Response` is authoritative."""
 
-import asyncio
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, Literal
@@ -202,16 +201,9 @@ class ToolSink:
     """The sink that a tool gets. It wraps each event, so that none passes for the caller's own."""
 
     def __init__(self, call: ToolCall, sink: Sink) -> None:
-        self._call, self._sink, self._loop = call, sink, asyncio.get_running_loop()
+        self._call, self._sink = call, sink
 
     async def __call__(self, event: Event) -> None:
-        if asyncio.get_running_loop() is self._loop:
-            await self._send(event)
-        else:  # a plain tool is using a SyncClient, whose call runs on another loop
-            sent = asyncio.run_coroutine_threadsafe(self._send(event), self._loop)
-            await asyncio.wrap_future(sent)
-
-    async def _send(self, event: Event) -> None:
         await self._sink(ToolEvent(self._call, event))
 
 

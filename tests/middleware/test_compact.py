@@ -345,3 +345,13 @@ async def test_a_message_that_can_never_fit_is_named_and_nothing_is_sent():
 async def test_it_pickles():
     compact = pickle.loads(pickle.dumps(Compact(1000, summarizer()[0])))
     assert (await client_for(Simulator("Hi."), compact).complete(chat(30))).text == "Hi."
+
+
+async def test_a_refusal_for_bytes_is_an_overflow_and_shortens_the_last_result():
+    async def dump() -> str:
+        return "word " * 2000
+
+    model = Simulator(call("dump"), fail(413), "Done.")
+    await client_for(model, ToolLoop([dump]), Compact(100_000)).complete([TASK])
+    assert "characters left out" in model.calls[2].tool_results[0].text
+    assert len(model.requests[2].content) < 0.8 * len(model.requests[1].content)

@@ -224,3 +224,12 @@ async def test_a_sequential_tool_runs_alone_and_in_order():
     await client_for(model, ToolLoop([work, edit])).complete("Hi")
     assert log == [1, 2, -1, -2, 3, -3, 4, -4, 5, 6, -5, -6]
     assert b"sequential" not in model.requests[0].content
+
+
+async def test_nothing_overlaps_a_sequential_function_that_outlives_its_timeout():
+    release = threading.Event()
+    edit = Tool.from_function(lambda: release.wait(10), name="edit", timeout=0.01, sequential=True)
+    model = Simulator(call("edit") + call("ls"), "Done.")
+    response = await client_for(model, ToolLoop([edit, ls])).complete("Hi")
+    release.set()
+    assert response.new_messages[2].text == "The call wasn't run: an earlier one is still going."

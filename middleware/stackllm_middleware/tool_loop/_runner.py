@@ -14,6 +14,7 @@ from stackllm import (
     BudgetExceededError,
     Defer,
     Deny,
+    Event,
     Finish,
     FunctionTool,
     Request,
@@ -83,7 +84,10 @@ class Runner:
     ) -> None:
         self._calls, self._tools, self._policy, self._resuming = calls, tools, policy, resuming
         self._sink = Tap(request.on_event)
-        self._request = self._sink.on(request)
+        self._loop = asyncio.get_running_loop()
+        self._request = request.replace(on_event=self._emit) if request.on_event else request
+        self._has_stray_thread = False
+        """A plain function has timed out, and may still be running."""
         self._results: dict[str, ToolMessage] = {}
         self._finishes: dict[str, Finish] = {}
         self.deferred: list[ToolCall] = []
@@ -128,6 +132,13 @@ class Runner:
                     interrupted = error_result(call, "The call was interrupted.")
                     self._results.setdefault(call.id, interrupted)
             raise
+
+    async def _emit(self, event: Event) -> None:
+        if asyncio.get_running_loop() is self._loop:
+            await self._sink(event)
+        else:  # a plain tool is using a SyncClient, whose call runs on another loop
+            sent = asyncio.run_coroutine_threadsafe(self._sink(event), self._loop)
+            await asyncio.wrap_future(sent)
 
     async def _plan(self, call: ToolCall) -> _Ready | ToolMessage | Defer:
         ready = await self._bind(call)
@@ -193,6 +204,8 @@ class Runner:
         ) -> None:
             if after:
                 await asyncio.wait(after)
+                if self._has_stray_thread and isinstance(plan, _Ready):
+                    plan = error_result(call, "The call wasn't run: an earlier one is still going.")
             try:
                 if isinstance(plan, ToolMessage):
                     self._results[call.id] = plan
@@ -243,6 +256,8 @@ class Runner:
             if isinstance(error, BudgetExceededError) or self._sink.failed:
                 _disown_turns(error)
                 raise
+            if isinstance(error, _ToolTimeoutError):
+                self._has_stray_thread |= not inspect.iscoroutinefunction(ready.function)
             # An exception's message may hold a secret, such as a connection string.
             default = (
                 getattr(error, "for_model", None) or f"The tool raised {type(error).__name__}."
