@@ -18,7 +18,7 @@ from stackllm.middleware import Compact, Cost, Price, ToolLoop, default_layers
 
 from .bulk import peak_memory
 
-TURNS, ROW = 2000, 250
+TURNS, ROW, ROUNDS = 2000, 500, 5
 
 
 async def read(page: int) -> str:
@@ -40,7 +40,8 @@ def reply(turn: int) -> httpx.Response:
     return httpx.Response(200, content=body, headers={"content-type": "text/event-stream"})
 
 
-async def main() -> None:
+async def run() -> list[tuple[float, int, float]]:
+    """At each request: the CPU time so far, the request's size, and peak memory."""
     samples: list[tuple[float, int, float]] = []
 
     def model(request: httpx.Request) -> httpx.Response:
@@ -61,13 +62,17 @@ async def main() -> None:
         async for _ in stream:
             pass
     assert len(stream.new_messages) == 2 * TURNS + 1
+    return samples
 
-    print("| Turns | CPU per turn (median) | Largest request | Peak memory |\n|---|---|---|---|")
+
+async def main() -> None:
+    rounds = [await run() for _ in range(ROUNDS)]
+    print("| Turns | CPU per turn | Largest request | Peak memory |\n| --- | --: | --: | --: |")
     for start in range(0, TURNS, ROW):
-        row = samples[start : start + ROW + 1]
-        cpu = statistics.median(after[0] - before[0] for before, after in itertools.pairwise(row))
-        size = max(size for _, size, _ in row) / 1000
-        turns, memory = f"{start + 1}-{start + ROW}", row[-1][2]
+        rows = [samples[start : start + ROW + 1] for samples in rounds]
+        cpu = min(statistics.median(b[0] - a[0] for a, b in itertools.pairwise(x)) for x in rows)
+        size = max(size for _, size, _ in rows[0]) / 1000
+        turns, memory = f"{start + 1}-{start + ROW}", rows[0][-1][2]
         print(f"| {turns} | {cpu * 1000:.2f} ms | {size:.0f} kB | {memory:.0f} MiB |")
 
 
