@@ -1,7 +1,7 @@
 """Our messages as the items of a Responses `input`."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 from ..._records.blocks import TextBlock, ThinkingBlock, ToolCall
 from ..._records.media import DocumentBlock, ImageBlock
@@ -25,12 +25,13 @@ _NEEDED_BACK = {"web_search_call": "action", "image_generation_call": "result"}
 _IMAGE_CALL_FIELDS = ("type", "id", "status", "result")
 
 
-def encode_input(messages: Sequence[Message]) -> list[Json]:
+def encode_input(messages: Sequence[Message], stored: Container[object] = ()) -> list[Json]:
+    """`stored` has the ids of reasoning that the service can look up."""
     items: list[Json] = []
     callers: dict[object, object] = {}
     for message in messages:
         if message.role == "assistant":
-            items += (turn := _assistant(message))
+            items += (turn := _assistant(message, stored))
             callers = {item.get("call_id"): item["caller"] for item in turn if "caller" in item}
         elif message.role == "tool":
             items.append(result := _result(message))
@@ -98,7 +99,7 @@ def _document(block: DocumentBlock) -> Json:
     return {"type": "input_file", **named_file(block)}
 
 
-def _assistant(turn: AssistantMessage) -> list[Json]:
+def _assistant(turn: AssistantMessage, stored: Container[object]) -> list[Json]:
     items: list[Json] = []
     # The service refuses an item's id unless the reasoning that led to the item is there too.
     with_ids = True
@@ -123,7 +124,7 @@ def _assistant(turn: AssistantMessage) -> list[Json]:
             call = {**block.extras, "type": "image_generation_call"}
             items.append(_built_in(call | {"result": block.source.base64_data}))
         if block.type != "text" and items and items[-1].get("type") == "reasoning":
-            with_ids = _can_go_back(items[-1])
+            with_ids = _can_go_back(items[-1]) or items[-1].get("id") in stored
             if not with_ids:
                 items.pop()
     while items and items[-1].get("type") == "reasoning":  # refused with no item after it
