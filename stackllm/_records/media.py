@@ -5,6 +5,7 @@ import io
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, Unpack
 
@@ -29,6 +30,7 @@ from .media_types import (
     type_by_name,
 )
 from .media_types import PDF as PDF
+from .pages import pages_in
 from .record import CacheHint, Record
 
 if TYPE_CHECKING:
@@ -46,6 +48,9 @@ _BLOCK_NAMES = {
     "video": "a VideoBlock",
     "document": "a DocumentBlock",
 }
+_MAX_COUNTED = 1024
+_counted: dict[tuple[int, str], int | None] = {}
+"""Pages by a hash of the content and its type. Every turn of a conversation asks for them again."""
 
 
 class UrlSource(Record):
@@ -248,6 +253,8 @@ class DocumentBlock(_Media):
     title: str | None = None
     citations: bool = False
     """Asks the model to cite the document. Claude only."""
+    pages: int | None = Field(default=None, gt=0)
+    """Its length, for estimates of tokens. `upload` sets it, and for a URL you can."""
     cache: CacheHint = False
     extras: dict[str, Any] = Field(default_factory=dict)
 
@@ -290,6 +297,22 @@ class DocumentBlock(_Media):
     @property
     def content_type(self) -> str:
         return TEXT if self.source.type == "text" else super().content_type or PDF
+
+    def count_pages(self) -> int | None:
+        """`pages`, or else a rough count from the PDF or the office file that the block holds."""
+        if self.pages or self.source.type != "inline":
+            return self.pages
+        key = hash(self.source.base64_data), self.content_type
+        with suppress(KeyError):
+            return _counted[key]
+        try:
+            content = self.to_bytes()
+        except ValueError:  # bad base64 is for the service to judge
+            return None
+        if len(_counted) >= _MAX_COUNTED:
+            _counted.clear()
+        _counted[key] = pages = pages_in(io.BytesIO(content), self.content_type)
+        return pages
 
 
 MediaBlock = ImageBlock | AudioBlock | VideoBlock | DocumentBlock

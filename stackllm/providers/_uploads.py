@@ -26,6 +26,7 @@ from .._records.media_types import (
     standard_type,
     type_by_name,
 )
+from .._records.pages import pages_in
 from .._records.wire import Wire, parse_headers
 from .._util.json import loads
 from .._util.threads import run_in_thread
@@ -59,13 +60,14 @@ class Uploads:
             raise InvalidRequestError(f"{path} is a pipe; save it to a file, whose size is known")
         with open_file(path) as content:
             file = self._describe(path, content, media_type)
+            pages = await run_in_thread(pages_in, content, file.media_type)
             stored = await self._run(file, content, max_wait)
         source = FileSource(
             id=stored.id, service=self._format.service, account=self._account, size=file.size
         )
         fields: dict[str, Any] = {"source": source, "media_type": file.media_type}
         if kind_of(file.media_type) == "document":
-            fields["title"] = file.name
+            fields |= {"title": file.name, "pages": pages}
         elif kind_of(file.media_type) != "image":
             fields["seconds"] = stored.seconds or None
         return block_class(file.media_type)(**fields)

@@ -48,7 +48,7 @@ def opaque(data, media_type):
         (s.VideoBlock.from_bytes(MP4 + bytes(1_250_000)), 3000),
         (uploaded(s.VideoBlock, 2**30, seconds=100), 30_000),
         (uploaded(s.DocumentBlock, 40_000, media_type="text/plain"), 10_000),
-        (s.DocumentBlock.from_bytes(PDF * 4000), 1600),
+        (s.DocumentBlock.from_bytes(PDF), 1600),
         (opaque(MINUTE, "audio/wav"), 1920),
         (opaque(PHOTO, "image/png"), 1600),
     ],

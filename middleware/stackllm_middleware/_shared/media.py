@@ -9,9 +9,21 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from stackllm import AudioBlock, InvalidRequestError, MediaBlock, Message, VideoBlock
+from stackllm import (
+    AudioBlock,
+    DocumentBlock,
+    InvalidRequestError,
+    MediaBlock,
+    Message,
+    UserMessage,
+    VideoBlock,
+)
 
 _TOKENS_PER_FILE = 1600  # about the most that one image costs
+_TOKENS_PER_PAGE = 3000  # its text and a picture of it
+_LEAST_TOKENS_PER_PAGE = 560  # Gemini bills the picture alone
+_BYTES_PER_PAGE = 50_000  # where the pages can't be counted
+_LONGEST_DIGEST = 64
 _TOKENS_PER_SECOND = {"audio": 32, "video": 300}  # Gemini's rates, which are the highest
 _UNKNOWN_SECONDS = 60
 _BYTES_PER_TOKEN = 4
@@ -35,17 +47,36 @@ class File(NamedTuple):
     is_audio: bool = False
 
 
-def files_in(message: Message) -> Iterator[File]:
-    """A message's media other than text, including any that a vendor's own block holds."""
+def files_in(message: Message, wire_format: str | None = None) -> Iterator[File]:
+    """A message's media other than text, including any that a vendor's own block holds.
+
+    Without `wire_format`, a page counts as the least that any vendor bills for one.
+    """
+    per_page = _LEAST_TOKENS_PER_PAGE if wire_format in (None, "gemini") else _TOKENS_PER_PAGE
     for block in () if isinstance(message.content, str) else message.content:
         if block.type == "opaque":
-            yield from map(_embedded_file, _base64_in(block.data))
+            yield from (_embedded_file(data, per_page) for data in _base64_in(block.data))
         elif block.type in ("image", "audio", "video", "document"):
             assert isinstance(block, MediaBlock)
             if block.source.type != "text":
-                yield _file(block)
+                yield _file(block, per_page)
     if message.role == "assistant" and message.extras:
-        yield from map(_embedded_file, _base64_in(message.extras))
+        yield from (_embedded_file(data, per_page) for data in _base64_in(message.extras))
+
+
+def media_in(value: object) -> MediaBlock | None:
+    """The block that `value` is, or that holds it if it is the bytes of a medium or a PDF."""
+    if isinstance(value, MediaBlock):
+        return value
+    # A hash or a key may happen to start as an MP3 does.
+    if not isinstance(value, bytes | bytearray | memoryview) or len(value) <= _LONGEST_DIGEST:
+        return None
+    try:
+        (block,) = UserMessage.parse({"content": [bytes(value)]}, "").blocks
+    except InvalidRequestError:
+        return None
+    assert isinstance(block, MediaBlock)
+    return block if block.type != "document" or block.content_type == "application/pdf" else None
 
 
 def without_files(value: Any, name: str = "") -> Any:
@@ -80,25 +111,29 @@ def _base64_in(data: object) -> Iterator[str]:
             pending += node.values()
 
 
-def _embedded_file(data: str) -> File:
-    for kind in (VideoBlock, AudioBlock):
+def _embedded_file(data: str, per_page: int) -> File:
+    for kind in (VideoBlock, AudioBlock, DocumentBlock):
         try:
-            return _file(
-                kind.parse({"source": {"type": "inline", "base64_data": data}}, "")
-            )._replace(base64=data)
+            block = kind.parse({"source": {"type": "inline", "base64_data": data}}, "")
         except InvalidRequestError:
             continue
+        # Unknown data passes for a PDF, but has no pages.
+        if block.type != "document" or block.count_pages():
+            return _file(block, per_page)._replace(base64=data)
     return File(data, _TOKENS_PER_FILE)
 
 
-def _file(block: MediaBlock) -> File:
+def _file(block: MediaBlock, per_page: int) -> File:
     data = block.source.base64_data if block.source.type == "inline" else ""
     if block.type == "audio" or block.type == "video":
         tokens = math.ceil(_seconds(block, data) * _TOKENS_PER_SECOND[block.type])
         return File(data, tokens, block.type == "audio")
-    if block.size and (block.content_type or "").startswith("text/"):
+    if block.type == "image":
+        return File(data, _TOKENS_PER_FILE)
+    if block.size and block.content_type.startswith("text/"):
         return File(data, math.ceil(block.size / _BYTES_PER_TOKEN))
-    return File(data, _TOKENS_PER_FILE)
+    pages = block.count_pages() or math.ceil((block.size or 0) / _BYTES_PER_PAGE)
+    return File(data, max(pages * per_page, _TOKENS_PER_FILE))
 
 
 def _seconds(block: AudioBlock | VideoBlock, data: str) -> float:
