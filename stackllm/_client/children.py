@@ -1,11 +1,12 @@
 """Calls made on behalf of another call: `parent=`, and a client as a sub-agent."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from .._chain import Layer
 from .._records.call_state import CallState
 from .._records.errors import InvalidRequestError, ToolError
 from .._records.events import Event, Tap, ToolSink
@@ -13,6 +14,7 @@ from .._records.request import Request
 from .._records.response import Response
 from .._records.tokens import Tokens
 from .._records.tools import FunctionTool, Tool
+from .._stack import Stack
 
 _TASK = {
     "type": "string",
@@ -40,6 +42,30 @@ def as_child(request: Request, parent: Request) -> Request:
             await own(event)
 
     return request.replace(on_event=Tap(both))
+
+
+def with_inherited(own: Stack, parents: Sequence[Layer]) -> Stack:
+    """A child's layers, with its parent's budgets, and its parent's `Cost` if it has none.
+
+    Otherwise a model could spend past its budget by delegating.
+    """
+    layers, own_budgets = own, _placed(own, "Budget")
+    # Two budgets with stores may keep one count, which would then be charged twice.
+    has_store = any(map(_has_store, own_budgets))
+    for budget in _placed(parents, "Budget"):
+        if budget not in own_budgets and not (has_store and _has_store(budget)):
+            layers = layers.add(budget)
+    for cost in () if _placed(own, "Cost") else _placed(parents, "Cost"):
+        layers = layers.add(cost)
+    return layers
+
+
+def _placed(layers: Sequence[Layer], place: str) -> list[Layer]:
+    return [layer for layer in layers if getattr(layer, "place", None) == place]
+
+
+def _has_store(budget: Layer) -> bool:
+    return getattr(budget, "store", None) is not None
 
 
 async def run_child(call: Awaitable[Response], parent: CallState) -> Response:
