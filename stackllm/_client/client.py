@@ -28,7 +28,7 @@ from .._records.tools import FunctionTool, ToolChoice, Tools
 from .._stack import Stack, backups_of, check_layers, explain
 from .._util.fork_guard import ForkGuard
 from ..providers import Provider
-from .children import as_child, run_child, sub_agent
+from .children import as_child, run_child, sub_agent, with_inherited
 from .keywords import ARGUMENTS, unknown_keyword
 from .stream import Call, Stream
 
@@ -200,7 +200,7 @@ class Client:
         """This client as a sub-agent: a tool with one argument, `task`, that returns the answer.
 
         `options`, such as `system=` or `response_schema=`, are `complete()`'s. The child call has
-        its parent's context and deadline, and counts in its `total_tokens` and `total_cost`. Its
+        its parent's context, deadline and budgets, and counts in its total tokens and cost. Its
         events reach the parent's stream as `tool_event`s, and its turns stay out of the history.
         """
         if unknown := sorted(options.keys() - {*ARGUMENTS} | options.keys() & {"messages"}):
@@ -379,9 +379,12 @@ class Client:
         return call
 
     async def _send(self, request: Request, handler: Handler | None = None) -> Response:
-        if (parent := request.state.parent) is None:
+        state = request.state
+        if (parent := state.parent) is None:
+            state.layers = self._layers
             return await self._call(request, handler)
-        return await run_child(self._call(request, handler), parent)
+        state.layers = with_inherited(self._layers, parent.layers)
+        return await run_child(self._call(request, handler or compose(state.layers)), parent)
 
     async def _call(self, request: Request, handler: Handler | None) -> Response:
         request.state.begin()

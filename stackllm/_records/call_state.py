@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import Any
 
 from .messages import Message, ToolMessage, UserMessage
 from .progress import keep_progress
@@ -28,6 +29,8 @@ class CallState:
     """The turns and tokens of a tool loop that has ended, in case an outer layer then raises."""
     parent: "CallState | None" = None
     """The state of the call that was given as `parent=`."""
+    layers: Sequence[Any] = ()
+    """The layers that the call runs through, of which its children inherit some."""
     _closed = _failed = False
 
     def __init__(self) -> None:
@@ -49,6 +52,11 @@ class CallState:
     @property
     def has_messages(self) -> bool:
         return bool(self._inbox)
+
+    @property
+    def messages(self) -> tuple[UserMessage, ...]:
+        """The queued messages."""
+        return tuple(self._inbox)
 
     def take_messages(self) -> list[UserMessage]:
         """Remove and return the queued messages."""

@@ -126,6 +126,7 @@ class Media(_Extensible, total=False):
     media_type: str | None
     detail: Literal["auto", "low", "high", "original"] | None
     seconds: float | None
+    pages: int | None
     transcript: str | None
     title: str | None
     citations: bool
