@@ -23,6 +23,7 @@ MAX_INLINE_BYTES = 100 * MIB
 HEAD_BYTES = 8192
 """How much of a file's start decides its type."""
 
+_LONGEST_QUOTED_PATH = 255
 _OFFICE = "application/vnd.openxmlformats-officedocument"
 # Python's mimetypes reads the machine's own tables, so a request's bytes would vary with them.
 SUFFIXES = {
@@ -203,12 +204,23 @@ def read_data(data: Data) -> tuple[bytes, str | None]:
 
 
 def open_file(path: str | os.PathLike[str]) -> IO[bytes]:
+    if not isinstance(path, str | os.PathLike):
+        raise InvalidRequestError(
+            f"a file's path is needed, not {type(path).__name__}; for its content use from_bytes"
+        )
     if re.match(r"(https?|gs|s3)://|data:", str(path)):
         raise InvalidRequestError("a path is needed, but this is a URL; use from_url")
     try:
         return Path(path).expanduser().open("rb")
     except OSError as error:
-        raise InvalidRequestError(f"can't read {path}: {error.strerror}") from error
+        if len(str(path)) <= _LONGEST_QUOTED_PATH:
+            raise InvalidRequestError(f"can't read {path}: {error.strerror}") from error
+        why = error.strerror
+    # It may be the file's content. The OSError quotes it too, so this is outside the handler.
+    raise InvalidRequestError(
+        f"can't read a path of {len(str(path)):,} characters: {why}; "
+        "for a file's content use from_bytes or from_text"
+    )
 
 
 def read_file(path: str | os.PathLike[str]) -> bytes:
