@@ -261,7 +261,7 @@ class Gateway:
         original = None if relay else call.original_body(request, shown)
         whole = relay.passes_whole(shown) if relay else original is not None
         # Before the reply ends, since the caller may answer it at once, through another process.
-        await turns.keep(asked.messages, shown.message, response, whole=whole)
+        await turns.keep(shown.message, response, whole=whole)
         if request.tenant and not self._shared_state:
             await note_references(self.store, request.tenant, _introduced(call, response))
         if relay:

@@ -6,17 +6,21 @@ import json
 import logging
 import re
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any
 
 from stackllm_middleware.stores import Store
 
 from .._chain import Handler
+from .._records.blocks import ToolCall
 from .._records.errors import InvalidRequestError, StackLLMError, StoreUnavailableError
 from .._records.messages import AssistantMessage, Message
 from .._records.request import Request
 from .._records.response import Response
 from .._records.storage import dump_messages, load_messages
-from ..formats._inward import Reference
+from ..formats._inward import Asked, Reference
+from ..formats._mapping.runs import runs_of
 from ._call import Call
 
 TURN_SECONDS = 24 * 3600
@@ -27,6 +31,8 @@ _TURNS_PROBED = 3
 _AT_ONCE = 32
 _NOTHING_HIDDEN = b"-"
 _THINK_TAGS = re.compile(r"\s*<think>.*?</think>", re.DOTALL)
+_ID_WORDS = re.compile(r"functions?|tool|call", re.IGNORECASE)
+_RANDOM_RUN = re.compile(r"(?!\d{8})[A-Za-z0-9]{8}")
 _canonical = json.JSONEncoder(sort_keys=True, default=str).encode
 _log = logging.getLogger("stackllm.gateway")
 
@@ -35,23 +41,28 @@ class Turns:
     """One conversation's turns, with what the caller's format has no place for.
 
     That is signed reasoning, and the turns of our own tool loop. A turn is found again by its text
-    and its calls, which are all that a caller is sure to send back.
+    and its calls, which are all that a caller is sure to send back. Unless a call has a random id,
+    all that came before the turn must match too: many conversations have a "yes" and a "Done."
     """
 
-    def __init__(self, store: Store, tenant: str | None, *, keeps_ids: bool) -> None:
-        self._store, self._tenant, self._keeps_ids = store, tenant, keeps_ids
+    def __init__(
+        self, store: Store, asked: Asked, tenant: str | None, context: Mapping[str, Any]
+    ) -> None:
+        self._store, self._asked, self._tenant, self._context = store, asked, tenant, context
+        self._keeps_ids = asked.inward.wire_format != "gemini"
         self._is_known = False
 
-    async def restored(self, messages: tuple[Message, ...]) -> tuple[Message, ...]:
-        """`messages` with each stored turn in place of the caller's copy of it."""
+    async def restored(self) -> tuple[Message, ...]:
+        """The caller's messages, with each stored turn in place of the caller's copy of it."""
+        messages = self._asked.messages
         positions = [i for i, message in enumerate(messages) if message.role == "assistant"]
         # Once a conversation has a stored turn, all its later ones are stored. So the last few
         # tell whether the others are worth looking up.
-        found = await self._load(messages, positions[-_TURNS_PROBED:])
+        found = await self._load(positions[-_TURNS_PROBED:])
         if not found:
             return messages
         self._is_known = True
-        found |= await self._load(messages, positions[:-_TURNS_PROBED])
+        found |= await self._load(positions[:-_TURNS_PROBED])
         result: list[Message] = []
         ids: dict[str, str] = {}
         for position, message in enumerate(messages):
@@ -65,24 +76,22 @@ class Turns:
                 result.append(message)
         return tuple(result)
 
-    async def keep(
-        self, before: Sequence[Message], shown: AssistantMessage, response: Response, *, whole: bool
-    ) -> None:
+    async def keep(self, shown: AssistantMessage, response: Response, *, whole: bool) -> None:
         """Store a reply. `whole` says that its last turn reaches the caller as it came."""
         turns, data = response.new_messages, _NOTHING_HIDDEN
         if len(turns) > 1 or (not whole and _hides_something(response.message)):
             data = dump_messages(turns).encode()
         elif not self._is_known:
             return
-        key, now = self._key(before[-1] if before else None, shown), time.time()
+        key, now = self._key(len(self._asked.messages), shown), time.time()
         kept = data if len(data) <= MAX_TURN_BYTES else _NOTHING_HIDDEN
         try:
             await self._store.put(key, kept, now + TURN_SECONDS, now)
         except StoreUnavailableError as error:
             _log.warning("a turn's reasoning wasn't stored: %s", error)
 
-    async def _load(self, messages: Sequence[Message], positions: list[int]) -> dict[int, bytes]:
-        keys = [self._key(messages[i - 1] if i else None, messages[i]) for i in positions]
+    async def _load(self, positions: list[int]) -> dict[int, bytes]:
+        keys = [self._key(i, self._asked.messages[i]) for i in positions]
         try:
             values = await _get_all(self._store, keys)
         except StoreUnavailableError as error:
@@ -90,13 +99,51 @@ class Turns:
             return {}
         return {i: value for i, value in zip(positions, values, strict=True) if value}
 
-    def _key(self, previous: Message | None, turn: Message) -> str:
+    def _key(self, position: int, turn: Message) -> str:
         assert turn.role == "assistant"
-        calls = turn.tool_calls
-        # Without call ids, the message before tells a short turn from another conversation's.
-        ids = [call.id for call in calls] if self._keeps_ids else []
-        parts = [self._tenant, ids or (previous and previous.text.strip()), _said(turn.text)]
-        return _key("turn", *parts, [(call.name, call.arguments) for call in calls])
+        if self._keeps_ids and any(map(_has_random_id, turn.tool_calls)):
+            place = [call.id for call in turn.tool_calls]
+        else:
+            place = [self._prefixes[position].hex()]
+        return _key("turn", self._tenant, place, _digest(turn).hex())
+
+    @cached_property
+    def _prefixes(self) -> list[bytes]:
+        """For each position, a digest of who is asking and of the messages before it."""
+        # A tool may answer from the context, so two users' equal conversations must stay apart.
+        context = {str(k): v for k, v in self._context.items() if isinstance(v, str | int)}
+        body, metadata = self._asked.body, self._asked.body.get("metadata")
+        user = metadata.get("user_id") if isinstance(metadata, dict) else None
+        who = [context, user, body.get("user"), body.get("safety_identifier")]
+        running = hashlib.sha256(_canonical(who).encode())
+        prefixes = [running.digest()]
+        for run in runs_of(self._asked.messages):
+            # The reader gives the same records again only if their arguments are unchanged.
+            for digest in run.once(_digests, partial(_digests, run.messages)):
+                running.update(digest)
+                prefixes.append(running.digest())
+        return prefixes
+
+
+def _has_random_id(call: ToolCall) -> bool:
+    """False for an id that a server counts out, such as "call_0" or "functions.get_weather:0"."""
+    return bool(_RANDOM_RUN.search(_ID_WORDS.sub("_", call.id.replace(call.name, "_"))))
+
+
+def _digests(messages: Sequence[Message]) -> list[bytes]:
+    return [_digest(message) for message in messages]
+
+
+def _digest(message: Message) -> bytes:
+    """Of what a message says. Callers move its cache hints, and may drop its ids and reasoning."""
+    parts: list[object]
+    if message.role == "assistant":
+        parts = [_said(message.text), [(c.name, c.arguments) for c in message.tool_calls]]
+    else:
+        blocks = () if isinstance(message.content, str) else message.content
+        files = [b.to_dict() | {"cache": None} for b in blocks if b.type != "text"]
+        parts = [message.text.strip(), message.name if message.role == "user" else None, files]
+    return hashlib.sha256(_canonical([message.role, parts]).encode()).digest()
 
 
 async def going_on_without_reasoning(request: Request, call_next: Handler) -> Response:

@@ -1,4 +1,5 @@
 import json
+import re
 from decimal import Decimal
 
 import pytest
@@ -6,9 +7,11 @@ import pytest
 from stackllm import (
     AssistantMessage,
     Defer,
+    Response,
     StoreUnavailableError,
     SystemMessage,
     Tool,
+    ToolCall,
     ToolMessage,
     UserMessage,
 )
@@ -138,6 +141,67 @@ async def test_turns_belong_to_their_tenant(key, is_restored):
     first = await caller("openai", through, "key-a").complete([ASK], [WEATHER])
     await caller("openai", through, key).complete([ASK, *stripped(first)], [WEATHER])
     assert ("Two cities." in json.dumps(spy.body)) == is_restored
+
+
+def chat(*turns, system="Be kind.", **fields):
+    roles = ["user", "assistant"] * len(turns)
+    said = [{"role": role, "content": turn} for role, turn in zip(roles, turns, strict=False)]
+    return {"messages": [{"role": "system", "content": system}, *said], **fields}
+
+
+def picture(name):
+    return [{"type": "image_url", "image_url": {"url": f"https://example.com/{name}.png"}}]
+
+
+@pytest.mark.parametrize(
+    "conversation",
+    [
+        lambda who, *more: chat(f"I am {who}.", "Shall I?", "yes", *more),
+        lambda who, *more: chat(picture(who), "Shall I?", "yes", *more),
+        lambda who, *more: chat("yes", *more, system=f"You serve {who}."),
+        lambda who, *more: chat("yes", *more, user=who),
+        lambda who, *more: chat("yes", *more, key=who),
+    ],
+    ids=["an earlier message", "a file", "the system prompt", "the end user", "the context"],
+)
+async def test_equal_turns_of_two_conversations_stay_apart(conversation):
+    spy = Spy(Simulator(*(think(f"Secret {n}.") + say("Done.") for n in (1, 2)), "Bye."))
+    keys = {who: {"tenant": "a", "user": who} for who in ("bob", "eve", "anyone")}
+    through = gateway("anthropic", spy, keys=keys)
+    for asked in (["bob"], ["eve"], ["bob", "Done.", "And?"]):
+        await post(through, "openai", **{"key": "anyone"} | conversation(*asked))
+    assert re.findall(r"Secret \d", json.dumps(spy.body)) == ["Secret 1"]
+
+
+async def test_equal_turns_of_one_long_conversation_stay_apart():
+    spy = Spy(Simulator(*(think(f"Step {n}.") + say("Done.") for n in range(25))))
+    through = gateway("anthropic", spy)
+    for number in range(25):
+        await post(through, "openai", **chat(*["next", "Done."] * number, "next"))
+    assert re.findall(r"Step (\d+)", json.dumps(spy.body)) == [str(n) for n in range(24)]
+
+
+@pytest.mark.parametrize(
+    ("id", "is_restored"),
+    [
+        *((id, False) for id in ("call_0", "functions.weather:0", "toolcall_00000001")),
+        *((id, True) for id in ("call_Q2xhdWRlIGlzIGhlcmU9", "a1b2c3d4")),
+    ],
+)
+async def test_only_a_random_id_finds_its_turn_after_the_system_prompt_changes(id, is_restored):
+    seen = []
+
+    async def model(request, call_next):
+        seen.append(request.messages)
+        made = ToolCall(id=id, name="weather", arguments={})
+        return Response(message=AssistantMessage(content=[made], reasoning="Secret."))
+
+    through = gateway("openai", Simulator(), model)
+    turn = (await post(through, "openai", **chat("Hi"))).json()["choices"][0]["message"]
+    later = chat("Hi", system="Another.")
+    later["messages"] += [{"role": "assistant", "tool_calls": turn["tool_calls"]}]
+    await post(through, "openai", **later)
+    assert (seen[1][-1].reasoning == "Secret.") == is_restored
 
 
 class BrokenStore(MemoryStore):
