@@ -100,6 +100,7 @@ async def _soak(url: str, pid: int, options: argparse.Namespace) -> dict[str, An
             outcomes[await _call(http, options.seed, number)] += 1
             if outcomes.total() % (options.calls // 10) == 0:
                 memory.append(round(resident_mib(pid), 1))
+                print(f"{outcomes.total()} calls: {memory[-1]} MiB", file=sys.stderr, flush=True)
 
     async with aiohttp.ClientSession(url, headers={"x-api-key": KEY}) as http:
         numbers = iter(range(options.calls))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pydantic_core import to_json
@@ -36,6 +36,8 @@ class Edit(NamedTuple):
     request: Request
     calls: Mapping[str, ToolCall]
     """The tool calls of the conversation, before and after, by id."""
+    stored: Container[object]
+    """The ids of the caller's own turns. The service can look those up, if it could before."""
 
 
 def spliced(asked: Asked, request: Request) -> Json:
@@ -83,7 +85,9 @@ def _put_messages(asked: Asked, request: Request, messages: Sequence[Message], b
             _put(body, [inward.system_key], inward.write_system(asked, pieces) if pieces else None)
         messages = rest
     turns = (m for m in (*asked.messages, *messages) if m.role == "assistant")
-    edit = Edit(asked, request, {call.id: call for turn in turns for call in turn.tool_calls})
+    calls = {call.id: call for turn in turns for call in turn.tool_calls}
+    ids = (turn.get("id") for source in asked.turns for turn in source.turns)
+    edit = Edit(asked, request, calls, {id for id in ids if isinstance(id, str)})
     body[inward.turns_key] = list(_turns(edit, messages))
 
 

@@ -113,6 +113,10 @@ class StreamWriter(ABC):
         """The format's error event. A writer that was fed nothing can end a relayed stream."""
         return self.error(self.asked.inward.write_error(error)[1])
 
+    def keep_alive(self) -> bytes:
+        """Bytes that tell the caller only that the stream is still alive."""
+        return self._start() or self.ping()
+
     def resume(self, payloads: Sequence[Json]) -> None:
         """Go on from the frames of the service's own stream that the caller has been sent."""
         for payload in payloads:
@@ -267,6 +271,9 @@ class StreamWriter(ABC):
 
     @abstractmethod
     def delta(self, part: Part, text: str) -> bytes: ...
+
+    def ping(self) -> bytes:
+        return b"\n"  # Google's SDK takes a comment for the start of an error
 
     def closing(self, part: Part) -> bytes:
         return b""

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from stackllm_middleware._accounting.estimate import output_bound
+
 from .._records.config import RuntimeConfig
 from .._records.errors import InvalidRequestError
 from .._records.request import Request
@@ -16,6 +18,7 @@ from .._util.json import Json, loads
 from ..formats._inward import Asked, Route
 from ..formats._mapping.reading import finish_by_content
 from ..formats._settings import is_safeguard
+from ..formats.openai import OpenAICodec
 from ..providers.hosts._profile import quirks_of
 from ._guards import Barred
 from ._relay import Relay, Tape
@@ -40,6 +43,7 @@ class Call:
         """The caller's version and beta headers."""
         self.barred = Barred()
         self.reasks_left = 0
+        self.has_budget = False
         self.relay: Relay | None = None
         self.provider: Provider | None = None
         """The last that began a reply."""
@@ -52,10 +56,16 @@ class Call:
         return self._safeguarded(self._client.config.merge(self.asked.config), provider)
 
     def body_for(self, request: Request) -> Json:
+        if self.has_budget and request.config.max_tokens is None:
+            # The budget takes any format's spelling for a limit, and the service only its own.
+            limit = {"max_tokens": output_bound(request)}
+            request = request.replace(config=request.config.model_copy(update=limit))
         config = self._safeguarded(self._limited(request), request.provider)
         if config is not request.config:
             request = request.replace(config=config)
         body = self.asked.body_for(request)
+        if self.has_budget or config.max_tokens != self.asked.config.max_tokens:
+            body = _with_services_limit(body, request)
         self.barred.check_body(self.asked, self._route, body)
         self.barred.check_media(request)
         if request.on_event and self.wire_format == "openai":
@@ -138,6 +148,8 @@ class Call:
         """Break the reference cycles, which would keep a large body until the next collection."""
         for tape in self.tapes:
             tape.relay = None
+        if self.relay:
+            self.relay.close()
         self.relay = None
 
     def _limited(self, request: Request) -> RuntimeConfig:
@@ -175,6 +187,21 @@ def _plain(name: str) -> str:
 
 def _with_extras(config: RuntimeConfig, extras: Json) -> RuntimeConfig:
     return config.model_copy(update={"extras": config.extras | extras}) if extras else config
+
+
+def _with_services_limit(body: Json, request: Request) -> Json:
+    """`body` with its token limit under the name that the service is known to obey.
+
+    Chat Completions has two names for it, and a compatible server may ignore either.
+    """
+    codec, limit = request.provider.codec, request.config.max_tokens
+    if limit is None or not isinstance(codec, OpenAICodec):
+        return body
+    if body.get(obeyed := codec._quirks(request).max_tokens_field) is not None:
+        return body
+    # OpenAI refuses a request that has both.
+    names = ("max_tokens", "max_completion_tokens")
+    return {name: value for name, value in body.items() if name not in names} | {obeyed: limit}
 
 
 def _asking_for_usage(body: Json, provider: Provider) -> Json:

@@ -231,9 +231,9 @@ class Gateway:
             return
 
         call.barred = await self._barred(asked, served, caller.tenant)
-        call.reasks_left = served.reasks
-        turns = Turns(self.store, caller.tenant, keeps_ids=inward.wire_format != "gemini")
-        if (messages := await turns.restored(asked.messages)) is not asked.messages:
+        call.reasks_left, call.has_budget = served.reasks, served.has_budget
+        turns = Turns(self.store, asked, caller.tenant, request.context)
+        if (messages := await turns.restored()) is not asked.messages:
             request = request.replace(messages=messages)
         if asked.stream:
             headers = partial(_stream_headers, call, provider.name)

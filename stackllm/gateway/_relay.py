@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections import deque
 from collections.abc import Callable, Sequence
 
@@ -11,6 +12,9 @@ from .._util.json import Json, loads
 from ..formats._inward import Asked, StreamWriter
 from ..providers._http.sse import EventSplitter
 from ._http import Outlet
+
+KEEP_ALIVE_SECONDS = 10.0
+"""A stream that we write is silent for at most twice this, or a proxy might take it for dead."""
 
 _CONTENT = ("text_delta", "thinking_delta", "tool_call_start", "tool_call_delta")
 _OF_THE_LOOP = ("tool_result", "tool_event", "steered", "compacted")
@@ -93,6 +97,8 @@ class Relay:
         self._unpassed: list[Event] = []
         """Events that came through unchanged, but whose frames are still waiting."""
         self._writer: StreamWriter | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._is_silent = True
         options = asked.body.get("stream_options")
         wants_usage = isinstance(options, dict) and options.get("include_usage")
         self._hides_usage = asked.inward.wire_format == "openai" and not wants_usage
@@ -141,6 +147,10 @@ class Relay:
     def fail(self, error: Exception) -> None:
         self._write(self._take_over().fail(error))
 
+    def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+
     def pass_on(self, frames: bytes) -> None:
         self._passed.append(frames)
         self._write(frames)
@@ -183,10 +193,23 @@ class Relay:
                 writer.resume(_payloads(b"".join(self._passed)))
             for event in self._unpassed:
                 self._write(writer.feed(event))
+            self._watch(writer)
         return self._writer
+
+    def _watch(self, writer: StreamWriter) -> None:
+        self._is_silent = True
+        loop = asyncio.get_running_loop()
+        self._timer = loop.call_later(KEEP_ALIVE_SECONDS, self._keep_alive, writer)
+
+    def _keep_alive(self, writer: StreamWriter) -> None:
+        """Some calls are held until their arguments are whole, and pings aren't translated."""
+        if self._is_silent and self.outlet.room > 0:
+            self._write(writer.keep_alive())
+        self._watch(writer)
 
     def _write(self, frames: bytes) -> None:
         if frames:
+            self._is_silent = False
             if self.outlet.status is None:
                 self.outlet.open(200, self._headers())
             self.outlet.write(frames)

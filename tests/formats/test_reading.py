@@ -239,6 +239,20 @@ def test_an_edited_chat_message_keeps_its_role_and_cache_hints():
     ]
 
 
+def test_an_edited_turn_keeps_reasoning_that_has_only_an_id():
+    def items(name):
+        said = [{"type": "output_text", "text": f"{name} is in.", "annotations": []}]
+        return [
+            {"role": "user", "content": "Who?"},
+            {"type": "reasoning", "id": "rs_1", "summary": []},
+            {"type": "message", "id": "msg_1", "role": "assistant", "content": said},
+            {"role": "user", "content": "And?"},
+        ]
+
+    asked = asked_in("responses", input=items("Ann"), store=True)
+    assert edited(asked, messages=list(map(renamed, asked.messages)))["input"] == items("Bob")
+
+
 def test_a_result_with_no_id_answers_the_turn_before_it():
     ask, turn, result = BODIES["gemini"]["contents"]
     *_, last, answer = asked_in("gemini", contents=[ask, turn, ask, turn, result]).messages

@@ -184,6 +184,13 @@ def test_parallel_calls_each_arrive_whole_and_once(name, calls):
     assert sdk_stream(name, frames) == [{"a": 1}, {"b": 2}]
 
 
+@each_format
+def test_an_sdk_reads_past_a_keep_alive_anywhere(name):
+    writer = inward_for(name).writer(asked_in(name))
+    frames = b"".join(writer.keep_alive() + writer.feed(event) for event in OPENING + INTERLEAVED)
+    assert sdk_stream(name, frames + writer.finish(PARALLEL)) == [{"a": 1}, {"b": 2}]
+
+
 def test_messages_has_one_start_and_a_closed_block_for_each_kind_of_delta():
     events = payloads(streamed(asked_in("anthropic"), OPENING, reply(*PARALLEL.message.blocks[:2])))
     kinds = [

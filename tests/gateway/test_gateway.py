@@ -25,6 +25,8 @@ from stackllm import (
     Response,
     SyncClient,
     TextDelta,
+    ToolCall,
+    ToolCallStart,
 )
 from stackllm.gateway import Gateway
 from stackllm.middleware import Balance, Budget, Cost, Fallback, default_layers
@@ -340,6 +342,30 @@ async def test_a_caller_that_leaves_cancels_its_call(stream, speaks):
     await serving
     assert layer.cancelled
     assert all(message.get("more_body") for message in sent[1:])
+
+
+@each_format
+async def test_a_stream_is_kept_alive_while_a_call_is_held(format, monkeypatch):
+    monkeypatch.setattr("stackllm.gateway._relay.KEEP_ALIVE_SECONDS", 0.001)
+    heard = asyncio.Event()
+
+    async def slow(request, call_next):
+        await request.on_event(ToolCallStart("c1", "undeclared"))
+        await heard.wait()
+        made = ToolCall(id="c1", name="undeclared", arguments={"a": 1})
+        return Response(message=AssistantMessage(content=[made]), finish_reason="tool_calls")
+
+    path, body = path_and_body(format, stream=True)
+    async with (
+        httpx.AsyncClient(transport=gateway(format, Simulator(), slow).transport) as http,
+        http.stream("POST", URL + path, json=body) as reply,
+    ):
+        chunks = []
+        async for chunk in reply.aiter_raw():
+            chunks.append(chunk)
+            if len(chunks) == 3:
+                heard.set()
+    assert b"undeclared" in b"".join(chunks[3:])
 
 
 async def test_a_caller_that_does_not_read_costs_bounded_memory():

@@ -279,6 +279,38 @@ async def test_nothing_gets_past_a_budget(service, format, fields):
     assert not service.requests
 
 
+COMPATIBLE = {"base_url": "http://127.0.0.1:9/v1"}
+
+
+@pytest.mark.parametrize(
+    ("format", "options", "given", "obeyed"),
+    [
+        ("openai", COMPATIBLE, "max_completion_tokens", "max_tokens"),
+        ("openai", COMPATIBLE, "max_tokens", "max_tokens"),
+        ("openai", COMPATIBLE, "max_output_tokens", "max_tokens"),
+        ("openai", {}, "max_completion_tokens", "max_completion_tokens"),
+        ("openai", {}, "max_tokens", "max_completion_tokens"),
+        ("responses", {}, "max_tokens", "max_output_tokens"),
+    ],
+)
+async def test_the_limit_that_a_budget_judged_goes_under_the_services_name(
+    service, format, options, given, obeyed
+):
+    await post(gateway(format, service, Budget(tokens=2000), **options), format, **{given: 50})
+    assert service.body[obeyed] == 50
+    assert not {"max_tokens", "max_completion_tokens"} <= service.body.keys()
+
+
+async def test_a_limit_is_renamed_only_if_a_layer_relies_on_it(service):
+    async def brief(request, call_next):
+        return await call_next(request.replace(config=request.config.replace(max_tokens=5)))
+
+    await post(gateway("openai", service, **COMPATIBLE), "openai", max_completion_tokens=50)
+    assert (service.body.get("max_tokens"), service.body["max_completion_tokens"]) == (None, 50)
+    await post(gateway("openai", service, brief, **COMPATIBLE), "openai", max_completion_tokens=50)
+    assert (service.body["max_tokens"], service.body.get("max_completion_tokens")) == (5, None)
+
+
 async def test_several_replies_pass_only_where_no_layer_would_miss_them(service):
     async def own(request, call_next):
         return await call_next(request)

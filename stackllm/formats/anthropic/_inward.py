@@ -262,6 +262,9 @@ class _Writer(StreamWriter):
         kind, key = _DELTAS[part.kind]
         return _DELTA % (part.index, kind.encode(), key.encode(), to_json(text))
 
+    def ping(self) -> bytes:
+        return named_frame("ping")
+
     def closing(self, part: Part) -> bytes:
         stop = named_frame("content_block_stop", index=part.index)
         if part.kind != "thinking" or part.wire.get("signature"):

@@ -267,6 +267,9 @@ class _Writer(StreamWriter):
         piece = self._call(part) if is_custom else {"function": {"arguments": text}}
         return self._chunk({"tool_calls": [part.wire | piece]})
 
+    def ping(self) -> bytes:
+        return self._chunk({})
+
     def ending(self, response: Response) -> bytes:
         frames = self._chunk(self._extras(response), to_json(response.finish_reason))
         options = self.asked.body.get("stream_options")

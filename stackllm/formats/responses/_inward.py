@@ -140,7 +140,7 @@ class ResponsesInward(Inward):
         return {}
 
     def write_turns(self, edit: Edit, run: list[Message]) -> list[Json]:
-        items = [_as_declared(edit.asked, item) for item in encode_input(run)]
+        items = [_as_declared(edit.asked, item) for item in encode_input(run, edit.stored)]
         for item in items:
             is_result = item.get("type") == "function_call_output"
             call = edit.calls.get(item["call_id"]) if is_result else None
@@ -375,6 +375,9 @@ class _Writer(StreamWriter):
 
     def _is_custom(self, part: Part) -> bool:
         return part.name in self.asked.declared and self.asked.declared[part.name].is_custom
+
+    def ping(self) -> bytes:
+        return self._event("in_progress", response=self._empty())  # Codex's timer counts events
 
     def closing(self, part: Part) -> bytes:
         item, text, frames = self._item(part), part.text, b""
