@@ -103,7 +103,7 @@ class Output:
                     return None
                 if not self._force:
                     self._answers_in(path := self._aside, checkpoint)
-            _replace(path, results, checkpoint)
+            _replace(path, results, checkpoint, like=self._path)
             is_stale = path == self._path and self._aside.is_file()
             if is_stale and checkpoint.setting(_name_of(self._aside)) is not None:
                 self._aside.unlink()
@@ -124,8 +124,11 @@ class Output:
         return answers or b""
 
 
-def _replace(path: Path, results: Results, checkpoint: Checkpoint) -> None:
-    """Write through a temporary file, so that a failure leaves any earlier output whole."""
+def _replace(path: Path, results: Results, checkpoint: Checkpoint, *, like: Path) -> None:
+    """Write through a temporary file, so that a failure leaves any earlier output whole.
+
+    The file gets the owner and permissions of `like`, if that exists.
+    """
     answers = bytearray()
 
     def rows() -> Iterator[Json]:
@@ -137,7 +140,7 @@ def _replace(path: Path, results: Results, checkpoint: Checkpoint) -> None:
     target = path.resolve()  # a link stays a link
     partial = target.with_name(f".{target.name}.partial")
     partial.unlink(missing_ok=True)
-    old = target.stat() if target.exists() else None
+    old = like.stat() if like.exists() else None
     partial.touch(0o600 if old else 0o666, exist_ok=False)
     try:
         with partial.open("wb") as file:
@@ -147,7 +150,7 @@ def _replace(path: Path, results: Results, checkpoint: Checkpoint) -> None:
                 os.chown(partial, -1, old.st_gid)
                 os.chown(partial, old.st_uid, -1)
             partial.chmod(stat.S_IMODE(old.st_mode))
-        replaced, name = old and _name_of(target), _name_of(partial)
+        replaced, name = target.exists() and _name_of(target), _name_of(partial)
         checkpoint.set_setting(name, bytes(answers))  # first, so that a kill can't disown the file
         os.replace(partial, target)
         if replaced and replaced != name:

@@ -29,6 +29,8 @@ _MAX_CELL_CHARACTERS = 2**26
 _JSON_ARRAY = re.compile(r"\[\s*(\{|\]\s*$)")
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)*([eE][+-]?\d+)?", re.ASCII)
+_FENCE = "```"
+"""A table that was copied from Markdown has one before its header and one after its rows."""
 _BOM = "\ufeff"
 
 
@@ -251,6 +253,7 @@ def _read_csv(table: Table, text: _Text, name: str, needed: set[str]) -> str:
     if len(header) == 1:
         delimiter = _unused_delimiter(text)
     spaced = len(header) > 1 and all(title.startswith(" ") for title in header[1:])
+    is_fenced = text.start().read(len(_FENCE)) == _FENCE
     reader = csv.reader(text.start(), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     line = 1
 
@@ -260,7 +263,8 @@ def _read_csv(table: Table, text: _Text, name: str, needed: set[str]) -> str:
         for record in reader:
             if _width(record[len(header) :]):
                 raise csv.Error(f"it has {len(record)} cells, but the header has {len(header)}")
-            yield record
+            if not (is_fenced and record == [_FENCE]):
+                yield record
             line = reader.line_num + 1
 
     try:
@@ -303,7 +307,11 @@ class _Opening(NamedTuple):
 
 
 def _find_header(openings: list[_Opening], name: str, needed: set[str]) -> _Opening:
-    """The widest record that names the needed columns."""
+    """The first of the widest records that name the needed columns.
+
+    An untitled column, such as a data frame's index, counts towards the width. Otherwise a row
+    that happened to hold a column's name would be wider than the header.
+    """
     openings.sort(key=lambda opening: (-_width(opening.cells), opening.position))
     if not openings or not _width(openings[0].cells):
         raise CommandError(f"{name} has no cell that can be read")
@@ -331,4 +339,5 @@ def _unused_delimiter(text: _Text) -> str:
 
 
 def _width(cells: Iterable[str]) -> int:
-    return sum(bool(cell.strip()) for cell in cells)
+    """The position of the last cell that isn't empty, counting from 1, or 0 if there is none."""
+    return max((at for at, cell in enumerate(cells, 1) if cell.strip()), default=0)

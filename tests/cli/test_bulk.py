@@ -3,6 +3,7 @@ import json
 import re
 import sqlite3
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -70,6 +71,7 @@ def test_the_output_has_the_inputs_columns_then_answer_error_and_cost(job):
         'id\ttext\n1\tGood, très bon\n2\t"Bad; ""awful""\nreally"\n',
         "Reviews, March 2026,,\n,,\n" + CLEAN + ",\n\n",
         "Text\n" + CLEAN,
+        f"```csv\n{CLEAN}```\n",
         CLEAN.replace("id,", "id, ").replace("1,", "1, ").replace("2,", "2, "),
         CLEAN.replace("id,text", "id, TEXT ,,"),
     ],
@@ -258,6 +260,11 @@ def test_a_file_that_the_checkpoint_didnt_write_is_replaced_only_by_force(job, t
     assert out.read_text() == edited
 
 
+def test_a_row_that_holds_a_columns_name_isnt_taken_for_a_header_with_an_untitled_index(job):
+    job(",text,kind\n0,a,image\n1,b,text\n2,c,image\n")
+    assert [row["answer"] for row in job.rows] == ["Re: a", "Re: b", "Re: c"]
+
+
 def test_a_linked_output_stays_a_link(job, tmp_path):
     (tmp_path / "out.csv").symlink_to(tmp_path / "real.csv")
     assert (job().status, job().status) == (0, 0)
@@ -271,7 +278,9 @@ def test_an_answer_is_never_traded_for_an_error(job, tmp_path):
 
     job("text\na\nb\n", step=refusing("b"))
     earlier = job.rows
+    (tmp_path / "out.csv").chmod(0o640)
     result = job(None, "--temperature", 0, step=refusing("a"))
+    assert (tmp_path / "out.new.csv").stat().st_mode & 0o777 == 0o640
     assert (result.status, job.rows) == (1, earlier)
     assert "out.new.csv" in result.err
     assert [row["answer"] for row in rows_in(tmp_path / "out.new.csv")] == ["", "Other."]
@@ -289,6 +298,17 @@ def test_a_checkpoint_of_format_1_adopts_its_output(job, tmp_path):
     (tmp_path / "out.csv").write_text("text,answer,error\nold,Kept.,\n")
     assert (job(step=fail(400)).status, job.rows[0]["answer"]) == (1, "Kept.")
     assert (job().status, len(job.rows)) == (0, 2)
+
+
+def test_a_job_that_0_2_began_sends_only_its_failed_row(job, tmp_path):
+    with closing(sqlite3.connect(tmp_path / "out.csv.checkpoint")) as database:
+        database.executescript(
+            Path(__file__).with_name("checkpoint_from_0_2.sql").read_text("utf-8")
+        )
+    old = "1,très bon,Old: très bon,,0.0015\n2,très bon,Old: très bon,,0.0015\n3,bad,,No.,0.0\n"
+    (tmp_path / "out.csv").write_text(f"id,text,answer,error,cost\n{old}", "utf-8")
+    assert (job("id,text\n1,très bon\n2,très bon\n3,bad\n").status, job.sent) == (0, ["bad"])
+    assert [row["answer"] for row in job.rows] == ["Old: très bon", "Old: très bon", "Re: bad"]
 
 
 @pytest.mark.parametrize(("changed", "answered"), [("reuse", "Re: a"), ("resend", "Real.")])
