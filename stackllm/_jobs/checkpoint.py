@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from .._records.errors import CheckpointError
+from .stored import is_unfinished
 
 APPLICATION_ID = int.from_bytes(b"sllb")
 VERSION = 2
@@ -46,7 +47,10 @@ _UPGRADE = """
     );
     CREATE TABLE job (name TEXT PRIMARY KEY, value);
 """
-_FROM_FORMAT_1 = "INSERT INTO job VALUES ('upgraded', 1);"
+_FROM_FORMAT_1 = """
+    DELETE FROM replies WHERE is_unfinished(response);
+    INSERT INTO job VALUES ('upgraded', 1);
+"""
 _ROW_COLUMNS = {"replies": "id", "unfinished": "id", "batch_requests": "row"}
 _IS_KEY = "id = ? AND request = ? AND origin = ?"
 # A commit to the write-ahead log survives a killed process without waiting for the disk. The ids
@@ -272,6 +276,7 @@ class Checkpoint:
                 "that this stackllm reads; upgrade stackllm",
             )
         elif version == 1:
+            self._db.create_function("is_unfinished", 1, is_unfinished)
             self._db.executescript(f"BEGIN; {_UPGRADE} {_FROM_FORMAT_1} COMMIT;")
 
 

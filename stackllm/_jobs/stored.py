@@ -30,6 +30,7 @@ from .._records.tools import Tool
 from .._records.wire import dumps
 from .._util.headers import is_secret_header
 from .._util.json import loads
+from ..formats._mapping.reading import finish_by_content, objects_in
 
 UNFINISHED = {
     "error": "the provider ended the reply with an error",
@@ -110,7 +111,9 @@ def digest_context(plain: Mapping[str, str]) -> str:
 
 def origin(request: Request, context: str) -> str:
     """Where a reply comes from: the provider's address, and the digest of the context."""
-    return sys.intern(f"{request.provider.base_url} {context}")
+    provider = request.provider
+    simulated = "a simulation of " if provider._connection.is_simulated else ""
+    return sys.intern(f"{simulated}{provider.base_url} {context}")
 
 
 def address_of(origin: str) -> str:
@@ -136,11 +139,7 @@ def encode_response(response: Response) -> str:
 def decode_response(stored: str, request: Request) -> Response | None:
     """None if the reply is no longer a valid answer, as when its class has gained a validator."""
     try:
-        # A later release may store fields that this one doesn't know.
-        known = {k: v for k, v in loads(stored).items() if k in Response.model_fields}
-        response: Response = Response.model_validate(known)
-        if response.finish_reason in UNFINISHED:  # earlier releases stored these
-            return None
+        response = _as_stored(stored)
         if request.response_schema is None:
             return response
         if response.output_strategy is None:  # a layer answered by itself, perhaps in prose
@@ -148,6 +147,28 @@ def decode_response(stored: str, request: Request) -> Response | None:
         return _schema_of(request).read(response)
     except (ValueError, StructuredOutputError):
         return None
+
+
+def is_unfinished(stored: str) -> bool:
+    """Whether a reply in a checkpoint of format 1 broke off or was blocked.
+
+    That format's release stored such replies, and read a block by the host's guardrail as "stop".
+    """
+    from ..formats.openai._response import finish_reason  # late: only an upgrade needs this format
+
+    try:
+        response = _as_stored(stored)
+    except ValueError:
+        return False  # `decode_response` rejects it
+    body = response.raw if isinstance(response.raw, dict) else {}
+    is_filtered = "content_filter" in map(finish_reason, objects_in(body, "choices")[:1])
+    return is_filtered or finish_by_content(response, body) in UNFINISHED
+
+
+def _as_stored(stored: str) -> Response:
+    # A later release may store fields that this one doesn't know.
+    known = {k: v for k, v in loads(stored).items() if k in Response.model_fields}
+    return Response.model_validate(known)
 
 
 def _schema_of(request: Request) -> Schema:

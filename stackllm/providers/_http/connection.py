@@ -84,6 +84,11 @@ class Connection:
         finally:
             await exchange.aclose()
 
+    @property
+    def is_simulated(self) -> bool:
+        """Whether a test's stand-in answers, and not the service at the endpoint's address."""
+        return Connection.stand_in is not None or hasattr(self._custom_transport, "is_simulated")
+
     async def aclose(self) -> None:
         if self._custom_transport is not None or self.pool:
             await self._transport().aclose()

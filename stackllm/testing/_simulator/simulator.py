@@ -71,6 +71,9 @@ class Simulator(httpx.AsyncBaseTransport, httpx.BaseTransport):
     `batch_polls`th poll.
     """
 
+    is_simulated = True
+    """A bulk job reads this, so that a rehearsal's answers are never taken for real ones."""
+
     def __init__(
         self,
         *steps: StepLike | Forever,

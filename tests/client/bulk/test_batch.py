@@ -87,6 +87,8 @@ def echo(received):
 class Network(httpx.AsyncBaseTransport):
     """Stands before a simulator. `faults` has, for each kind of request, what befalls the next."""
 
+    is_simulated = True
+
     def __init__(self, step=echo, **options):
         self.model = Simulator(forever(step), **options)
         self.faults = {"create": [], "poll": [], "other": []}

@@ -15,6 +15,7 @@ from stackllm import (
     AuthenticationError,
     BudgetExceededError,
     CheckpointError,
+    Client,
     Defer,
     InvalidModelError,
     InvalidRequestError,
@@ -318,7 +319,9 @@ async def test_rows_of_another_origin_stop_the_job_until_it_is_told(
     moved = {"base_url": "http://127.0.0.1:1"} if what == "address" else {}
     client = client_for(model, kind=kind, **moved)
     context = {"tenant": "b" if what == "context" else "a"}
-    with pytest.raises(CheckpointError, match=r"(calls http://127|other context).*changed='reuse'"):
+    with pytest.raises(
+        CheckpointError, match=r"(calls a simulation of http://127|other context).*changed='reuse'"
+    ):
         await run(client, rows, path, context=context)
     assert model.calls == []
     for decision in (changed, None):
@@ -387,3 +390,11 @@ async def test_a_row_resumes_after_its_finished_turns_so_no_tool_runs_twice(vend
     assert (refunded, reply.text) == (["a", "b"], "Done.")
     assert [turn.role for turn in reply.new_messages] == [*["assistant", "tool"] * 2, "assistant"]
     assert len(model.calls[-1].messages) == 5
+
+
+async def test_a_rehearsal_in_the_same_process_isnt_taken_for_the_real_service(path):
+    client = Client(OpenAI("m", api_key="k", base_url="http://127.0.0.1:1"))
+    with echo().patch():
+        await run(client, ROWS, path)
+    with pytest.raises(CheckpointError, match="came from a simulation of http"):
+        await run(client, ROWS, path)
