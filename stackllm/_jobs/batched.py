@@ -12,7 +12,7 @@ from collections import deque
 from functools import partial
 from typing import TYPE_CHECKING
 
-from .._records.errors import CheckpointError, ProviderError
+from .._records.errors import AuthenticationError, CheckpointError, ProviderError
 from .dispatcher import Dispatcher
 from .journal import Journal
 from .map import Outcome, Place
@@ -189,6 +189,8 @@ class BatchedRows:
             return not isinstance(outcome, CheckpointError)
         if trial and job.triage.is_in_flight(trial):
             return await job.verdict(row, trial, outcome, place) == "failed"
+        if type(outcome) is AuthenticationError and outcome.status == 403:
+            return True  # the submitter stops the job for a 403 that is the account's
         if isinstance(outcome, ProviderError) and self._dispatcher.has_successes():
             return True
         job.stop(outcome)

@@ -138,7 +138,8 @@ class Submitter:
             if not may_exist:
                 self._journal.begin(batch)  # so that a failed upload ends as any refusal does
             if not may_exist or _is_refusal(error):
-                await self._end(batch, self._after_refusal(batch, error))
+                is_the_jobs = error.status == 403 and await api.is_forbidden()
+                await self._end(batch, None if is_the_jobs else self._after_refusal(batch, error))
                 return
             _log.warning("a batch may or may not have been submitted: %s", error)
         else:

@@ -76,6 +76,14 @@ class BatchAPI:
     async def cancel(self, id: str) -> None:
         await self._channel.json(self.format.cancel_path(id), dict, b"{}")
 
+    async def is_forbidden(self) -> bool:
+        """Whether a request with no content gets a 403, which is then about the account."""
+        try:
+            await self._channel.json(self.format.root, dict, limit=self._limit)
+        except ProviderError as error:
+            return error.status == 403
+        return False
+
     async def candidates(self, tag: str, size: int) -> AsyncIterator[RemoteBatch]:
         """The account's batches that may be the one with this tag and number of requests."""
         format, query = self.format, dict(self.format.page_size)

@@ -746,6 +746,38 @@ async def test_a_refusal_of_every_batch_is_one_error(path):
     assert network.faults["create"]
 
 
+class Forbidding(Network):
+    """Answers 403 to a request whose body has `word`, and to every request if that is empty."""
+
+    def __init__(self, word):
+        super().__init__(batch_polls=3)
+        self.word, self.refused = word, 0
+
+    async def handle_async_request(self, request):
+        if self.word not in request.content:
+            return await super().handle_async_request(request)
+        self.refused += 1
+        return httpx.Response(403, html="<p>Forbidden.</p>")
+
+
+@each_service
+async def test_a_403_for_one_rows_content_fails_only_that_row_in_every_run(vendor, path):
+    client = client_for(network := Forbidding(b"DROP"), vendor=vendor)
+    for _ in range(2):
+        done = await run(client, {"bad": "DROP TABLE"} | ROWS, path)
+        assert texts(done) == ROWS | {"bad": AuthenticationError}
+    assert network.asked == sorted(ROWS.values())
+
+
+@each_service
+async def test_a_403_for_the_key_stops_even_a_job_that_has_answers(vendor, path):
+    await run(client_for(Network(), vendor=vendor), ROWS, path)
+    network, more = Forbidding(b""), {number: f"row {number}" for number in range(20)}
+    with pytest.raises(AuthenticationError):
+        await run(client_for(network, vendor=vendor), ROWS | more, path)
+    assert network.refused == 2  # the batch, and a request with no content
+
+
 async def test_format_1_resumes_with_a_batch_in_flight(path):
     async def collect_it(request, reply):
         assert request.method == "GET"

@@ -187,6 +187,7 @@ class Machine:
         self.add()  # evidence that the key is good, should only blocked rows be left
         await self.run(mode)  # it reports what the vendor had failed or cancelled
         done, service = await self.run(mode), self.service
+        assert done.keys() == self.rows.keys(), self.log
         good = {id for id, text in self.rows.items() if text.startswith("text")}
         assert {id for id, outcome in done.items() if isinstance(outcome, Response)} == good
 
