@@ -244,6 +244,18 @@ def test_a_message_that_is_not_understood_is_refused(provider, strange):
             target.encode(Request(target, read(history)))
 
 
+@pytest.mark.parametrize(
+    "dumped",
+    [
+        {"type": "ai", "data": {"content": "A-17"}},
+        {"lc": 1, "type": "constructor", "id": ["HumanMessage"], "kwargs": {"content": "A-17"}},
+    ],
+)
+def test_a_dumped_langchain_message_is_not_taken_for_a_responses_item(dumped):
+    with pytest.raises(InvalidRequestError, match="give a dict with a role and content"):
+        messages_from_openai([dumped])
+
+
 def test_openai_calls_are_not_lost_by_the_anthropic_converter():
     with pytest.raises(InvalidRequestError, match="tool_calls"):
         messages_from_anthropic([{"role": "assistant", "content": "x", "tool_calls": [CALL]}])

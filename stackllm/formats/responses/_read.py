@@ -62,7 +62,7 @@ def read(item: Mapping[str, Any], origin: str | None = None) -> Iterator[Json]:
     elif _MODELS_WORK.fullmatch(kind):
         turn = {"role": "assistant", "content": _output(kind, item), "cache": hint}
         yield turn | {"origin": origin, "wire_format": "responses"}
-    elif "content" in item:  # another library's message, such as LangChain's "human"
+    elif "content" in item or "data" in item or "kwargs" in item:  # LangChain's forms of a message
         raise ValueError(f"its type, {kind!r}, is unknown; give a dict with a role and content")
     else:
         yield {"role": "user", "content": [opaque(others(item, ("created_by",)), "responses")]}
