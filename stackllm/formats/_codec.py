@@ -18,7 +18,7 @@ from ._billing import Billing, billing, hides_reasoning
 from ._capabilities import Capabilities
 from ._failure import Failure
 from ._mapping.listing import check_listing
-from ._mapping.reading import token_count
+from ._mapping.reading import is_blocked_by_host, token_count
 from ._uploads import UploadFormat
 
 _KEEPALIVE = re.compile(r"ping|keep[-_]?alive|heartbeat", re.IGNORECASE)
@@ -119,6 +119,10 @@ class Codec(ABC):
     def reports_error(self, payload: Json) -> bool:
         """Whether a body or an event that came under status 200 is an error in place of a reply."""
         return bool(payload.get("error"))
+
+    def reports_block(self, body: Json) -> bool:
+        """Whether a body says, apart from its finish reason, that a guardrail blocked the reply."""
+        return is_blocked_by_host(body)
 
     def error(self, failure: Failure) -> ProviderError:
         return failure.error()

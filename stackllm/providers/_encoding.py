@@ -11,6 +11,7 @@ from .._records.request import Request
 from .._records.wire import Wire, dumps, joined
 from .._util.json import Json
 from ..formats._mapping.serialised_turns import members_of
+from ._http.connection import Connection
 from ._http.secrets import public_headers, secret_headers
 from .hosts._endpoint import Endpoint
 from .hosts._host import Purpose
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from ._provider import Provider
 
 _STREAM_FIELDS = ("stream", "stream_options")
+_GUARDRAIL_HEADER = "x-amzn-bedrock-guardrailidentifier"
 
 
 def encode_call(endpoint: Endpoint, request: Request) -> Wire:
@@ -57,7 +59,7 @@ def call_path(endpoint: Endpoint, provider: Provider, *, streaming: bool) -> str
 
 
 def fingerprint(endpoint: Endpoint, request: Request, wire: Wire) -> str:
-    """The digest of a JSON array: key, name, path, headers, body and, if it differs, origin."""
+    """The digest of a JSON array: key, name, path, headers, body, and what else applies."""
     provider = request.provider
     streamed = call_path(endpoint, provider, streaming=True)
     path = wire.path.replace(streamed, call_path(endpoint, provider, streaming=False))
@@ -69,6 +71,11 @@ def fingerprint(endpoint: Endpoint, request: Request, wire: Wire) -> str:
         parts.append(dumps(provider.origin, "origin"))
     if request.tenant:
         parts.append(dumps({"tenant": request.tenant}, "tenant"))
+    if _GUARDRAIL_HEADER in wire.headers:
+        # 0.2 stored a blocked stream as a good reply, without the verdict. Its entries must miss.
+        parts.append(b'{"guardrail":true}')
+    if Connection.stand_in is not None:  # a scripted reply must never answer a real call
+        parts.append(b'{"simulated":true}')
     return hashlib.sha256(b"[%b]" % b",".join(parts)).hexdigest()
 
 

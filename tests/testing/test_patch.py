@@ -5,6 +5,7 @@ import httpx
 import pytest
 
 from stackllm import Anthropic, AuthenticationError, Azure, Bedrock, Client, OpenAI, SyncClient
+from stackllm.middleware import Cache, default_layers
 from stackllm.testing import Simulator, forever
 from tests.testing.vendors import client_for, every_vendor
 
@@ -65,3 +66,14 @@ async def test_blocks_nest_and_may_end_in_any_order():
             assert (await client.complete("Hi")).text == "Last."
     with pytest.raises(AuthenticationError, match="no key"):
         await client.complete("Hi")
+
+
+async def test_a_cache_keeps_scripted_and_real_replies_apart():
+    provider = OpenAI("m", api_key="k", transport=Simulator("Real.", "Real too."))
+    client = Client(provider, layers=default_layers().add(Cache()))
+    await client.complete("First")
+    with Simulator("Made up.", "Made up too.").patch():
+        assert (await client.complete("First")).text == "Made up."
+        await client.complete("Second")
+        assert (await client.complete("Second")).cached
+    assert (await client.complete("Second")).text == "Real too."

@@ -111,7 +111,7 @@ def finish_by_content(response: Response, body: Json) -> FinishReason:
     Servers give the wrong one of the two in both directions. Any other reason stands, unless
     a host's guardrail has blocked the reply.
     """
-    if _is_blocked_by_host(body):
+    if is_blocked_by_host(body):
         return "content_filter"
     if response.finish_reason not in ("stop", "tool_calls"):
         return response.finish_reason
@@ -127,7 +127,7 @@ def objects_in(holder: object, name: str) -> list[Json]:
     return [each for each in entries if isinstance(each, dict)] if isinstance(entries, list) else []
 
 
-def _is_blocked_by_host(body: Json) -> bool:
+def is_blocked_by_host(body: Json) -> bool:
     """Bedrock and Azure report a block beside the vendor's own fields, which may say "stop"."""
     if body.get(GUARDRAIL_ACTION) == "INTERVENED":
         return True

@@ -12,6 +12,7 @@ from .._capabilities import Capabilities
 from .._codec import Assembler, Codec, openai_headers
 from .._mapping.dialect import DIALECT
 from .._mapping.openai_batch import OpenAIBatches
+from .._mapping.reading import objects_in
 from .._quirks import Quirks
 from .._uploads import OPENAI_UPLOADS
 from . import _request, _response, _stream
@@ -54,6 +55,10 @@ class OpenAICodec(Codec):
 
     def reports_error(self, payload: Json) -> bool:
         return _response.holder(payload) is not None
+
+    def reports_block(self, body: Json) -> bool:
+        choices = objects_in(body, "choices")[:1]
+        return super().reports_block(body) or any(map(_response.was_filtered, choices))
 
     def output_strategies(self, request: Request) -> Sequence[Strategy]:
         can, quirks = request.provider.capabilities, self._quirks(request)

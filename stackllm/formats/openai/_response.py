@@ -98,12 +98,12 @@ def finish_reason(choice: Json) -> FinishReason:
     reason = choice.get("finish_reason")
     if _reports_botched_call(choice):
         return "error"
-    if _was_filtered(choice):
+    if was_filtered(choice):
         return "content_filter"
     return _FINISH_REASONS.get(reason.lower() if isinstance(reason, str) else reason, "error")
 
 
-def _was_filtered(choice: Json) -> bool:
+def was_filtered(choice: Json) -> bool:
     """A router gives the model's reason beside its own, and Azure the verdict of each filter."""
     if _FINISH_REASONS.get(str(choice.get("native_finish_reason")).lower()) == "content_filter":
         return True
