@@ -151,3 +151,38 @@ def test_a_sync_client_cant_record_through_an_async_transport(tmp_path):
     cassette = Cassette(tmp_path / "c.json", mode="record", transport=httpx.AsyncHTTPTransport())
     with pytest.raises(CassetteError, match="give the cassette a sync transport"):
         httpx.Client(transport=cassette).get("http://127.0.0.1")
+
+
+@sync_and_async
+async def test_a_cassette_doesnt_record_a_patch_as_the_service(is_async, tmp_path):
+    path = tmp_path / "sdk.json"
+    with serve(Simulator("As recorded.")) as url:
+        await gpt(is_async, False, url, Cassette(path, mode="record"))
+        with Simulator(forever("Made up.")).patch():
+            with pytest.raises(CassetteError, match=r"simulator\.patch\(\) is active"):
+                await gpt(is_async, False, url, Cassette(path, mode="record"))
+            assert await gpt(is_async, False, url, Cassette(path)) == "As recorded."
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "https://api.groq.com/openai/v1/chat/completions",
+        "https://shop.openai.azure.com/openai/v1/chat/completions",
+        "https://bedrock-mantle.us-east-1.api.aws/v1/chat/completions",
+    ],
+)
+def test_patch_answers_any_client_at_a_known_service(url, monkeypatch):
+    monkeypatch.setattr(httpx.HTTPTransport, "handle_request", lambda *_: pytest.fail("it left"))
+    with Simulator("Caught.").patch():
+        assert "Caught." in httpx.post(url, json={"model": "m", "messages": HELLO}).text
+
+
+@pytest.mark.parametrize("stored", ["previous_response_id", "conversation"])
+def test_a_result_may_answer_a_call_that_the_service_has_stored(stored):
+    result = {"type": "function_call_output", "call_id": "call_1", "output": "18"}
+    with openai.OpenAI(api_key=KEY) as client, Simulator("It is 18.").patch() as simulator:
+        with pytest.raises(openai.BadRequestError, match="No tool call found"):
+            client.responses.create(model="m", input=[result])
+        reply = client.responses.create(model="m", input=[result], **{stored: "id_1"})
+    assert (reply.output_text, simulator.calls[0].tool_results[0].text) == ("It is 18.", "18")

@@ -14,6 +14,7 @@ import httpx
 
 from ..._transports import pooled_transport
 from ..._transports._libraries import error_in, library_of, respond, send, send_sync
+from ...providers._http.connection import Connection
 from ...providers._http.exchange import RETRY_AFTER
 from ...providers._http.secrets import AUTH_STEP
 from ._file import FAULTS, Body, CassetteError, Exchange, Reply, explain_mismatch, is_same, load
@@ -73,7 +74,7 @@ class Cassette(httpx.AsyncBaseTransport, httpx.BaseTransport):
         await request.aread()
         if not self.recording:
             return self._replay(request)
-        self._pool = self._pool or self._given("handle_async_request") or pooled_transport()
+        self._pool = self._given("handle_async_request") or self._pool or pooled_transport()
         with self._recorded(request) as tee:
             return tee(await send(self._pool, request))
 
@@ -108,6 +109,11 @@ class Cassette(httpx.AsyncBaseTransport, httpx.BaseTransport):
 
     def _given(self, method: str) -> Any:
         """The transport to record through, if there is one. It must be of the client's kind."""
+        if self._transport is None and Connection.stand_in is not None:
+            raise CassetteError(
+                f"{self.path} would record the simulator's replies as the service's, because "
+                "simulator.patch() is active; record outside that block, or pass transport="
+            )
         if self._transport is not None and not hasattr(self._transport, method):
             kind = "a sync" if method == "handle_request" else "an async"
             raise CassetteError(

@@ -7,6 +7,7 @@ or a cassette, still runs.
 import contextlib
 import importlib
 import importlib.util
+import io
 import re
 import threading
 from collections.abc import Iterator
@@ -16,11 +17,19 @@ from unittest import mock
 import httpx
 
 from ...providers._http.connection import Connection
+from ...providers.hosts._profile import recognise
 from .serve import listening
 
 _VENDOR_HOST = re.compile(r"api\.(anthropic|openai)\.com|generativelanguage\.googleapis\.com")
+_BEDROCK_HOST = re.compile(r"bedrock-(runtime|mantle)\.[\w-]+\.(amazonaws\.com|api\.aws)")
+# Bedrock's and Vertex's paths, which are the same at a private endpoint.
+_CLOUD_PATH = re.compile(
+    r"^/model/.+/(converse(-stream)?|invoke(-with-response-stream)?|count-tokens)\Z"
+    r"|/publishers/[^/]+/models/[^/]+:\w+\Z"
+)
 _MODEL_PATH = re.compile(r"/(messages|chat/completions|responses|embeddings|models?|batches)\b")
 _SDK_AGENT = re.compile(r"(Anthropic|OpenAI)\w*/Python")
+_BOTOCORE_TIMEOUT = httpx.Timeout(60)  # its default, since a session doesn't expose its own
 
 
 class _Patches(httpx.AsyncBaseTransport):
@@ -58,13 +67,16 @@ class _Patches(httpx.AsyncBaseTransport):
     def _answering(self, request: httpx.Request) -> Any:
         """The simulator for this request. None if it is some other service's, and should pass."""
         for simulator in self._simulators[-1:]:
-            headers = request.headers
+            headers, url = request.headers, request.url
             if (
-                _VENDOR_HOST.fullmatch(request.url.host)
+                _VENDOR_HOST.fullmatch(url.host)
+                or _BEDROCK_HOST.fullmatch(url.host)
+                or _CLOUD_PATH.search(url.path)
                 or _SDK_AGENT.search(headers.get("user-agent", ""))
                 or "google-genai-sdk" in headers.get("x-goog-api-client", "")
                 # Frameworks replace the user agent, and unrelated SDKs send this header too.
-                or ("x-stainless-lang" in headers and _MODEL_PATH.search(request.url.path))
+                or ("x-stainless-lang" in headers and _MODEL_PATH.search(url.path))
+                or (_MODEL_PATH.search(url.path) and recognise(str(url)))
             ):
                 return simulator
         return None
@@ -75,6 +87,7 @@ class _Patches(httpx.AsyncBaseTransport):
             ("httpx", self._hook_httpx),
             ("httpx2", self._hook_httpx),
             ("aiohttp", self._hook_aiohttp),
+            ("botocore", self._hook_botocore),
         ):
             if importlib.util.find_spec(name):
                 hook(importlib.import_module(name))
@@ -109,6 +122,29 @@ class _Patches(httpx.AsyncBaseTransport):
             return send(session, method, url, **options)
 
         self._replace(aiohttp.ClientSession, "request", request)
+
+    def _hook_botocore(self, _: object) -> None:
+        """botocore has no transports either, so it gets the whole reply as urllib3's response."""
+        names = ("botocore.awsrequest", "botocore.exceptions", "botocore.httpsession", "urllib3")
+        messages, errors, sessions, urllib3 = map(importlib.import_module, names)
+        send = sessions.URLLib3Session.send
+
+        def handle(session: Any, sent: Any) -> Any:
+            if not (simulator := self._answering(httpx.Request(sent.method, sent.url))):
+                return send(session, sent)
+            body = sent.body.read() if hasattr(sent.body, "read") else sent.body
+            request = httpx.Request(sent.method, sent.url, headers=dict(sent.headers), content=body)
+            request.extensions["timeout"] = _BOTOCORE_TIMEOUT.as_dict()
+            try:
+                reply = simulator.handle_request(request)
+                raw = urllib3.HTTPResponse(io.BytesIO(reply.read()), preload_content=False)
+            except httpx.TimeoutException as fault:
+                raise errors.ReadTimeoutError(endpoint_url=sent.url) from fault
+            except httpx.TransportError as fault:
+                raise errors.ConnectionClosedError(endpoint_url=sent.url, request=sent) from fault
+            return messages.AWSResponse(sent.url, reply.status_code, dict(reply.headers), raw)
+
+        self._replace(sessions.URLLib3Session, "send", handle)
 
     def _proxy(self) -> str:
         with self._lock:

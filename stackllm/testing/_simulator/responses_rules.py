@@ -34,7 +34,7 @@ def check(host: str, body: Json) -> None:
     if host != "api.deepseek.com":  # which keeps no link between an item and its reasoning
         for before, item in itertools.pairwise([{}, *items, {}]):
             _check_neighbours(before, item)
-    _check_pairing(items)
+    _check_pairing(items, continues=any(map(body.get, ("previous_response_id", "conversation"))))
 
 
 def _check_item(where: str, item: Json, *, is_stored: bool) -> None:
@@ -74,19 +74,22 @@ def _check_neighbours(before: Json, item: Json) -> None:
         )
 
 
-def _check_pairing(items: list[Json]) -> None:
+def _check_pairing(items: list[Json], *, continues: bool) -> None:
+    """With `continues`, a result may answer a call in the turns that the service has stored."""
     waiting, others = [], set()
+    may_be_stored = continues or any(item["type"] == "item_reference" for item in items)
     for item in items:
         if item["type"] == "function_call":
             waiting.append(item["call_id"])
         elif item["type"] != "function_call_output":
             others.add(item.get("call_id"))
         elif item["call_id"] not in others:  # a function's output may answer any kind of call
-            if item["call_id"] not in waiting:
+            if item["call_id"] in waiting:
+                waiting.remove(item["call_id"])
+            elif not may_be_stored:
                 reject(
                     f"No tool call found for function call output with call_id {item['call_id']}."
                 )
-            waiting.remove(item["call_id"])
     if waiting:
         reject(f"No tool output found for function call {waiting[0]}.")
 
