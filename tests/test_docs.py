@@ -1,5 +1,6 @@
-"""Every example and every code block of the README and docs/ runs, against simulated vendors."""
+"""The examples and the manual's code run against simulated vendors, and the manual is complete."""
 
+import importlib
 import os
 import re
 import shutil
@@ -11,9 +12,11 @@ from pathlib import Path
 import pytest
 
 from tests.media_samples import MP4, WAV, saved
+from tests.test_public_api import MODULES
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+MANUAL = sorted(ROOT.glob("docs/*.md"))
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *MANUAL, *sorted(ROOT.glob("docs/*/*.md"))]
 EXAMPLES = sorted(ROOT.glob("examples/*.py"))
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-o", "asyncio_mode=auto"]
 WITH_TOP_LEVEL_AWAIT = """
@@ -110,3 +113,16 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", linked.read_text("utf-8").lower(), re.M)
             assert anchor in [re.sub(r"[^\w-]", "", h.replace(" ", "-")) for h in headings]
+
+
+@pytest.mark.parametrize("module", [f"stackllm{suffix}" for suffix in MODULES])
+def test_the_manual_shows_every_public_name(module):
+    """As code, since a name such as `Output` or `call` is also an ordinary word."""
+    manual = "".join(page.read_text("utf-8") for page in MANUAL)
+    code = " ".join(re.findall(r"^```.*?^```$|`[^`]+`", manual, re.M | re.S))
+    assert set(importlib.import_module(module).__all__) - set(re.findall(r"\w+", code)) == set()
+
+
+def test_the_readme_links_to_every_page():
+    linked = re.findall(r"\]\((docs/[^)#]*\.md)", (ROOT / "README.md").read_text("utf-8"))
+    assert {ROOT / target for target in linked} == set(ROOT.glob("docs/**/*.md"))
