@@ -16,6 +16,7 @@ from stackllm import (
     Client,
     ContextOverflowError,
     Converse,
+    DocumentBlock,
     Gemini,
     InvalidRequestError,
     InvalidResponseError,
@@ -31,6 +32,7 @@ from stackllm.middleware import Budget, MemoryStore, Reask, ToolLoop
 from stackllm.testing import Simulator, answer, call, fail, forever, say, think
 from stackllm_middleware.compact import Compact, _window
 from tests.calls import ask, client_for, each_mode, stack_with
+from tests.media_samples import PDF
 
 TURNS = int(os.environ.get("STACKLLM_COMPACT_TURNS", 45))
 RULES, TASK = SystemMessage(content="Be brief."), UserMessage(content="Read every page.")
@@ -145,7 +147,7 @@ async def test_a_history_that_was_edited_is_measured_again():
 
 async def test_each_message_is_measured_once(monkeypatch):
     measured, measure = [], _window.message_tokens
-    monkeypatch.setattr(_window, "message_tokens", lambda m: measured.append(m) or measure(m))
+    monkeypatch.setattr(_window, "message_tokens", lambda *m: measured.append(m) or measure(*m))
     model = Simulator(*reading(20), "Done.")
     await client_for(model, ToolLoop([read], 21), Compact(1000)).complete([TASK])
     assert len(measured) == 41
@@ -355,3 +357,12 @@ async def test_a_refusal_for_bytes_is_an_overflow_and_shortens_the_last_result()
     await client_for(model, ToolLoop([dump]), Compact(100_000)).complete([TASK])
     assert "characters left out" in model.calls[2].tool_results[0].text
     assert len(model.requests[2].content) < 0.8 * len(model.requests[1].content)
+
+
+@pytest.mark.parametrize(("vendor", "is_cut"), [(Anthropic, True), (Gemini, False)])
+async def test_a_pdf_counts_as_its_vendor_bills_it(vendor, is_cut):
+    model, paper = Simulator("Hi."), UserMessage(content=[DocumentBlock.from_bytes(PDF)])
+    history = [TASK, AssistantMessage(content="Yes."), paper, AssistantMessage(content="OK."), TASK]
+    client = Client(vendor("m", transport=model), layers=stack_with(Compact(2000)))
+    await client.complete(history, max_tokens=10)
+    assert (len(model.calls[0].messages) < len(history)) == is_cut

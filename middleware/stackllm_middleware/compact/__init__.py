@@ -66,9 +66,10 @@ class Compact:
             return await call_next(request)  # Validate reports the empty history
         windows, fixed = self._windows.get(), fixed_tokens(request)
         # The model is part of the key, because an overflow lowers the limit for that model only.
-        settings = (fixed, request.provider.model)
+        wire_format = request.provider.wire_format
+        settings = (fixed, request.provider.model, wire_format)
         window = windows.take(request.messages, settings)
-        window = window or Window(self.max_input_tokens, fixed, self._summary_room)
+        window = window or Window(self.max_input_tokens, fixed, self._summary_room, wire_format)
         changes = window.changes
         window.extend(request.messages)
         if window.changes > changes:

@@ -35,7 +35,7 @@ class Window:
     task, and the one that the oldest kept turn answers. Tool results that can't fit are shortened.
     """
 
-    def __init__(self, limit: int, fixed: int, summary_room: int) -> None:
+    def __init__(self, limit: int, fixed: int, summary_room: int, wire_format: str | None) -> None:
         self.limit = limit
         self.length = 0
         """How many messages have been added."""
@@ -49,6 +49,7 @@ class Window:
         """How many times it has cut or shortened."""
         self._shortened: dict[int, Message] = {}
         self._fixed, self._summary_room = fixed, summary_room
+        self._wire_format = wire_format
         self._recent: deque[_Entry] = deque()
         self._recent_tokens = 0
         self._system: list[_Entry] = []
@@ -118,7 +119,8 @@ class Window:
         role = "correction" if message.role == "user" and is_correction(message) else message.role
         # An assistant message straight after another continues a paused turn.
         starts_turn = role == "user" or (role == "assistant" and self._last_role != "assistant")
-        self._recent.append(entry := _Entry(position, message_tokens(message), role, starts_turn))
+        tokens = message_tokens(message, self._wire_format)
+        self._recent.append(entry := _Entry(position, tokens, role, starts_turn))
         self._recent_tokens += entry.tokens
         if role == "tool" and entry.tokens > self.limit:
             self._allow(len(self._recent) - 1, self.limit // 2)
@@ -265,8 +267,8 @@ BYTES_PER_TOKEN = 4
 _FRAMING = 20  # tokens for the role, ids and punctuation around a message or a block
 
 
-def message_tokens(message: Message) -> int:
-    tokens = _FRAMING + sum(file.tokens for file in files_in(message))
+def message_tokens(message: Message, wire_format: str | None = None) -> int:
+    tokens = _FRAMING + sum(file.tokens for file in files_in(message, wire_format))
     if message.role == "assistant":
         tokens += _tokens_in([message.reasoning, without_files(message.extras)])
     if isinstance(message.content, str):
