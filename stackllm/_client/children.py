@@ -8,7 +8,7 @@ from typing import Any
 
 from .._chain import Layer
 from .._records.call_state import CallState
-from .._records.errors import InvalidRequestError, ToolError
+from .._records.errors import InvalidRequestError
 from .._records.events import Event, Tap, ToolSink
 from .._records.request import Request
 from .._records.response import Response
@@ -114,13 +114,5 @@ class _SubAgent:
     complete: Callable[..., Awaitable[Response]]
     options: dict[str, Any]
 
-    async def run(self, task: str, request: Request) -> Any:
-        response = await self.complete(task, parent=request, **self.options)
-        if response.result is not None:
-            return response.result
-        if calls := [call.name for call in response.tool_calls]:
-            raise ToolError(f"The agent didn't finish: it isn't allowed to run {calls} by itself.")
-        if response.finish_reason not in ("stop", "tool_calls") or response.paused:
-            why = "paused" if response.paused else response.finish_reason
-            raise ToolError(f"The agent didn't finish: its reply ended with {why!r}.")
-        return response.text if response.parsed is None else response.parsed
+    async def run(self, task: str, request: Request) -> Response:
+        return await self.complete(task, parent=request, **self.options)

@@ -50,10 +50,6 @@ class CallState:
                 )
 
     @property
-    def has_messages(self) -> bool:
-        return bool(self._inbox)
-
-    @property
     def messages(self) -> tuple[UserMessage, ...]:
         """The queued messages."""
         return tuple(self._inbox)

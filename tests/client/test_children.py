@@ -13,12 +13,13 @@ from stackllm import (
     BudgetExceededError,
     Client,
     Defer,
+    Finish,
     InvalidRequestError,
     Request,
     SyncClient,
 )
 from stackllm.middleware import Budget, Cost, Price, Timeout, ToolLoop
-from stackllm.testing import Simulator, answer, call, fail, say
+from stackllm.testing import Simulator, answer, call, fail, forever, say
 from tests.calls import ask, client_for, each_mode, forever_pending, stack_with, text_of
 
 COST = Cost({"test-model": Price(input=1_000_000, output=1_000_000)})  # a dollar a token
@@ -172,3 +173,72 @@ def test_a_sub_agent_pickles_and_refuses_an_unknown_option():
     assert pickle.loads(pickle.dumps(parent)).explain() == parent.explain()
     with pytest.raises(InvalidRequestError, match="use system="):
         child.as_tool("research", "", instructions="Be exact.")
+
+
+def delegating(tool, times, *layers):
+    steps = [using(call("research", task=f"Why {number}?"), 10) for number in range(times)]
+    return client_for(Simulator(*steps, using("Done.", 20)), ToolLoop([tool]), *layers)
+
+
+@each_mode
+@pytest.mark.parametrize("own", [(), (Budget(tokens=10**6),)], ids=["none", "larger"])
+async def test_a_parents_budget_caps_its_children_and_theirs(streamed, own):
+    model, budget = Simulator(forever(using("Because.", 2000))), Budget(tokens=5000)
+    grandchild = client_for(model, *own).as_tool("research", "")
+    child = delegating(grandchild, 9).as_tool("research", "")
+    with pytest.raises(BudgetExceededError) as caught:
+        await ask(delegating(child, 1, budget), streamed)
+    assert model.call_count == 3
+    assert await budget.spent() == {"tokens": caught.value.total_tokens.total}
+
+
+@pytest.mark.parametrize("shares", ["layer", "store"])
+async def test_a_budget_that_a_child_has_too_is_charged_once(tmp_path, shares):
+    budget, twin = (Budget(tokens=5000, store=f"sqlite:///{tmp_path}/b.db") for _ in range(2))
+    own = budget if shares == "layer" else twin
+    async with (
+        client_for(Simulator(using("Because.", 200)), own) as child,
+        delegating(child.as_tool("research", ""), 1, budget) as parent,
+    ):
+        await parent.complete("Hi")
+        assert await budget.spent() == {"tokens": 230}
+
+
+async def test_a_child_with_no_cost_layer_is_priced_by_its_parents():
+    tool = client_for(Simulator(using("Because.", 200))).as_tool("research", "")
+    assert (await parent_of(tool).complete("Hi")).total_cost == 230
+
+
+@pytest.mark.parametrize(
+    ("shape", "told"),
+    [
+        (lambda good, cut: good, "Because."),
+        (lambda good, cut: Finish(good), "Because."),
+        (lambda good, cut: {"why": good}, '{"why":"Because."}'),
+        (
+            lambda good, cut: [good, cut],
+            '["Because.","The agent didn\'t finish: its reply ended with \'length\'."]',
+        ),
+    ],
+)
+async def test_a_returned_response_gives_the_model_only_its_answer(shape, told):
+    child = researcher(say("Because.").with_headers({"org": "secret"}), say("Bec").truncated())
+
+    async def research(task: str, request: Request):
+        return shape(*[await child.complete(task, parent=request) for _ in range(2)])
+
+    assert (await parent_of(research).complete("Hi")).new_messages[1].text == told
+
+
+@pytest.mark.parametrize("is_shared", [True, False])
+async def test_a_child_is_saved_only_by_a_function_that_doesnt_save_its_parent(is_shared):
+    saved = []
+
+    async def save(new_messages, request):
+        saved.append(request.messages[0].text)
+
+    loop = ToolLoop(on_turn=save if is_shared else lambda *arguments: save(*arguments))
+    tool = client_for(Simulator("Because."), loop).as_tool("research", "")
+    model = Simulator(call("research", task="Why?"), "Done.")
+    await client_for(model, ToolLoop([tool], on_turn=save)).complete("Hi")
+    assert set(saved) == ({"Hi"} if is_shared else {"Hi", "Why?"})

@@ -1,12 +1,15 @@
 """Directing a tool loop while it runs: its tools, messages, end and saves."""
 
 import asyncio
+import sys
 import threading
+from contextlib import suppress
 
 import pytest
 
 from stackllm import (
     AuthenticationError,
+    BudgetExceededError,
     Defer,
     Finish,
     InvalidRequestError,
@@ -233,3 +236,62 @@ async def test_nothing_overlaps_a_sequential_function_that_outlives_its_timeout(
     response = await client_for(model, ToolLoop([edit, ls])).complete("Hi")
     release.set()
     assert response.new_messages[2].text == "The call wasn't run: an earlier one is still going."
+
+
+@pytest.mark.parametrize("end", ["finish", "stop", "leave", "error"])
+async def test_a_sent_message_that_no_turn_takes_is_saved(end):
+    saves, sent = [], asyncio.Event()
+
+    async def work():
+        stream.send("Use tabs.")
+        sent.set()
+        if end == "stop":
+            stream.stop()
+        elif end == "leave":
+            await forever_pending()
+        elif end == "error":
+            raise BudgetExceededError("it is spent")
+        return Finish() if end == "finish" else "ok"
+
+    loop = ToolLoop([work], on_turn=lambda messages, request: saves.append(messages))
+    stream = client_for(Simulator(call("work")), loop).stream("Hi")
+    with suppress(BudgetExceededError):
+        async with stream:
+            await (sent.wait() if end == "leave" else stream.response())
+    assert saves[-1] == stream.new_messages
+    assert saves[-1][-1].text == "Use tabs."
+
+
+async def test_leaving_during_a_save_loses_no_finished_result():
+    saves, saving = [], asyncio.Event()
+
+    async def save(messages, request):
+        if messages[1].text == "a.py":
+            saving.set()
+            await asyncio.sleep(0.01)
+        saves.append(messages)
+
+    model = Simulator(call("ls") + call("ls"))
+    async with client_for(model, ToolLoop([ls], on_turn=save)).stream("Hi") as stream:
+        await saving.wait()
+    assert texts(saves[-1]) == texts(stream.new_messages) == ["", "a.py", "a.py"]
+
+
+async def test_a_save_that_hangs_doesnt_keep_a_call_from_ending(monkeypatch, caplog):
+    monkeypatch.setattr("stackllm_middleware.tool_loop._saver._LAST_SAVE_SECONDS", 0.01)
+    loop = ToolLoop([ls], on_turn=lambda messages, request: forever_pending())
+    async with client_for(Simulator(call("ls")), loop).stream("Hi") as stream:
+        async for event in stream:
+            if event.type == "turn_end":
+                break
+    assert texts(stream.new_messages) == ["", "The call was interrupted."]
+    assert "on_turn didn't save the call's last state" in caplog.text
+    await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()})
+
+
+async def test_a_plain_tool_that_exits_fails_alone():
+    def lint():
+        sys.exit(2)  # as argparse does, at an argument that the model got wrong
+
+    response = await client_for(Simulator(call("lint"), "Done."), ToolLoop([lint])).complete("Hi")
+    assert texts(response.new_messages) == ["", "The tool raised SystemExit.", "Done."]

@@ -128,8 +128,12 @@ class Conversation:
         return stream.new_messages
 
 
+def results_in(messages):
+    return [message for message in messages if message.role == "tool"]
+
+
 def undecided(history):
-    answered = {message.tool_call_id for message in history if message.role == "tool"}
+    answered = {result.tool_call_id for result in results_in(history)}
     turns = [message for message in history if message.role == "assistant"]
     return [c.digest for turn in turns for c in turn.tool_calls if c.id not in answered]
 
@@ -151,10 +155,11 @@ async def test_new_messages_can_always_be_appended_and_sent_in_every_format(seed
         if it.saves:
             saved = [*it.history, *it.chance.choice(it.saves)]
             await send_again(saved, it.chance.choice(FORMATS), tools)
+            assert results_in(it.saves[-1]) == results_in(new_messages)
         it.history += new_messages
     for kind in FORMATS:
         await send_again(it.history, kind, tools)
     assert [m.text for m in it.history if m.text.startswith("Steering")] == it.sent
     assert set(it.runs.values()) <= {1}
-    assert it.runs.keys() <= {m.tool_call_id for m in it.history if m.role == "tool"}
+    assert it.runs.keys() <= {result.tool_call_id for result in results_in(it.history)}
     assert asyncio.all_tasks() == {asyncio.current_task()}

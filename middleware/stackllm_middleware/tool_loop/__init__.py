@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from stackllm import FunctionTool, Handler, Request, Response
 
 from .._shared.settings import require_callable, require_positive
-from ._loop import Loop, OnTurn
+from ._loop import Loop
 from ._runner import Approval, OnError, Policy
+from ._saver import OnTurn
 from ._tools import Offer, ToolLike, Toolset, ToolsFor, as_source
 
 __all__ = ["ToolLoop", "Toolset"]
@@ -34,7 +35,8 @@ class ToolLoop:
     - `tools_for(request)` returns more tools, before each turn.
     - `on_turn(new_messages, request)` is awaited after each model turn and each tool result, with
       the call's own request and all its new messages. A call that hasn't ended has a result that
-      says so, so the call can be resumed from any of these.
+      says so, so the call can be resumed from any of these. A call that fails or is cancelled saves
+      its last state too. A child call isn't given to a function that saves its parent.
     """
 
     tools: tuple[FunctionTool | Toolset, ...]

@@ -1,8 +1,9 @@
 """The turns of one call: ask the model, answer its tool calls, and ask again."""
 
 import asyncio
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
+from itertools import chain
 
 from stackllm import (
     AssistantMessage,
@@ -27,10 +28,9 @@ from stackllm import (
 )
 
 from .._shared.correction import after_corrections, correction, declares, problem_of, refused_turn
-from ._runner import Policy, Runner, invoke, isolated
+from ._runner import Policy, Runner, isolated
+from ._saver import OnTurn, Saver
 from ._tools import Offer
-
-OnTurn = Callable[[tuple[Message, ...], Request], object]
 
 
 class Loop:
@@ -45,7 +45,7 @@ class Loop:
         on_turn: OnTurn | None,
     ) -> None:
         self._original, self._state, self._call_next = request, request.state, call_next
-        self._offer, self._policy, self._on_turn = offer, policy, on_turn
+        self._offer, self._policy, self._saver = offer, policy, Saver(on_turn, request)
         self._request = request
         """The current turn's."""
         if sink := request.on_event:
@@ -60,17 +60,26 @@ class Loop:
         """The botched turns since the last good one, and what the model was told about them."""
         self._earlier, self._latest = Tokens(), Tokens()
         """The latest turn's own tokens, and all others: the earlier turns' and the children's."""
-        self._saving = asyncio.Lock()
 
     async def run(self, max_turns: int) -> Response:
         try:
-            return await self._resume() or await self._turns(max_turns)
+            return await self._run_and_save(max_turns)
         except BaseException as error:
             self._count_children(error)
             keep_progress(error, self._done, self._earlier + self._latest)
             raise
         finally:
             self._state.progress = self._done, self._earlier + self._latest
+
+    async def _run_and_save(self, max_turns: int) -> Response:
+        """However the call ends, the last save has its last state."""
+        try:
+            response = await self._resume() or await self._turns(max_turns)
+            await self._save()
+        except (Exception, asyncio.CancelledError):
+            await self._saver.save_after_failure(self._done)
+            raise
+        return response
 
     async def _resume(self) -> Response | None:
         """Answer the calls that `approvals` decides. Returns a response if the call ends there."""
@@ -96,7 +105,7 @@ class Loop:
         return None
 
     async def _turns(self, max_turns: int) -> Response:
-        if not self._resumed and self._state.has_messages:
+        if not self._resumed and self._state.messages:
             await self._advance(keep_choice=True)
         for turns_left in reversed(range(max_turns)):
             response = await self._ask()
@@ -113,7 +122,7 @@ class Loop:
             position = len(self._done) + len(response.earlier_messages)
             self._done += response.new_messages
             runner = await self._answer(calls, resuming=False)
-            is_steered = self._state.has_messages and not hands_back and turns_left > 0
+            is_steered = bool(self._state.messages) and not hands_back and turns_left > 0
             has_ended = runner.deferred or runner.finish or self._state.stopping
             if has_ended or response.result is not None or not (is_working or is_steered):
                 return response.replace(
@@ -168,10 +177,7 @@ class Loop:
         return runner
 
     async def _save(self, runner: Runner | None = None) -> None:
-        if self._on_turn is not None:
-            async with self._saving:  # so that an older state never overwrites a newer one
-                messages = (*self._done, *(runner.results_if_killed if runner else ()))
-                await isolated(invoke(partial(self._on_turn, messages, self._original)))
+        await self._saver.save(chain(self._done, runner.results_if_killed() if runner else ()))
 
     def _count(self, earlier: Tokens, latest: Tokens) -> None:
         self._earlier, self._latest = self._earlier + self._latest + earlier, latest

@@ -4,6 +4,7 @@ import base64
 import dataclasses
 import logging
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from typing import Any
 
 from pydantic import BaseModel
@@ -13,26 +14,83 @@ from stackllm import (
     Defer,
     Deny,
     Finish,
+    InvalidRequestError,
     MediaBlock,
+    Request,
+    Response,
     TextBlock,
     ToolCall,
+    ToolError,
     ToolMessage,
+    UserMessage,
 )
+
+from .._shared.media import media_in
 
 _BLOCKS = TextBlock | MediaBlock
 
 _log = logging.getLogger("stackllm")
 
 
-def result_of(call: ToolCall, value: Any) -> ToolMessage:
-    return ToolMessage(tool_call_id=call.id, content=_content(value))
+class _Attached(list[MediaBlock]):
+    """The media that was found inside a result."""
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+
+    def block_for(self, value: Any) -> MediaBlock | None:
+        """`value` as media, unless the provider would refuse it and so fail the call."""
+        if block := media_in(value):
+            alone = self._request.replace(messages=[UserMessage(content=[block])])
+            with suppress(InvalidRequestError):
+                alone.provider.check(alone)
+                return block
+        return None
+
+
+def result_of(call: ToolCall, value: Any, request: Request) -> ToolMessage:
+    content = _content(_with_answers(value), _Attached(request))
+    return ToolMessage(tool_call_id=call.id, content=content)
 
 
 def error_result(call: ToolCall, reason: str) -> ToolMessage:
     return ToolMessage(tool_call_id=call.id, content=_encodable(reason), is_error=True)
 
 
-def _content(value: Any) -> Any:
+def _with_answers(value: Any) -> Any:
+    """`value`, or its items, with each sub-agent's `Response` replaced by its answer.
+
+    The rest of a response isn't for the model: it has the account's headers, and the thinking.
+    """
+    if isinstance(value, Response):
+        return _answer(value)
+    if isinstance(value, dict) and any(isinstance(item, Response) for item in value.values()):
+        return {key: _answer_or_problem(item) for key, item in value.items()}
+    if isinstance(value, list | tuple) and any(isinstance(item, Response) for item in value):
+        return list(map(_answer_or_problem, value))
+    return value
+
+
+def _answer_or_problem(item: Any) -> Any:
+    """One agent that didn't finish must not lose the answers of the others."""
+    try:
+        return _answer(item) if isinstance(item, Response) else item
+    except ToolError as error:
+        return str(error)
+
+
+def _answer(response: Response) -> Any:
+    if response.result is not None:
+        return _with_answers(response.result)
+    if calls := [call.name for call in response.tool_calls]:
+        raise ToolError(f"The agent didn't finish: it isn't allowed to run {calls} by itself.")
+    if response.finish_reason not in ("stop", "tool_calls") or response.paused:
+        why = "paused" if response.paused else response.finish_reason
+        raise ToolError(f"The agent didn't finish: its reply ended with {why!r}.")
+    return response.text if response.parsed is None else response.parsed
+
+
+def _content(value: Any, attached: _Attached) -> Any:
     items = value if isinstance(value, list | tuple) else [value]
     for item in items:
         kind = item if isinstance(item, type) else type(item)
@@ -43,19 +101,25 @@ def _content(value: Any) -> Any:
             )
         if kind is Finish:
             raise TypeError("to end the call, a tool returns Finish(value) by itself")
-    if not any(isinstance(item, _BLOCKS) for item in items):
-        return _text(value)
-    blocks = (item if isinstance(item, _BLOCKS) else TextBlock(text=_text(item)) for item in items)
-    return [block for block in blocks if block.type != "text" or block.text] or ""
+    items = [attached.block_for(item) or item for item in items]
+    if any(isinstance(item, _BLOCKS) for item in items):
+        blocks = [
+            item if isinstance(item, _BLOCKS) else TextBlock(text=_text(item, attached))
+            for item in items
+        ]
+        return [block for block in blocks if block.type != "text" or block.text] + attached or ""
+    text = _text(value, attached)
+    return [TextBlock(text=text), *attached] if attached else text
 
 
-def _text(value: Any) -> str:
+def _text(value: Any, attached: _Attached) -> str:
+    """`value` as text. Media inside it moves to `attached`, since a model can't read base64."""
     if isinstance(value, str):
         return _encodable(value)
-    try:
-        return _json(value)
-    except ValueError:  # binary data, a lone surrogate or a cycle, somewhere inside
-        return _json(_repaired(value, ()))
+    with suppress(ValueError):  # binary data, a lone surrogate or a cycle, somewhere inside
+        if '"base64_data":' not in (text := _json(value)):
+            return text
+    return _json(_repaired(value, (), attached))
 
 
 def _json(value: Any) -> str:
@@ -89,10 +153,13 @@ def _unknown(value: Any) -> Any:
     return f"<{kind.__name__} object>"
 
 
-def _repaired(value: Any, parents: tuple[int, ...]) -> Any:
+def _repaired(value: Any, parents: tuple[int, ...], attached: _Attached) -> Any:
     """A copy of `value` in which whatever JSON can't hold has been replaced by text."""
     if isinstance(value, str):
         return _encodable(value)
+    if block := attached.block_for(value):
+        attached.append(block)
+        return f"<attached {block.type} {len(attached)}>"
     if isinstance(value, bytes | bytearray):
         try:
             return value.decode()
@@ -102,18 +169,20 @@ def _repaired(value: Any, parents: tuple[int, ...]) -> Any:
         return "<circular reference>"
     parents = (*parents, id(value))
     if isinstance(value, Mapping):
-        return {_text(key): _repaired(item, parents) for key, item in value.items()}
+        return {
+            _text(key, attached): _repaired(item, parents, attached) for key, item in value.items()
+        }
     if isinstance(value, list | tuple | set | frozenset):
-        return [_repaired(item, parents) for item in value]
+        return [_repaired(item, parents, attached) for item in value]
     if isinstance(value, BaseModel):
-        return _repaired(value.model_dump(by_alias=True), parents)
+        return _repaired(value.model_dump(by_alias=True), parents, attached)
     if dataclasses.is_dataclass(value):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        return _repaired(fields, parents)
+        return _repaired(fields, parents, attached)
     try:
         _json(value)
     except ValueError:
-        return _repaired(_unknown(value), parents)
+        return _repaired(_unknown(value), parents, attached)
     return value
 
 

@@ -97,14 +97,11 @@ class Runner:
         """The results so far, in the calls' order."""
         return [self._results[call.id] for call in self._calls if call.id in self._results]
 
-    @property
-    def results_if_killed(self) -> list[ToolMessage]:
+    def results_if_killed(self) -> Iterator[ToolMessage]:
         """The results to save now: they stay true whenever the process dies."""
-        return [
-            self._results.get(call.id) or error_result(call, _MAY_HAVE_RUN)
-            for call in self._calls
-            if call not in self.deferred
-        ]
+        for call in self._calls:
+            if call not in self.deferred:
+                yield self._results.get(call.id) or error_result(call, _MAY_HAVE_RUN)
 
     @property
     def finish(self) -> Finish | None:
@@ -244,12 +241,16 @@ class Runner:
         try:
             with self._request.observer.tool_span(call) as record:
                 value = await _within_timeout(ready)
-                result = result_of(call, value.value if isinstance(value, Finish) else value)
+                told = value.value if isinstance(value, Finish) else value
+                result = result_of(call, told, self._request)
                 if isinstance(value, Finish):
                     self._finishes[call.id] = value
                 record(result)
                 return result
-        except (Exception, asyncio.CancelledError) as error:
+        except (Exception, asyncio.CancelledError, SystemExit) as error:
+            in_thread = not inspect.iscoroutinefunction(ready.function)
+            if isinstance(error, SystemExit) and not in_thread:
+                raise  # it may be a signal handler's; a thread's is the tool's, as from argparse
             task = asyncio.current_task()
             if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
                 raise  # the call was cancelled; any other CancelledError is the tool's own crash
@@ -257,7 +258,7 @@ class Runner:
                 _disown_turns(error)
                 raise
             if isinstance(error, _ToolTimeoutError):
-                self._has_stray_thread |= not inspect.iscoroutinefunction(ready.function)
+                self._has_stray_thread |= in_thread
             # An exception's message may hold a secret, such as a connection string.
             default = (
                 getattr(error, "for_model", None) or f"The tool raised {type(error).__name__}."
