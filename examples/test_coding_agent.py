@@ -1,11 +1,14 @@
-"""The coding agent, killed at random moments and resumed from nothing but its session file."""
+"""The coding agent, interrupted or killed at random moments and resumed from its session file."""
 
 import asyncio
 import io
+import os
 import random
 import runpy
+import sys
 from collections import Counter
 from decimal import Decimal
+from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,9 +16,10 @@ import httpx
 import pytest
 
 from stackllm import Anthropic
-from stackllm.testing import Simulator, call, forever, say
+from stackllm.testing import Simulator, call, forever, say, serve
 
-example = SimpleNamespace(**runpy.run_path(str(Path(__file__).with_name("coding_agent.py"))))
+PROGRAM = str(Path(__file__).with_name("coding_agent.py"))
+example = SimpleNamespace(**runpy.run_path(PROGRAM))
 STEPS = 24
 PRICE = (Decimal(5) * 100 + Decimal(25) * 10) / 1_000_000  # of each request below
 
@@ -69,7 +73,9 @@ async def test_no_finished_tool_runs_again_and_the_cost_is_the_bill(tmp_path, mo
                     seen.append(event)
                     if event.type == "steered":
                         kills += 1
-                    if kills != 2 and chance.random() < 0.04:
+                    # A file's text comes in so many pieces that its turn would seldom survive.
+                    risk = 0.001 if event.type == "tool_call_delta" else 0.06
+                    if kills != 2 and chance.random() < risk:
                         kills += 1
                         await asyncio.sleep(chance.choice([0, 0.001, 0.003]))
                         break
@@ -90,6 +96,37 @@ async def test_no_finished_tool_runs_again_and_the_cost_is_the_bill(tmp_path, mo
     last = [message.text for message in simulator.calls[-1].messages]
     assert "Write the parts." in "".join(last)
     assert "Use tabs." in "".join(last)
+
+
+async def test_a_killed_process_resumes_from_its_file_and_ends_cleanly(tmp_path):
+    chance, simulator = random.Random(0), Simulator(forever(model))
+
+    async def run(*task, steps):
+        """Run the program, and kill it soon after it has announced that many tool calls."""
+        environment = os.environ | {"ANTHROPIC_BASE_URL": url, "ANTHROPIC_API_KEY": "simulated"}
+        pipes = dict.fromkeys(["stdin", "stdout"], asyncio.subprocess.PIPE)
+        process = await asyncio.create_subprocess_exec(
+            sys.executable, "-u", PROGRAM, tmp_path, *task, env=environment, **pipes
+        )
+        async for line in process.stdout:
+            if (steps := steps - line.startswith(b"[")) == 0:
+                await asyncio.sleep(chance.uniform(0, 0.01))
+                process.kill()
+                break
+        await process.communicate()
+        return process.returncode
+
+    with serve(simulator) as url:
+        assert await run("Write the parts.", steps=chance.randrange(5, 12)) != 0
+        before = example.history(tmp_path)
+        assert await run(steps=-1) == 0
+    after = example.history(tmp_path)
+    assert 1 < len(before) < len(after)
+    assert after[: len(before)] == before
+    finished = [
+        m.text for m, result in pairwise(after) if result.role == "tool" and not result.is_error
+    ]
+    assert finished == [f"Step {number}" for number in range(STEPS)]
 
 
 async def test_it_runs_as_a_program_and_stays_in_its_folder(tmp_path, monkeypatch, capsys):
