@@ -39,6 +39,8 @@ Cap = float | Mapping[Any, float] | Callable[[Any], float | Awaitable[float | No
 
 _SHORTEST_REPLY = 32
 """A call with no `max_tokens` is refused if the budget can't pay for this many output tokens."""
+_INPUT_HEADROOM = 0.5
+"""The share by which the built-in estimate may be too low, for a call that gets all that's left."""
 _LONGEST_BATCH_SECONDS = 3 * 86_400
 """A batched request's reservation that no run has settled by then counts as spent."""
 
@@ -69,7 +71,8 @@ class Budget(Metered):
     estimate: Estimate | None = None
     ceiling: int = field(default=32_000, repr=False)
     """The `max_tokens` of a call that sets none, on top of its thinking budget if it has one."""
-    max_wait: float = field(default=60.0, repr=False)
+    max_wait: float = field(default=600.0, repr=False)
+    """Long enough for a running call to generate a reply as long as `ceiling`."""
     on_store_error: OnStoreError = field(default="refuse", repr=False)
     lease: float = field(default=30.0, repr=False)
     clock: Clock = field(default_factory=Clock, repr=False)
@@ -192,7 +195,10 @@ class Budget(Metered):
                 cap = None
             if cap is None:
                 # The key isn't quoted, since a tenant may be known by a credential.
-                raise BudgetExceededError(f"this key has no cap; give it one in Budget({unit}=)")
+                raise BudgetExceededError(
+                    f"this key has no cap; give it one in Budget({unit}=), where it is looked up "
+                    f"as the {type(key).__name__} that key= returned"
+                )
             caps[unit] = _amount(unit, cap)
         return caps
 
@@ -282,6 +288,9 @@ class _BudgetReservation(Reservation):
             if not lasting:
                 return Obstacle(self._limit_name(), self.clock.monotonic(), BudgetExceededError)
             if not self._lower_to(room):
+                # Running calls aren't the cause, so the error counts only what is spent.
+                spent = self._caps[self._short.meter] - room[self._short.meter]
+                self._short = self._short._replace(used=spent)
                 wanted, cap = self._amounts[self._short.meter], self._caps[self._short.meter]
                 renews = wanted <= cap and self._ends < math.inf
                 raise self._exceeded("", self._ends - self.ledger.now() if renews else None)
@@ -290,7 +299,11 @@ class _BudgetReservation(Reservation):
     def wait_left(self, obstacle: Obstacle, stalled: float) -> float:
         max_wait = self._budget.max_wait
         if (left := round(max_wait - stalled, 6)) <= 0:
-            raise self._exceeded(f" and didn't free within max_wait={max_wait:g}", None)
+            raise self._exceeded(
+                ", counting what running calls have reserved and didn't free within "
+                f"max_wait={max_wait:g}",
+                None,
+            )
         return min(left, self._ends - self.ledger.now())
 
     def admitted(self) -> None:
@@ -300,7 +313,8 @@ class _BudgetReservation(Reservation):
             limit = (tokens.output or 0) // choices(self.request)
             if attempt.ceiling is None or limit < attempt.ceiling.limit:
                 lowered = limit < self._limits[-1]
-                attempt.ceiling = Ceiling(limit, lowered, tokens.input or 0, self._budget._refusals)
+                input = self._wanted.input or 0
+                attempt.ceiling = Ceiling(limit, lowered, input, self._budget._refusals)
 
     def leased(self, id: str, now: float) -> list[Entry]:
         return self._opening(id, now)  # all of them, in case the store has lost its contents
@@ -328,13 +342,18 @@ class _BudgetReservation(Reservation):
 
     def _lower_to(self, room: Mapping[str, int]) -> bool:
         """Choose the highest token limit that fits `room`. Returns False if none does."""
+        if not self._limits:
+            return False
+        input = self._wanted.input or 0
+        if self._budget.estimate is None:  # or the least error in it would take us over the cap
+            input += math.ceil(input * _INPUT_HEADROOM)
 
         def is_too_high(limit: int) -> bool:
-            self._choose(self._tokens_with(limit))
+            self._choose(replace(self._tokens_with(limit), input=input))
             return any(amount > room[meter] for meter, amount in self._amounts.items())
 
         fitting = bisect_left(self._limits, True, key=is_too_high)
-        return bool(self._limits) and not is_too_high(self._limits[max(0, fitting - 1)])
+        return not is_too_high(self._limits[max(0, fitting - 1)])
 
     def _tokens_with(self, limit: int) -> Tokens:
         return replace(self._wanted, output=limit * choices(self.request))
@@ -367,8 +386,7 @@ class _BudgetReservation(Reservation):
         self.request.observer.note("refused", limit=self._limit_name())
         return BudgetExceededError(
             f"the call may need {show(self._amounts[meter])}, but {show(max(0, cap - used))} of "
-            f"the budget of {show(cap)} is left, counting what running calls have reserved"
-            f"{waited}; {remedy}",
+            f"the budget of {show(cap)} is left{waited}; {remedy}",
             retry_after=retry_after,
         )
 

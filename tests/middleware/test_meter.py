@@ -73,6 +73,16 @@ async def test_a_call_with_no_limit_gets_the_ceiling_and_then_what_is_left(vendo
     assert (refused.value.response, await budget.spent()) == (None, {"tokens": 50_000})
 
 
+async def test_a_lowered_limit_leaves_room_for_an_input_that_was_underestimated():
+    def step(call):
+        return say("Hi.").with_usage(1300, call.max_tokens).truncated()
+
+    budget = Budget(tokens=5000)
+    with pytest.raises(BudgetExceededError, match="all that the budget had left"):
+        await client_of(Simulator(step), budget).complete("word" * 1000)
+    assert 4500 < (await budget.spent())["tokens"] <= 5000
+
+
 async def test_running_calls_are_waited_for_and_lower_no_limit(any_store):
     budget = Budget(tokens=40_000, estimate=ten_in, store=any_store)
     client = client_of(simulator := writes(100), budget)

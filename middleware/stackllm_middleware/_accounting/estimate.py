@@ -37,7 +37,7 @@ def estimate_tokens(request: Request) -> Tokens:
             message.role == "assistant" and message.extras
         ):
             continue
-        for file in files_in(message):
+        for file in files_in(message, request.provider.wire_format):
             # A model's own media may go back by its id, or not at all, and then isn't in the body.
             if message.role != "assistant" or _is_in(body, file.base64):
                 size -= len(file.base64)

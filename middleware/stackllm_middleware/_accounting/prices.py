@@ -80,7 +80,8 @@ class PriceList:
             stated, tokens = nanodollars(usd), reply.earlier_tokens
         if lifetime and tokens.cache_write:
             tokens = _written(tokens, tokens.cache_write, lifetime)
-        return stated + self._price(tokens, request, settings, multiplier, reply and reply.model)
+        served_by = reply.model if reply else None
+        return stated + self._price(tokens, request, settings, multiplier, served_by)
 
     def most(self, tokens: Tokens, request: Request) -> int:
         """What to reserve for `tokens`. If the request asks for caching, all may be written."""

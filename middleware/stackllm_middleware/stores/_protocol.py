@@ -55,7 +55,8 @@ class Store(Protocol):
     Two more async methods are optional. `reset_meter(meter, running, now)`, for `Budget.reset`,
     deletes the entries of `meter` whose ids aren't on the meter `running`. `expire_by(meter,
     latest)` brings its settled entries' expiry forward, after the clock was set back. A store is
-    taken to be shared between processes unless, like `MemoryStore`, it has a true `in_memory`.
+    taken to be shared between processes unless, like `MemoryStore`, it has a true `in_memory`,
+    and then it also needs that class's `settled()` and `clear_memory()`.
     """
 
     async def reserve(
