@@ -169,10 +169,13 @@ async def _after(outcome: Response | BaseException, step: Awaitable[None]) -> No
 
 
 def _is_reusable(response: Response, request: Request) -> bool:
+    raw = response.raw
     return (
         response.finish_reason in ("stop", "tool_calls")
         and not (response.paused or problem_of(response, request))
         and not any(call.problem or call.arguments is None for call in response.tool_calls)
+        # 0.2 stored a reply that a host's guardrail had blocked under "stop".
+        and not (isinstance(raw, dict) and request.provider.codec.reports_block(raw))
         and request.accepts(response)
     )
 
@@ -260,26 +263,42 @@ class Flight:
         """The reply, if it can be shared."""
         self.abandoned = False
         """The leader was cancelled, which says nothing about the next leader's chances."""
-        self._begun: Future[None] = Future()
-        self._ended: Future[None] = Future()
-        for moment in (self._begun, self._ended):
-            moment.set_running_or_notify_cancel()  # so that a follower who leaves can't cancel it
+        self._begun, self._ended = _Signal(), _Signal()
 
     async def follow(self, request: Request) -> None:
-        await asyncio.wrap_future(self._begun)
+        await self._begun.wait()
         # On its own, a streamed call would have had its first event by now.
         with _paused(request.provider_timeout if request.on_event else None):
-            await asyncio.wrap_future(self._ended)
+            await self._ended.wait()
 
     def begin(self) -> None:
         """Mark the start of the leader's reply: its first event, or its end if not streamed."""
-        if not self._begun.done():
-            self._begun.set_result(None)
+        self._begun.set()
 
     def end(self) -> None:
-        self.begin()
-        if not self._ended.done():
-            self._ended.set_result(None)
+        self._begun.set()
+        self._ended.set()
+
+
+class _Signal:
+    """An `asyncio.Event` for waiters on any loop. It costs almost nothing if nobody waits."""
+
+    def __init__(self) -> None:
+        self._is_set = False
+        self._waiters: list[Future[None]] = []
+
+    async def wait(self) -> None:
+        waiter: Future[None] = Future()
+        self._waiters.append(waiter)  # before the flag is read, so that set() can't miss it
+        if not self._is_set:
+            await asyncio.wrap_future(waiter)
+
+    def set(self) -> None:
+        self._is_set = True
+        waiters, self._waiters = self._waiters, []
+        for waiter in waiters:
+            if waiter.set_running_or_notify_cancel():  # false for a follower who has left
+                waiter.set_result(None)
 
 
 class BufferedSink:

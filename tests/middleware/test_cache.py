@@ -379,3 +379,14 @@ async def test_a_hung_store_doesnt_take_a_call_past_its_deadline(operation):
     assert (
         await Client(claude(Simulator("Hello.")), layers=layers).complete("Hi")
     ).text == "Hello."
+
+
+async def test_a_blocked_reply_that_was_stored_as_a_good_one_is_a_miss():
+    store = MemoryStore()
+    client = client_with(Simulator("Blocked.", "Fresh."), Cache(store=store, ttl=None))
+    await client.complete("Hi")
+    name = f"cache:all:{client.provider.fingerprint(Request(client.provider, 'Hi'))}"
+    entry = json.loads(await store.get(name, 0))
+    entry["response"]["raw"]["amazon-bedrock-guardrailAction"] = "INTERVENED"
+    await store.put(name, json.dumps(entry).encode(), math.inf, 0)
+    assert (await client.complete("Hi")).text == "Fresh."
