@@ -1,7 +1,8 @@
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, Literal
 
 from stackllm import (
@@ -179,6 +180,17 @@ def _meters_of(scope: str, limits: Mapping[str, int]) -> dict[str, int]:
     return {f"{name}:{scope}": limit for name, limit in limits.items()}
 
 
+@lru_cache(maxsize=1024)
+def _layout(
+    scope: str, credential: str, *limits: tuple[str, int]
+) -> tuple[Mapping[str, int], Sequence[tuple[str, str]]]:
+    """The limit of each meter that a call must fit, and the meter of each part that is counted."""
+    meters = _meters_of(scope, dict(limits))
+    named = zip(dict(limits), meters, strict=True)
+    parts = [(meter, part) for name, meter in named for part in _PARTS[name]]
+    return {_hold_meter(credential): 0, **meters}, parts
+
+
 class _RateReservation(Reservation):
     """What one attempt puts on a limit's meters."""
 
@@ -197,13 +209,7 @@ class _RateReservation(Reservation):
         self.credential = self.request.provider.key_for(self.request)
         self.asks_in_turn = bool(limits)
         self._longest_wait = longest_wait
-        meters = _meters_of(scope, limits)
-        self._meters = {_hold_meter(self.credential): 0, **meters}
-        self._parts = [
-            (meter, part)
-            for name, meter in zip(limits, meters, strict=True)
-            for part in _PARTS[name]
-        ]
+        self._meters, self._parts = _layout(scope, self.credential, *limits.items())
 
     async def ask(self, id: str, now: float, ticket: Ticket) -> Obstacle | None:
         shortfalls = await self.reserve(self._opening(id, now), self._meters, now, ticket)

@@ -26,7 +26,7 @@ class Validate:
 
     async def __call__(self, request: Request, call_next: Handler) -> Response:
         request.validate()
-        check = partial(_check, request)
+        check = partial(_check, request, {})
         response = await call_next(request.replace(checks=(*request.checks, check)))
         if not response.message.tool_calls:
             return response
@@ -39,11 +39,18 @@ class Validate:
             return error.response
 
 
-def _check(request: Request, response: Response) -> Response:
+def _check(
+    request: Request, known: dict[tuple[str, str], str | None], response: Response
+) -> Response:
+    """`known` keeps each call's verdict, since an inner `Cache` asks about the same reply."""
     calls = response.message.tool_calls
     if not calls or response.finish_reason not in ("tool_calls", "stop"):
         return response  # calls that were cut off come back as they are
-    checked = {call.id: call.problem or _problem(request, call) for call in calls}
+    checked = {}
+    for call in calls:
+        if (key := (call.name, repr(call.arguments))) not in known and not call.problem:
+            known[key] = _problem(request, call)
+        checked[call.id] = call.problem or known[key]
     bad = [f"{call.name!r}: {checked[call.id]}" for call in calls if checked[call.id]]
     if not bad:
         return response

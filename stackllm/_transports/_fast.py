@@ -102,9 +102,10 @@ class FastTransport(Transport):
             pool.routes[origin] = proxy, self._tls_for(url, proxy)
         proxy, tls = pool.routes[origin]
         target = _url(origin, url.raw_path)
+        headers = dict(request.headers.items())
+        headers.pop("transfer-encoding", None)  # aiohttp frames the body itself
         options: dict[str, Any] = {
-            # aiohttp frames the body itself, even one that the caller gave in chunks.
-            "headers": {k: v for k, v in request.headers.items() if k != "transfer-encoding"},
+            "headers": headers,
             "allow_redirects": False,
             "proxy": proxy,
             "ssl": tls,

@@ -88,8 +88,10 @@ class Ceiling:
 
 def _with_limit(request: Request, limit: int) -> Request:
     limited = request.replace(config=request.config.replace(max_tokens=limit))
+    if request.wire is None:
+        return limited
     wire = request.provider.encode(limited)
-    if request.wire and (plain := request.provider.encode(request)) != request.wire:
+    if (plain := request.provider.encode(request)) != request.wire:
         # An outer layer has edited the wire, and encoding afresh would undo that.
         wire = request.wire.replace(body=_patched(request.wire.json(), plain.json(), wire.json()))
     return limited.replace(wire=wire)

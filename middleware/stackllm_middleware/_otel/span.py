@@ -69,6 +69,7 @@ class Span:
         self.tracer, self.capture = tracer, capture
         self._span: trace.Span | None = None
         self._attached: Any = None
+        self._described: Attributes = {}
         self.recording = False
         if tracer is not None:
             trace, _ = _api()
@@ -89,18 +90,23 @@ class Span:
             return
         _, context = _api()
         context.detach(self._attached)
-        if error is not None and self.recording:
+        if self.recording:
             with guard:
-                self._fail(self._span, error)
+                self._span.set_attributes(without_gaps(self._described))
+                if error is not None:
+                    self._fail(self._span, error)
         self.recording = False
         with guard:
             self._span.end()
 
     def describe(self, build: Callable[[_T], Attributes], subject: _T) -> None:
-        """Set the attributes that `build` makes of `subject`. It runs only if they will be kept."""
-        if self._span is not None and self.recording:
+        """Add the attributes that `build` makes of `subject`. It runs only if they will be kept.
+
+        They are set together when the span ends, since each call to the SDK has a fixed cost.
+        """
+        if self.recording:
             with guard:
-                self._span.set_attributes(without_gaps(build(subject)))
+                self._described |= build(subject)
 
     def quote(self, build: Callable[[Capture, _T], Attributes], subject: _T) -> None:
         """The same for content, which has to have been asked for."""

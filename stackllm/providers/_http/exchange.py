@@ -36,7 +36,6 @@ _FAULTS = (httpx.HTTPError, httpx.InvalidURL, OSError)
 _QUOTED_BYTES = 8192
 # It starts after no backslash, so that taking it out leaves JSON valid.
 _BASE64 = re.compile(rb"(?<![\\\w+/-])(?:[\w+/-]|\\/){256,}+={0,2}")
-_url = lru_cache(maxsize=256)(httpx.URL)
 
 _MAX_STEPS = 20  # httpx's own limit
 _NEVER_SECRET = re.compile(
@@ -270,6 +269,13 @@ class Exchange:
         return fault
 
 
+@lru_cache(maxsize=256)
+def _target(url: str) -> tuple[httpx.URL, str]:
+    """The parsed URL, and its `host` header."""
+    target = httpx.URL(url)
+    return target, target.netloc.decode()
+
+
 def _request(
     method: str | None,
     url: str,
@@ -278,8 +284,8 @@ def _request(
     extensions: dict[str, Any],
 ) -> httpx.Request:
     # httpx would work out the framing from `content=`, but takes twice as long over it.
-    target = _url(url)
-    framing = {"host": target.netloc.decode(), "accept-encoding": "gzip"}
+    target, host = _target(url)
+    framing = {"host": host, "accept-encoding": "gzip"}
     if body is not None:
         framing["content-length"] = str(len(body))
     method, headers = method or ("GET" if body is None else "POST"), {**framing, **headers}
@@ -287,6 +293,7 @@ def _request(
         return httpx.Request(method, target, headers=headers, content=body, extensions=extensions)
     stream = httpx.ByteStream(body or b"")
     request = httpx.Request(method, target, headers=headers, stream=stream, extensions=extensions)
+    request.headers.encoding = "utf-8"  # or httpx tries each encoding on every header
     request.read()  # so that a transport finds `content`
     return request
 
