@@ -242,6 +242,14 @@ async def test_a_backups_final_error_stands_if_the_primary_never_recovers():
     assert len(primary.requests) == 3
 
 
+async def test_a_backup_that_cant_take_the_request_hides_no_outage():
+    model, openai = backup()
+    client = client_for(Simulator(DOWN), no_retries(), Fallback(openai))
+    with pytest.raises(AllProvidersFailedError, match=r"(?s)first outage.*reasoning") as caught:
+        await client.complete("Hi", reasoning=2000, max_tokens=4000)
+    assert (caught.value.transient, model.requests) == (True, [])
+
+
 def test_a_backup_may_be_a_model_string():
     (provider,) = Fallback("openai:gpt-5").providers
     assert (type(provider), provider.model) == (OpenAI, "gpt-5")

@@ -15,6 +15,7 @@ from stackllm import (
     StackLLMError,
     Tap,
     Tokens,
+    UnsupportedContentBlockError,
     keep_progress,
 )
 
@@ -28,6 +29,12 @@ def providers_from(layer: str, given: Sequence[Provider | str]) -> tuple[Provide
             f'{layer}(OpenAI("gpt-6-sol"), "anthropic:claude-opus-4-6")'
         )
     return tuple(Provider.from_string(each) if isinstance(each, str) else each for each in given)
+
+
+def _was_never_sent(error: StackLLMError) -> bool:
+    """Whether stackllm refused the request for this provider, for want of a feature."""
+    is_refusal = isinstance(error, InvalidRequestError | UnsupportedContentBlockError)
+    return is_refusal and getattr(error, "status", None) is None
 
 
 class Failover(ABC):
@@ -139,7 +146,9 @@ class Failover(ABC):
             if hurried:
                 self.skipped.append(provider)
                 return not self.moves_on(error)
-        if not (self.moves_on(error) or (self.untried and self.is_unusable(provider, error))):
+        # The last provider's own refusal is raised, but one that was never asked hides no outage.
+        may_pass = bool(self.untried) or _was_never_sent(error)
+        if not (self.moves_on(error) or (may_pass and self.is_unusable(provider, error))):
             self.stop_at(provider)
         return False
 
