@@ -171,10 +171,13 @@ class Vendor(ABC):
 
 
 def _media_parts(turn: Turn, writer: wire.StreamWriter) -> list[wire.Part]:
+    refusal = f"{turn.call.vendor} can't generate() the step's media"
+    if turn.media and turn.call.vendor == "anthropic":  # only the gateway adds a field for it
+        raise ScriptError(refusal)
     try:
         written = [writer.media(block) for block in turn.media]
     except InvalidResponseError:
-        raise ScriptError(f"{turn.call.vendor} can't generate() the step's media") from None
+        raise ScriptError(refusal) from None
     return [wire.Part("other", block=OpaqueBlock(data=data)) for data in written if data]
 
 
