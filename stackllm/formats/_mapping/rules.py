@@ -131,7 +131,9 @@ def _check_input(request: Request, message: UserMessage | ToolMessage, position:
         if block.type == "text" and not block.text:
             _refuse_empty_text(position, index)
         if not takes.get(block.type, True):
-            fix = f"use a model that takes it, or if {provider.model} does, say so in capabilities="
+            fix = "use a model that takes it"
+            if getattr(provider.codec.capabilities(provider.model), block.type, True):
+                fix += f", or if {provider.model} does, say so in capabilities="
             refuse_block(request, position, f"a block of type {block.type}", fix)
         if block.type == "opaque" and block.wire_format not in (None, provider.wire_format):
             what = f"a block in {block.wire_format}'s format, {block.data.get('type')!r}"
