@@ -12,6 +12,12 @@ from ..._util.json import Json, excerpt, loads
 MINTED = "minted_"
 """The prefix of the id that we give a call that arrived without one."""
 
+GEMINI_BLOCKS = (
+    *("SAFETY", "RECITATION", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII", "MODEL_ARMOR"),
+    *("IMAGE_SAFETY", "IMAGE_PROHIBITED_CONTENT", "IMAGE_RECITATION", "ESCALATION"),
+)
+"""Gemini's finish reasons for a blocked reply. Routers pass them on in other formats."""
+
 GUARDRAIL_ACTION = "amazon-bedrock-guardrailAction"
 MALFORMED_CALL = (
     "Your last tool call was malformed, so nothing was run. Make the call again, with the name of "

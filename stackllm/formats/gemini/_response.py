@@ -12,6 +12,7 @@ from .._families import family_of
 from .._mapping.history import CONTINUATION_TOKEN
 from .._mapping.media import generated
 from .._mapping.reading import (
+    GEMINI_BLOCKS,
     MALFORMED_CALL,
     CallIds,
     counter,
@@ -21,16 +22,12 @@ from .._mapping.reading import (
     unknown_fields,
 )
 
-_FILTERED = (
-    *("SAFETY", "RECITATION", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII", "MODEL_ARMOR"),
-    *("IMAGE_SAFETY", "IMAGE_PROHIBITED_CONTENT", "IMAGE_RECITATION", "ESCALATION"),
-)
 _PLAIN_TEXT = frozenset({"text", "thought"})
 _FINISH_REASONS: dict[str | None, FinishReason] = {
     "STOP": "stop",
     "MAX_TOKENS": "length",
     "CONTINUATION": "length",
-    **dict.fromkeys(_FILTERED, "content_filter"),
+    **dict.fromkeys(GEMINI_BLOCKS, "content_filter"),
 }
 _PROBLEMS: dict[str | None, str] = {
     "MALFORMED_FUNCTION_CALL": MALFORMED_CALL,

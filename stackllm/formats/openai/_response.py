@@ -18,6 +18,7 @@ from .._billing import member
 from .._failure import Failure, failed_base_resp
 from .._mapping.media import generated
 from .._mapping.reading import (
+    GEMINI_BLOCKS,
     MALFORMED_CALL,
     CallIds,
     counter,
@@ -39,9 +40,9 @@ _FINISH_REASONS: dict[str | None, FinishReason] = {
     **dict.fromkeys(("", None, "eos", "eos_token", "end_turn", "stop_sequence"), "stop"),
     **dict.fromkeys(("model_length", "max_tokens", "model_context_window_exceeded"), "length"),
     **dict.fromkeys(("tool_use", "tool_call"), "tool_calls"),
-    **dict.fromkeys(("sensitive", "safety", "refusal", "recitation"), "content_filter"),
+    **dict.fromkeys(("sensitive", "refusal", *map(str.lower, GEMINI_BLOCKS)), "content_filter"),
     **dict.fromkeys(("content_filtered", "guardrail_intervened"), "content_filter"),
-    **dict.fromkeys(("prohibited_content", "content_filter: prohibited_content"), "content_filter"),
+    "content_filter: prohibited_content": "content_filter",
 }
 _BOTCHED_CALL = re.compile(r"malformed_(function_call|tool_use)|unexpected_tool_call", re.I)
 _MESSAGE_FIELDS = ("role", "content", "refusal", "tool_calls", "reasoning", "reasoning_content")
@@ -108,7 +109,9 @@ def was_filtered(choice: Json) -> bool:
     if _FINISH_REASONS.get(str(choice.get("native_finish_reason")).lower()) == "content_filter":
         return True
     results = choice.get("content_filter_results")
-    verdicts = results.values() if isinstance(results, dict) else ()
+    # Older versions of Azure's API give a list, with a verdict for each custom blocklist.
+    verdicts = [*results.values()] if isinstance(results, dict) else []
+    verdicts += objects_in(results, "custom_blocklists")
     return any(isinstance(verdict, dict) and verdict.get("filtered") for verdict in verdicts)
 
 

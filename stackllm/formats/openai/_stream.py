@@ -9,7 +9,7 @@ from ..._records.wire import dumps
 from ..._util.json import Json
 from .._codec import Assembler
 from .._mapping.media import joined_base64
-from .._mapping.reading import CallIds, label, string, whole_object
+from .._mapping.reading import GUARDRAIL_ACTION, CallIds, label, string, whole_object
 from ._response import UNFINISHED, ThinkTagSplitter, finish_reason, reasoning_in, text_in
 
 
@@ -24,6 +24,8 @@ class ChunkAssembler(Assembler):
 
     def feed(self, payload: Json) -> Sequence[Event]:
         choices = payload.pop("choices", None) or ()
+        if self._top.get(GUARDRAIL_ACTION) == "INTERVENED":  # a later chunk's verdict can't undo it
+            payload.pop(GUARDRAIL_ACTION, None)
         for name, value in payload.items():
             if value or name not in self._top:
                 self._top[name] = value
