@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ from .._records.response import Response
 from .._records.tokens import Tokens
 from .._records.tools import FunctionTool, Tool
 from .._stack import Stack
+from .background_loop import UNWIND_SECONDS
 
 _TASK = {
     "type": "string",
@@ -72,24 +74,43 @@ async def run_child(call: Awaitable[Response], parent: CallState) -> Response:
     """Await a child call, and add what it uses to its parent's total, however it ends."""
     loop = asyncio.get_running_loop()
     scope = asyncio.timeout(None)
+    ended: Future[None] = Future()
 
-    def interrupt() -> None:
+    def expire() -> None:
         with suppress(RuntimeError):  # the child has ended meanwhile
             scope.reschedule(0)
 
-    # Cancelling the parent doesn't reach a child that a plain tool runs from its thread.
+    def interrupt() -> Future[None]:
+        loop.call_soon_threadsafe(expire)
+        return ended
+
+    # Cancelling a tool doesn't reach a child that it runs from a thread, or in a task of its own.
     try:
         async with scope:
-            with parent.on_failure(lambda: loop.call_soon_threadsafe(interrupt)):
-                response = await call
-    except BaseException as error:
-        if isinstance(error, TimeoutError) and scope.expired():
+            with parent.child(interrupt):
+                return await _counted(call, parent)
+    except TimeoutError:
+        if scope.expired():
             raise RuntimeError("the call was cancelled, because its parent has ended") from None
+        raise
+    finally:
+        ended.set_result(None)
+
+
+async def _counted(call: Awaitable[Response], parent: CallState) -> Response:
+    try:
+        response = await call
+    except BaseException as error:
         if isinstance(tokens := getattr(error, "total_tokens", None), Tokens):
             parent.add_child_tokens(tokens, error)
         raise
     parent.add_child_tokens(response.total_tokens)
     return response
+
+
+async def wait_for_children(ending: Sequence[Future[None]]) -> None:
+    """Wait for interrupted children to end, so that what they used is in the parent's total."""
+    await asyncio.wait([asyncio.wrap_future(each) for each in ending], timeout=UNWIND_SECONDS)
 
 
 def sub_agent(

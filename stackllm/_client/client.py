@@ -28,7 +28,7 @@ from .._records.tools import FunctionTool, ToolChoice, Tools
 from .._stack import Stack, backups_of, check_layers, explain
 from .._util.fork_guard import ForkGuard
 from ..providers import Provider
-from .children import as_child, run_child, sub_agent, with_inherited
+from .children import as_child, run_child, sub_agent, wait_for_children, with_inherited
 from .keywords import ARGUMENTS, unknown_keyword
 from .stream import Call, Stream
 
@@ -389,8 +389,12 @@ class Client:
     async def _call(self, request: Request, handler: Handler | None) -> Response:
         request.state.begin()
         try:
-            with ForkGuard(asyncio.get_running_loop()):
-                response = await (handler or self._handler)(request)
+            try:
+                with ForkGuard(asyncio.get_running_loop()):
+                    response = await (handler or self._handler)(request)
+            finally:
+                if ending := request.state.end():
+                    await wait_for_children(ending)
         except BaseException as error:
             request.state.fail(error)
             raise

@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .messages import Message, ToolMessage, UserMessage
 from .progress import keep_progress
 from .tokens import Tokens
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
 
 _NO_TOKENS = Tokens()
 _SHOWN = ("text", "image", "audio", "video")
@@ -31,12 +34,12 @@ class CallState:
     """The state of the call that was given as `parent=`."""
     layers: Sequence[Any] = ()
     """The layers that the call runs through, of which its children inherit some."""
-    _closed = _failed = False
+    _closed = _ended = False
 
     def __init__(self) -> None:
         self._inbox: list[UserMessage] = []
         self._child_tokens: list[tuple[Tokens, BaseException | None]] = []
-        self._on_failure: list[Callable[[], object]] = []
+        self._children: list[Callable[[], Future[None]]] = []
 
     def send(self, message: UserMessage) -> None:
         """Queue a message for the next model turn. Raises RuntimeError after `close()`."""
@@ -84,25 +87,30 @@ class CallState:
         return total
 
     @contextmanager
-    def on_failure(self, callback: Callable[[], object]) -> Iterator[None]:
-        """Call `callback` if this call has failed, or fails or is cancelled during the block."""
-        self._on_failure.append(callback)
+    def child(self, interrupt: Callable[[], "Future[None]"]) -> Iterator[None]:
+        """Hold a child call. `interrupt` is called if this call has ended, or ends meanwhile.
+
+        It returns a future that is done once the child has ended too.
+        """
+        self._children.append(interrupt)
         try:
-            if self._failed:
-                callback()
+            if self._ended:
+                interrupt()
             yield
         finally:
-            self._on_failure.remove(callback)
+            self._children.remove(interrupt)
 
     def begin(self) -> None:
-        """Forget an earlier failure. A bulk job may send one request more than once."""
-        self._failed, self.progress = False, CallState.progress
+        """Forget an earlier end. A bulk job may send one request more than once."""
+        self._ended, self.progress = False, CallState.progress
+
+    def end(self) -> list["Future[None]"]:
+        """Interrupt the children that are still running, and return their futures."""
+        self._ended = True
+        return [interrupt() for interrupt in self._children.copy()]
 
     def fail(self, error: BaseException) -> None:
         """Put on `error` whatever the call had done that no layer has put there."""
-        self._failed = True
-        for callback in self._on_failure.copy():
-            callback()
         turns, tokens = self.progress
         if turns and not getattr(error, "new_messages", ()):
             has_tokens = getattr(error, "total_tokens", _NO_TOKENS) != _NO_TOKENS

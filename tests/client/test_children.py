@@ -126,6 +126,34 @@ async def test_a_child_in_a_tools_thread_ends_with_its_parent():
     assert await asyncio.to_thread(ended.wait, 10)
 
 
+@pytest.mark.parametrize("place", ["thread", "task"])
+async def test_a_child_that_outlives_its_tool_ends_with_its_parent_and_counts(place):
+    began, errors = threading.Event(), []
+
+    async def hang():
+        began.set()
+        await forever_pending()
+
+    child = researcher(using(call("hang"), 100), tools=[hang])
+
+    async def consult(request):
+        try:
+            await child.complete("Why?", parent=request)
+        except RuntimeError as error:
+            errors.append(str(error))
+
+    async def research(task: str, request: Request):
+        work = consult(request)
+        work = asyncio.to_thread(asyncio.run, work) if place == "thread" else work
+        strays.append(asyncio.create_task(work))
+        return await asyncio.to_thread(began.wait, 10)
+
+    strays = []
+    assert (await parent_of(research).complete("Hi")).total_cost == 130
+    await strays[0]
+    assert errors == ["the call was cancelled, because its parent has ended"]
+
+
 @pytest.mark.parametrize("last", [using("Safe.", 200), fail(401)], ids=["answers", "fails"])
 async def test_a_layers_child_counts_once_and_streams_nowhere(last):
     judge, events = researcher(using(call("ls"), 100), last), []
