@@ -16,6 +16,7 @@ from ._records.blocks import TextBlock as TextBlock
 from ._records.blocks import ThinkingBlock as ThinkingBlock
 from ._records.blocks import ToolCall as ToolCall
 from ._records.call_state import CallState as CallState
+from ._records.capabilities import Capabilities as Capabilities
 from ._records.config import Reasoning as Reasoning
 from ._records.config import RuntimeConfig as RuntimeConfig
 from ._records.embeddings import Embeddings as Embeddings
@@ -80,6 +81,7 @@ from ._records.observer import Observer as Observer
 from ._records.progress import Delivery as Delivery
 from ._records.progress import SkippedWait as SkippedWait
 from ._records.progress import keep_progress as keep_progress
+from ._records.protocols import ProviderLike as ProviderLike
 from ._records.request import Output as Output
 from ._records.request import Request as Request
 from ._records.response import FinishReason as FinishReason
@@ -106,7 +108,6 @@ from ._util.threads import run_in_thread as run_in_thread
 from .providers import Anthropic as Anthropic
 from .providers import Azure as Azure
 from .providers import Bedrock as Bedrock
-from .providers import Capabilities as Capabilities
 from .providers import Converse as Converse
 from .providers import Gemini as Gemini
 from .providers import GeminiEmbeddings as GeminiEmbeddings

@@ -11,6 +11,7 @@ from stackllm import (
     InvalidModelError,
     LimitExceededError,
     Provider,
+    ProviderLike,
     Request,
     Response,
     StackLLMError,
@@ -80,7 +81,7 @@ class Balance:
             await member.aclose()
 
 
-def _is_same(one: Provider, other: Provider) -> bool:
+def _is_same(one: ProviderLike, other: ProviderLike) -> bool:
     """Compares by value too, since one model string given twice makes two objects."""
     return one is other or (
         one.key == other.key and one.name == other.name and one.config == other.config
@@ -93,13 +94,13 @@ class _Pool:
 
     lock: threading.RLock = field(default_factory=threading.RLock)
     """Reentrant, since the garbage collector may end a call of a closed loop at any point."""
-    in_flight: Counter[Provider] = field(default_factory=Counter)
+    in_flight: Counter[ProviderLike] = field(default_factory=Counter)
     picks: int = 0
-    last_picked: Counter[Provider] = field(default_factory=Counter)
+    last_picked: Counter[ProviderLike] = field(default_factory=Counter)
     """The value of `picks` when each member was last chosen, to rotate ties."""
     benched_until: OrderedDict[Hashable, float] = field(default_factory=OrderedDict)
-    by_conversation: OrderedDict[Hashable, Provider] = field(default_factory=OrderedDict)
-    by_call: OrderedDict[Hashable, Provider] = field(default_factory=OrderedDict)
+    by_conversation: OrderedDict[Hashable, ProviderLike] = field(default_factory=OrderedDict)
+    by_call: OrderedDict[Hashable, ProviderLike] = field(default_factory=OrderedDict)
 
 
 class _LeastBusy(Failover):
@@ -118,7 +119,7 @@ class _LeastBusy(Failover):
         # If every member is benched, try them all: one may work again, or give the real error.
         super().__init__(request, active or layer.members, max_wait=0)
 
-    def choose(self) -> Provider:
+    def choose(self) -> ProviderLike:
         pool = self._pool
         with pool.lock:
             if not self.untried:
@@ -135,7 +136,7 @@ class _LeastBusy(Failover):
     def moves_on(self, error: StackLLMError) -> bool:
         return error.transient or isinstance(error, _BENCHING)
 
-    def is_unusable(self, provider: Provider, error: StackLLMError) -> bool:
+    def is_unusable(self, provider: ProviderLike, error: StackLLMError) -> bool:
         return isinstance(error, UnknownPriceError | LimitExceededError)
 
     async def send(self, request: Request) -> Response:

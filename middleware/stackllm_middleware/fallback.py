@@ -10,6 +10,7 @@ from stackllm import (
     InvalidRequestError,
     LimitExceededError,
     Provider,
+    ProviderLike,
     Request,
     Response,
     StackLLMError,
@@ -91,18 +92,18 @@ class _InOrder(Failover):
         self._order = list(dict.fromkeys((request.provider, *layer.providers)))
         super().__init__(request, self._order, layer.max_wait)
 
-    def choose(self) -> Provider:
+    def choose(self) -> ProviderLike:
         return self.untried[0] if self.untried else min(self.skipped, key=self.wait_at)
 
     def moves_on(self, error: StackLLMError) -> bool:
         return self._layer.when(error)
 
-    def is_unusable(self, provider: Provider, error: StackLLMError) -> bool:
+    def is_unusable(self, provider: ProviderLike, error: StackLLMError) -> bool:
         # An error with a response is the model's mistake, for an outer layer to correct.
         is_backup = provider is not self._order[0]
         return is_backup and isinstance(error, _UNUSABLE) and error.response is None
 
-    def stop_at(self, provider: Provider) -> None:
+    def stop_at(self, provider: ProviderLike) -> None:
         # Still return to earlier providers whose wait was skipped: they might have answered.
         earlier = [p for p in self.skipped if self._order.index(p) < self._order.index(provider)]
         super().stop_at(provider)

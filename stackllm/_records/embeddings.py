@@ -5,16 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from .errors import InvalidRequestError
 from .messages import UserMessage
+from .protocols import ProviderLike
 from .request import Request
 from .tokens import Tokens
 from .wire import dumps
-
-if TYPE_CHECKING:
-    from ..providers import Provider
 
 TASKS = {
     "query": "retrieval_query",
@@ -63,7 +61,7 @@ class EmbeddingRequest(Request):
 
     def __init__(
         self,
-        provider: Provider,
+        provider: ProviderLike,
         texts: str | Iterable[str],
         dimensions: int | None = None,
         task: str | None = None,
@@ -77,13 +75,13 @@ class EmbeddingRequest(Request):
         super().__init__(provider, messages, headers=headers, context=context)
         self.__dict__.update(dimensions=dimensions, task=_parse_task(task))
 
-    def route(self, provider: Provider) -> Self:
+    def route(self, provider: ProviderLike) -> Self:
         if provider is not self.provider:
             require_same_vectors(self.provider, provider)
         return super().route(provider)
 
 
-def require_same_vectors(provider: Provider, other: Provider) -> None:
+def require_same_vectors(provider: ProviderLike, other: ProviderLike) -> None:
     """Raise unless `other` can stand in for the embedding provider `provider`."""
     own, others = (getattr(each, "vector_model", None) for each in (provider, other))
     if others is None:

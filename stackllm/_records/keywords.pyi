@@ -1,12 +1,8 @@
 """The keywords that each record's `replace()` takes, for type checkers. A test keeps them whole."""
 
-import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
-import httpx
-
-from ..providers import Provider
 from . import blocks, media, messages, request, response, tools
 from .approval import Approvals
 from .batch import BatchEntry
@@ -15,6 +11,7 @@ from .config import ConfigLike
 from .errors import StackLLMError
 from .events import Sink
 from .observer import Observer
+from .protocols import ProviderLike, RunningTimeout, Timeouts
 from .received import Received
 from .record import CacheHint
 from .schema import SchemaLike
@@ -25,7 +22,7 @@ from .wire import Wire
 _Content = str | Sequence[Any]
 
 class Request(TypedDict, total=False):
-    provider: Provider
+    provider: ProviderLike
     messages: messages.Messages
     tools: tools.Tools | None
     config: ConfigLike | None
@@ -35,7 +32,7 @@ class Request(TypedDict, total=False):
     context: Mapping[str, Any] | None
     approvals: Approvals | None
     on_event: Sink | None
-    timeout: float | httpx.Timeout | None
+    timeout: float | Timeouts | None
     attempt: int
     deadline: float | None
     max_wait: float | None
@@ -45,7 +42,7 @@ class Request(TypedDict, total=False):
     output: request.Output | None
     wire: Wire | None
     checks: tuple[Callable[[response.Response], object], ...]
-    provider_timeout: asyncio.Timeout | None
+    provider_timeout: RunningTimeout | None
     observer: Observer
     batch: BatchEntry | None
     received: Received | None

@@ -18,6 +18,7 @@ from .errors import InvalidRequestError, StackLLMError
 from .events import Sink, ToolSink
 from .messages import Message, Messages, parse_messages
 from .observer import Observer
+from .protocols import ProviderLike, RunningTimeout, Timeouts
 from .received import TENANT, Received
 from .response import Response, Strategy
 from .schema import SchemaLike, parse_schema
@@ -25,11 +26,6 @@ from .tools import ServerTool, Tool, ToolChoice, Tools, parse_tool_choice, parse
 from .wire import Wire, parse_headers
 
 if TYPE_CHECKING:
-    import asyncio
-
-    import httpx
-
-    from ..providers import Provider
     from . import keywords
 
 _NO_CONTEXT: Mapping[str, Any] = MappingProxyType({})
@@ -50,7 +46,7 @@ class Output:
 class Request:
     """Frozen: change it with `replace()`, or send it elsewhere with `route()`."""
 
-    provider: Provider
+    provider: ProviderLike
     messages: tuple[Message, ...]
     tools: tuple[Tool | ServerTool, ...]
     config: RuntimeConfig
@@ -64,7 +60,7 @@ class Request:
     """The caller's decisions on the deferred tool calls of the history's last turn."""
     on_event: Sink | None = field(repr=False)
     """Set for a streamed call."""
-    timeout: float | httpx.Timeout | None = None
+    timeout: float | Timeouts | None = None
     """The call's own bound on silence. It replaces the `timeout` of whichever provider is tried."""
     attempt: int = 0
     deadline: float | None = None
@@ -87,8 +83,8 @@ class Request:
     wire: Wire | None = field(default=None, repr=False)
     checks: tuple[Callable[[Response], object], ...] = field(default=(), repr=False)
     """What outer layers will do to the response, each raising one of our errors to refuse it."""
-    provider_timeout: asyncio.Timeout | None = field(default=None, repr=False)
-    """The running timeout of the provider being tried, from `Fallback(timeout=)`.
+    provider_timeout: RunningTimeout | None = field(default=None, repr=False)
+    """The `asyncio.Timeout` of the provider being tried, from `Fallback(timeout=)`.
 
     Inner layers see both its expiry and a caller's leaving as a cancellation. `expired()` tells
     them apart, and only the first says anything about the provider.
@@ -106,7 +102,7 @@ class Request:
 
     def __init__(
         self,
-        provider: Provider,
+        provider: ProviderLike,
         messages: Messages,
         tools: Tools | None = None,
         config: ConfigLike | None = None,
@@ -117,7 +113,7 @@ class Request:
         context: Mapping[str, Any] | None = None,
         on_event: Sink | None = None,
         approvals: Approvals | None = None,
-        timeout: float | httpx.Timeout | None = None,
+        timeout: float | Timeouts | None = None,
     ) -> None:
         own = parse_config(config)
         self.__dict__.update(
@@ -162,7 +158,7 @@ class Request:
             stale["output"] = None
         return self._with(stale | fields)
 
-    def route(self, provider: Provider) -> Self:
+    def route(self, provider: ProviderLike) -> Self:
         """This call, for another provider, whose own config takes the place of this one's.
 
         Extras and headers mean something to one wire format only, so they don't cross formats,

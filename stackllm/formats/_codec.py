@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
+from .._records.capabilities import Capabilities
 from .._records.errors import InvalidRequestError, ProviderError
 from .._records.events import Event
 from .._records.request import Request
@@ -15,7 +16,6 @@ from .._records.response import Response, Strategy
 from .._util.json import Json
 from ._batch import BatchFormat
 from ._billing import Billing, billing, hides_reasoning
-from ._capabilities import Capabilities
 from ._failure import Failure
 from ._mapping.listing import check_listing
 from ._mapping.reading import is_blocked_by_host, token_count

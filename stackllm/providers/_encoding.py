@@ -13,7 +13,6 @@ from .._util.json import Json
 from ..formats._mapping.serialised_turns import members_of
 from ._http.connection import Connection
 from ._http.secrets import public_headers, secret_headers
-from .hosts._endpoint import Endpoint
 from .hosts._host import Purpose
 
 if TYPE_CHECKING:
@@ -23,46 +22,46 @@ _STREAM_FIELDS = ("stream", "stream_options")
 _GUARDRAIL_HEADER = "x-amzn-bedrock-guardrailidentifier"
 
 
-def encode_call(endpoint: Endpoint, request: Request) -> Wire:
-    provider, streaming = request.provider, request.on_event is not None
+def encode_call(provider: Provider, request: Request) -> Wire:
+    streaming = request.on_event is not None
     if received := request.received:
         if received.wire_format == provider.wire_format:
             path, body = provider.codec.path(provider.model, streaming), received.body_for(request)
-            wire = _wire(endpoint, request, path, body, "stream" if streaming else "call")
+            wire = _wire(provider, request, path, body, "stream" if streaming else "call")
             return received.as_written(wire)
         request = received.portable(request)
     request.validate()
     _check_output(request)
     path = provider.codec.path(provider.model, streaming)
-    body = endpoint.host._encode(request)
-    return _wire(endpoint, request, path, body, "stream" if streaming else "call")
+    body = provider._endpoint.host._encode(provider.codec, request)
+    return _wire(provider, request, path, body, "stream" if streaming else "call")
 
 
-def encode_count(endpoint: Endpoint, request: Request) -> Wire:
+def encode_count(provider: Provider, request: Request) -> Wire:
     if request.config.max_tokens is None:  # a call may need one, but a count doesn't
         request = request.replace(config=request.config.replace(max_tokens=1))
     request.validate()
-    return _wire(endpoint, request, *request.provider.codec.encode_count(request), "count")
+    return _wire(provider, request, *provider.codec.encode_count(request), "count")
 
 
-def encode_empty_call(endpoint: Endpoint, provider: Provider) -> Wire:
+def encode_empty_call(provider: Provider) -> Wire:
     """A call with no messages. A service checks credential and model before it refuses one."""
-    headers, path = dict(endpoint.headers), call_path(endpoint, provider, streaming=False)
+    endpoint = provider._endpoint
+    headers, path = dict(endpoint.headers), call_path(provider, streaming=False)
     in_path = provider.codec.path("a", False) != provider.codec.path("b", False)
     body = {} if in_path else {"model": provider.model}
     return Wire(path, headers, dumps(endpoint.host.body(provider, body, headers, "call"), "body"))
 
 
-def call_path(endpoint: Endpoint, provider: Provider, *, streaming: bool) -> str:
+def call_path(provider: Provider, *, streaming: bool) -> str:
     path = provider.codec.path(provider.model, streaming)
-    return endpoint.host.path(provider, path, "stream" if streaming else "call")
+    return provider._endpoint.host.path(provider, path, "stream" if streaming else "call")
 
 
-def fingerprint(endpoint: Endpoint, request: Request, wire: Wire) -> str:
+def fingerprint(provider: Provider, request: Request, wire: Wire) -> str:
     """The digest of a JSON array: key, name, path, headers, body, and what else applies."""
-    provider = request.provider
-    streamed = call_path(endpoint, provider, streaming=True)
-    path = wire.path.replace(streamed, call_path(endpoint, provider, streaming=False))
+    streamed = call_path(provider, streaming=True)
+    path = wire.path.replace(streamed, call_path(provider, streaming=False))
     headers = sorted({**wire.headers, **secret_headers(request.headers)}.items())
     members = wire._members or members_of(wire.json())
     parts = [dumps(part, "headers") for part in (provider.key, provider.name, path, headers)]
@@ -79,9 +78,9 @@ def fingerprint(endpoint: Endpoint, request: Request, wire: Wire) -> str:
     return hashlib.sha256(b"[%b]" % b",".join(parts)).hexdigest()
 
 
-def _wire(endpoint: Endpoint, request: Request, path: str, body: Json, purpose: Purpose) -> Wire:
-    provider, host = request.provider, endpoint.host
-    codec, headers = provider.codec, dict(endpoint.headers)
+def _wire(provider: Provider, request: Request, path: str, body: Json, purpose: Purpose) -> Wire:
+    codec, host = provider.codec, provider._endpoint.host
+    headers = dict(provider._endpoint.headers)
     for more in (request.headers, codec.request_headers(request)):
         if more:
             _add_headers(headers, public_headers(more), codec.list_headers)

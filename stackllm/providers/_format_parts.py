@@ -1,6 +1,6 @@
 """The parts of `formats` that are public, for writing a format of your own."""
 
-from ..formats._capabilities import Capabilities as Capabilities
+from .._records.capabilities import Capabilities as Capabilities
 from ..formats._codec import Assembler as Assembler
 from ..formats._codec import Codec as Codec
 from ..formats._failure import Failure as Failure

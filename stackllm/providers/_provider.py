@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, TypedDict
 from urllib.parse import urlsplit
 
+from .._records.capabilities import Capabilities
 from .._records.config import ConfigLike, RuntimeConfig, parse_config
 from .._records.errors import (
     InvalidRequestError,
@@ -24,7 +25,6 @@ from .._records.tools import ToolChoice, Tools
 from .._records.wire import Wire, parse_headers
 from .._transports import AsyncTransport
 from .._util.json import Json
-from ..formats._capabilities import Capabilities
 from ..formats._codec import Codec
 from ..formats._families import family_named
 from ..formats._mapping.rules import check_request
@@ -171,7 +171,7 @@ class Provider(RemembersArguments):
 
     def encode(self, request: Request) -> Wire:
         """Check `request` and put it in the vendor's format."""
-        return _encoding.encode_call(self._endpoint, request.route(self))
+        return _encoding.encode_call(self, request.route(self))
 
     def fingerprint(self, request: Request) -> str:
         """A digest that is equal for requests that ask the same of the same account.
@@ -179,7 +179,7 @@ class Provider(RemembersArguments):
         Whether the reply is streamed makes no difference to it.
         """
         request = request.route(self)
-        return _encoding.fingerprint(self._endpoint, request, request.wire or self.encode(request))
+        return _encoding.fingerprint(self, request, request.wire or self.encode(request))
 
     def output_strategies(self, request: Request) -> Sequence[Strategy]:
         """The ways of asking for structured output that will work for `request`, best first."""
@@ -204,7 +204,7 @@ class Provider(RemembersArguments):
     ) -> int:
         """The vendor's count of a call's input tokens. It passes through no layer."""
         request = Request(self, messages, tools, config, tool_choice=tool_choice, headers=headers)
-        wire, host = _encoding.encode_count(self._endpoint, request), self._endpoint.host
+        wire, host = _encoding.encode_count(self, request), self._endpoint.host
         return await self._connection.send(
             self,
             wire,
@@ -328,7 +328,7 @@ class Provider(RemembersArguments):
 
     def _digest(self, credentials: Mapping[str, str]) -> str:
         # A host's own path may name a project or a deployment, each with its own limits.
-        path = _encoding.call_path(self._endpoint, self, streaming=False)
+        path = _encoding.call_path(self, streaming=False)
         is_usual = path == self.codec.path(self.model, False)
         return self._endpoint.digest("" if is_usual else path, self.model, credentials)
 

@@ -38,7 +38,7 @@ async def check_ready(provider: Provider, connection: Connection) -> None:
 
 async def _send_empty_call(provider: Provider, connection: Connection) -> None:
     """For a host that lists no models. Being refused only for the missing messages means ready."""
-    wire = encode_empty_call(connection.endpoint, provider)
+    wire = encode_empty_call(provider)
     try:
         await connection.send(provider, wire, {}, lambda reply: reply.value(dict))
     except InvalidRequestError as error:

@@ -19,6 +19,7 @@ from ..formats._settings import (
 )
 
 if TYPE_CHECKING:
+    from .._records.protocols import ProviderLike
     from .._records.request import Request
     from . import Provider
 
@@ -75,7 +76,7 @@ def _check_can_take(request: Request, new: Provider, extras: Json) -> None:
         )
 
 
-def _is_same_service(one: Provider, other: Provider) -> bool:
+def _is_same_service(one: ProviderLike, other: ProviderLike) -> bool:
     """Whether two addresses are, for example, one cloud's regions."""
     # Bedrock's guardrails aren't applied at its Mantle endpoint.
     same_api = ("bedrock-mantle" in one.base_url) == ("bedrock-mantle" in other.base_url)

@@ -21,3 +21,8 @@ def test_a_pickle_names_no_private_module():
 @pytest.mark.parametrize("module", ["stackllm._messages", "stackllm._records.messages"])
 def test_the_module_names_in_earlier_releases_pickles_still_resolve(module):
     assert pickle.loads(f"c{module}\nUserMessage\n.".encode()) is UserMessage
+
+
+def test_capabilities_pickled_by_an_earlier_release_still_resolve():
+    pickled = b"cstackllm.providers._capabilities\nCapabilities\n."
+    assert pickle.loads(pickled) is stackllm.Capabilities

@@ -9,6 +9,7 @@ from stackllm import (
     AllProvidersFailedError,
     InvalidRequestError,
     Provider,
+    ProviderLike,
     Request,
     Response,
     SkippedWait,
@@ -48,24 +49,24 @@ class Failover(ABC):
     """What to note when the call moves to another provider."""
 
     def __init__(
-        self, request: Request, providers: Iterable[Provider], max_wait: float | None
+        self, request: Request, providers: Iterable[ProviderLike], max_wait: float | None
     ) -> None:
         self.tap = Tap(request.on_event)
         self.request = self.tap.on(request)
         self._max_wait = max_wait
         self.untried = list(providers)
-        self.skipped: list[Provider] = []
+        self.skipped: list[ProviderLike] = []
         """Providers that could still answer, after a wait."""
-        self.errors: dict[Provider, StackLLMError] = {}
+        self.errors: dict[ProviderLike, StackLLMError] = {}
         """Each provider's latest error, in the order of their first tries."""
-        self.final: Provider | None = None
+        self.final: ProviderLike | None = None
         """The provider whose error is to be raised as it is, unless another answers."""
         self._raised: list[StackLLMError] = []
         if isinstance(request.resumes, AllProvidersFailedError):
             self._restore(request.resumes)
 
     @abstractmethod
-    def choose(self) -> Provider:
+    def choose(self) -> ProviderLike:
         """The next provider: one of `untried` if there are any, else one of `skipped`."""
 
     @abstractmethod
@@ -75,14 +76,14 @@ class Failover(ABC):
     def moves_on(self, error: StackLLMError) -> bool: ...
 
     @abstractmethod
-    def is_unusable(self, provider: Provider, error: StackLLMError) -> bool:
+    def is_unusable(self, provider: ProviderLike, error: StackLLMError) -> bool:
         """Whether a final error says only that this provider can't serve the call."""
 
-    def stop_at(self, provider: Provider) -> None:
+    def stop_at(self, provider: ProviderLike) -> None:
         """End the search, because `provider`'s error isn't one to move on after."""
         self.final, self.untried, self.skipped = provider, [], []
 
-    def wait_at(self, provider: Provider) -> float:
+    def wait_at(self, provider: ProviderLike) -> float:
         return self.errors[provider].retry_after or 0.0
 
     async def run(self) -> Response:
@@ -106,7 +107,7 @@ class Failover(ABC):
         return bool(self.untried or self.skipped)
 
     async def _first_answer(self) -> Response:
-        last: Provider | None = None
+        last: ProviderLike | None = None
         stays = False
         while self._has_others:
             provider = last if stays and last else self.choose()
@@ -126,13 +127,13 @@ class Failover(ABC):
                 stays = self._failed(provider, error, hurried)
         raise self.error()
 
-    def _request_for(self, provider: Provider, hurried: bool) -> Request:
+    def _request_for(self, provider: ProviderLike, hurried: bool) -> Request:
         request, bound = self.request.route(provider), self.request.max_wait
         if hurried and self._max_wait is not None:
             bound = min(self._max_wait, math.inf if bound is None else bound)
         return request.replace(max_wait=bound, resumes=self.errors.get(provider))
 
-    def _failed(self, provider: Provider, error: StackLLMError, hurried: bool) -> bool:
+    def _failed(self, provider: ProviderLike, error: StackLLMError, hurried: bool) -> bool:
         """Record an error. Returns whether the call should wait for the same provider now."""
         if error is not self.errors.get(provider):  # Retry raises it again if it can't resume
             self._raised.append(error)
@@ -163,7 +164,7 @@ class Failover(ABC):
     def _spent(self, besides: BaseException | None = None) -> Tokens:
         return sum((e.total_tokens for e in self._raised if e is not besides), Tokens())
 
-    def _note(self, provider: Provider, category: str) -> None:
+    def _note(self, provider: ProviderLike, category: str) -> None:
         self.request.observer.note(
             self.event, provider=provider.name, model=provider.model, category=category
         )

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+from ..._records.capabilities import Capabilities
 from ..._records.request import Request
 from ..._records.response import Strategy
 from ..._util.json import Json
 from .._billing import Billing, billing, member
-from .._capabilities import Capabilities
 from .._codec import Codec
 from .._mapping import claude
 from .._mapping.listing import path_segment

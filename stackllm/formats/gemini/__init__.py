@@ -3,10 +3,10 @@
 import re
 from collections.abc import Mapping, Sequence
 
+from ..._records.capabilities import Capabilities
 from ..._records.request import Request
 from ..._util.json import Json
 from .._billing import Billing, billing, member
-from .._capabilities import Capabilities
 from .._codec import Codec
 from .._mapping.listing import path_segment
 from .._mapping.reading import token_count

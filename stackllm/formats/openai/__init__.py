@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
+from ..._records.capabilities import Capabilities
 from ..._records.request import Request
 from ..._records.response import Response, Strategy
 from ..._util.json import Json
 from .._billing import openai_billing
-from .._capabilities import Capabilities
 from .._codec import Assembler, Codec, openai_headers
 from .._mapping.dialect import DIALECT
 from .._mapping.openai_batch import OpenAIBatches

@@ -129,9 +129,9 @@ class Host:
         """The number of tokens in the reply to `count_tokens`."""
         return provider.codec.decode_count(body)
 
-    def _encode(self, request: Request) -> Json:
+    def _encode(self, codec: Codec, request: Request) -> Json:
         """The body of a call, as `body` will get it."""
-        return request.provider.codec.encode(request)
+        return codec.encode(request)
 
 
 class VendorHost(Host):
@@ -143,9 +143,9 @@ class VendorHost(Host):
         self.base_url_variable = codec.base_url_variable
         self.key_variables = codec.key_variables
 
-    def _encode(self, request: Request) -> Json:
+    def _encode(self, codec: Codec, request: Request) -> Json:
         # This host never reads a body, so earlier turns can stay as they were serialised.
-        return request.provider.codec._encode_reusing(request)
+        return codec._encode_reusing(request)
 
 
 def is_under(base_url: str, other: str | None, codec: Codec) -> bool:

@@ -1,6 +1,6 @@
 """What a model can do, as far as choosing a request's shape needs to know."""
 
-from .._records.record import Record
+from .record import Record
 
 
 class Capabilities(Record):
