@@ -5,7 +5,7 @@ import math
 from collections import deque
 from collections.abc import Awaitable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -268,7 +268,7 @@ class Flight:
     async def follow(self, request: Request) -> None:
         await self._begun.wait()
         # On its own, a streamed call would have had its first event by now.
-        with _paused(request.provider_timeout if request.on_event else None):
+        with _timeout_paused(request) if request.on_event else nullcontext():
             await self._ended.wait()
 
     def begin(self) -> None:
@@ -339,8 +339,9 @@ class BufferedSink:
 
 
 @contextmanager
-def _paused(scope: asyncio.Timeout | None) -> Iterator[None]:
+def _timeout_paused(request: Request) -> Iterator[None]:
     """Stop a provider's timeout, for a wait during which the provider is known to be answering."""
+    scope = request.provider_timeout
     due, now = scope.when() if scope else None, asyncio.get_running_loop().time
     if scope is None or due is None:
         yield

@@ -11,6 +11,7 @@ from stackllm import (
     LimitExceededError,
     Observer,
     Provider,
+    ProviderLike,
     RateLimitError,
     Request,
     Response,
@@ -99,7 +100,7 @@ class RateLimit(Metered):
                 await ledger.record(request.observer, hold)
             raise
 
-    async def remaining(self, provider: Provider, key: object = None) -> dict[str, int]:
+    async def remaining(self, provider: ProviderLike, key: object = None) -> dict[str, int]:
         """What is free now under each of `provider`'s limits, for the tenant `key`."""
         limits, tenant = self._limits_of(provider), digest(key) if self.key else EVERYONE
         room = await self._ledger.remaining(_meters_of(f"{provider.key}:{tenant}", limits))
@@ -125,7 +126,7 @@ class RateLimit(Metered):
             )
         return _check_limits({**self._limits, **limits}, f"per_provider[{which!r}]")
 
-    def _limits_of(self, provider: Provider) -> Mapping[str, int]:
+    def _limits_of(self, provider: ProviderLike) -> Mapping[str, int]:
         if not self._overrides:
             return self._limits
         same = (p for p in self._overrides if isinstance(p, Provider) and p.key == provider.key)

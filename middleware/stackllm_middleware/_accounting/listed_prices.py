@@ -10,7 +10,7 @@ from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
-from stackllm import Clock, Provider
+from stackllm import Clock, ProviderLike
 
 from .rates import BATCH_SHARE, Rates
 
@@ -67,7 +67,7 @@ class _Listing:
 
 
 _Seller = tuple[str, str | None, str]
-_sellers: WeakKeyDictionary[Provider, _Seller] = WeakKeyDictionary()
+_sellers: WeakKeyDictionary[ProviderLike, _Seller] = WeakKeyDictionary()
 _listings: dict[tuple[str, _Seller], _Listing] = {}
 
 
@@ -82,7 +82,11 @@ def load() -> bool:
 
 
 def rates(
-    provider: Provider, model: str, settings: Mapping[str, Any], clock: Clock, batched: bool = False
+    provider: ProviderLike,
+    model: str,
+    settings: Mapping[str, Any],
+    clock: Clock,
+    batched: bool = False,
 ) -> Rates | None:
     """None if the model isn't listed. `settings` may choose a variant, as `service_tier` does."""
     if (module := sys.modules.get("genai_prices.data_snapshot")) is None:
@@ -99,7 +103,7 @@ def rates(
     return listing.batch_rates(settings, clock) if batched else listing.rates(settings, clock)
 
 
-def _look_up(snapshot: DataSnapshot, provider: Provider, model: str) -> _Listing:
+def _look_up(snapshot: DataSnapshot, provider: ProviderLike, model: str) -> _Listing:
     try:
         seller = provider.price_list or snapshot.find_provider(None, None, provider.base_url).id
     except LookupError:  # a gateway, or a server of the user's own

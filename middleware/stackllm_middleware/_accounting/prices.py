@@ -7,7 +7,7 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
-from stackllm import Clock, Provider, Request, Response, Tokens, UnknownPriceError
+from stackllm import Clock, ProviderLike, Request, Response, Tokens, UnknownPriceError
 
 from . import listed_prices
 from .rates import BATCH_SHARE, Rates
@@ -145,7 +145,7 @@ def _written(tokens: Tokens, count: int, lifetime: str) -> Tokens:
     return replace(tokens, cache_write=count, cache_write_1h=hour, cache_write_12h=half_day)
 
 
-def _unknown(provider: Provider) -> UnknownPriceError:
+def _unknown(provider: ProviderLike) -> UnknownPriceError:
     remedy = f"pass prices={{{provider.model!r}: Price(input=..., output=...)}} to Budget"
     if listed_prices.load():
         return UnknownPriceError(f"genai-prices has no price for {provider!r}; {remedy}")

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 from urllib.parse import urlsplit
 
-from stackllm import Provider, ProviderError, Request, Response, StackLLMError, Tokens, ToolCall
+from stackllm import ProviderError, ProviderLike, Request, Response, StackLLMError, Tokens, ToolCall
 
 from . import names
 
@@ -14,7 +14,7 @@ Attributes = dict[str, Any]
 Outcome = Response | BaseException
 
 
-def target(provider: Provider) -> Attributes:
+def target(provider: ProviderLike) -> Attributes:
     """What a sampler is shown, and what the metrics are split by."""
     address, port = _server(provider.base_url)
     return {
