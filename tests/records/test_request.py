@@ -35,8 +35,8 @@ def test_a_request_cant_be_changed_in_place():
         request.attempt = 1
     with pytest.raises(TypeError):
         request.context["tenant"] = "b"
-    with pytest.raises(TypeError, match="no field 'tenant'"):
-        request.replace(tenant="b")
+    with pytest.raises(TypeError, match="no field 'customer'"):
+        request.replace(customer="b")
 
 
 @pytest.mark.parametrize(

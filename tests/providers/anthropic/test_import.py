@@ -25,7 +25,7 @@ def test_results_come_first_and_the_rest_of_their_turn_is_a_user_message():
 
 async def test_a_history_goes_back_as_it_was_written():
     system = [w.text("Rules", cache_control=HINT), w.text("More")]
-    csv = {"type": "base64", "media_type": "text/plain", "data": "YWJj"}
+    csv = {"type": "text", "media_type": "text/plain", "data": "a,b"}
     pdf = {"type": "base64", "media_type": "application/pdf", "data": "YWJj"}
     turns = [
         user(
