@@ -27,7 +27,7 @@ from .workloads import KEY, MAX_TOKENS, MODEL, PARAMETERS, QUESTION, WORKLOADS, 
 _REQUIREMENTS = {"stackllm": f"{ROOT}[serve,fast,cost]", "litellm": "litellm[proxy]"}
 _CASES = {"short": "One short call", "history": "201 messages, 20 tools", "stream": "1,000 deltas"}
 _PATHS = {"same": "/v1/messages", "across": "/v1/chat/completions"}
-_WARM_UP_CALLS = 5
+_WARM_UP_CALLS = 3
 
 
 def _body(name: str, work: Workload, mode: str) -> bytes:
@@ -95,16 +95,20 @@ def listening(
             server.kill()
 
 
-async def _measure(url: str, pid: int | None, name: str, mode: str, calls: int) -> list[str]:
-    """CPU per call, and the median and 99th percentile of latency, with one call at a time."""
+async def _measure(
+    url: str, pid: int | None, name: str, mode: str, options: argparse.Namespace
+) -> list[str]:
+    """The calls made, one at a time, their mean CPU, and their median and 99th percentile."""
     work = WORKLOADS[name]
     body, seconds = _body(name, work, mode), []
     ending = (f"{work.deltas - 1:0{work.piece}}" if work.deltas else "x" * work.piece).encode()
     headers = {"authorization": f"Bearer {KEY}", "content-type": "application/json"}
     async with aiohttp.ClientSession(headers=headers) as http:
-        for number in range(-_WARM_UP_CALLS, calls):
+        for number in range(-_WARM_UP_CALLS, options.calls):
             if number == 0:
-                before = cpu_seconds(pid) if pid else 0
+                before, end = cpu_seconds(pid) if pid else 0, time.monotonic() + options.seconds
+            elif number >= 2 and time.monotonic() > end:
+                break
             started = time.perf_counter()
             async with http.post(url + _PATHS[mode], data=body) as reply:
                 data = await reply.read()
@@ -112,9 +116,10 @@ async def _measure(url: str, pid: int | None, name: str, mode: str, calls: int) 
             if reply.status != 200 or ending not in data:
                 raise SystemExit(f"{url} answered {name} with {reply.status}: {data[:300]!r}")
     await asyncio.sleep(0.2)  # for work that a gateway does after its reply
+    calls = len(seconds) - _WARM_UP_CALLS
     cuts = statistics.quantiles(seconds[_WARM_UP_CALLS:], n=100, method="inclusive")
     cpu = f"{(cpu_seconds(pid) - before) / calls * 1e3:.2f}" if pid else ""
-    return [cpu, f"{cuts[49] * 1e3:.2f}", f"{cuts[98] * 1e3:.2f}"]
+    return [str(calls), cpu, f"{cuts[49] * 1e3:.2f}", f"{cuts[98] * 1e3:.2f}"]
 
 
 def _commands(folder: Path, upstream: str) -> dict[str, list[Any]]:
@@ -137,11 +142,11 @@ def _commands(folder: Path, upstream: str) -> dict[str, list[Any]]:
     }
 
 
-def _compare(folder: Path, calls: int) -> None:
+def _compare(folder: Path, options: argparse.Namespace) -> None:
     if [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en", "wl"))]:
         raise SystemExit("this process isn't in a network namespace of its own")
-    print("| Call | Through | CPU, ms | Median, ms | 99th percentile, ms |")
-    print("|---|---|--:|--:|--:|")
+    print("| Call | Through | Calls | CPU, ms | Median, ms | 99th percentile, ms |")
+    print("|---|---|--:|--:|--:|--:|")
     with contextlib.ExitStack() as stack:
         upstream = stack.enter_context(serving("benchmarks.canned_server"))
         variables = {"UPSTREAM": upstream, "HOME": str(folder), "LITELLM_MASTER_KEY": KEY}
@@ -155,7 +160,7 @@ def _compare(folder: Path, calls: int) -> None:
             targets = [("no gateway", upstream + WORKLOADS[name].path, None, "same")]
             targets += [(f"{p}, {mode}", *servers[p], mode) for mode in _PATHS for p in servers]
             for through, url, pid, mode in targets:
-                figures = asyncio.run(_measure(url, pid, name, mode, calls))
+                figures = asyncio.run(_measure(url, pid, name, mode, options))
                 print("|", " | ".join([title, through, *figures]), "|", flush=True)
         memory = (f"{name} {resident_mib(pid):.0f} MiB" for name, (_, pid) in servers.items())
         print("\nResident memory:", ", ".join(memory))
@@ -178,14 +183,15 @@ def _install(folder: Path) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.gateway", description=__doc__)
-    parser.add_argument("--calls", type=int, default=300, help="for each row")
+    parser.add_argument("--calls", type=int, default=1000, help="the most for each row")
+    parser.add_argument("--seconds", type=float, default=20, help="the most for each row")
     parser.add_argument("--keep", type=Path, help="a folder that keeps the installs between runs")
     parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.calls < 2:
         parser.error("--calls must be 2 or more")
     if options.inside:
-        _compare(options.keep, options.calls)
+        _compare(options.keep, options)
         return 0
     with tempfile.TemporaryDirectory() as scratch:
         folder = (options.keep or Path(scratch)).resolve()
@@ -193,7 +199,7 @@ def main() -> int:
         _install(folder)
         user = [] if os.geteuid() == 0 else ["--map-root-user"]
         isolated = ["unshare", "--net", *user, "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-        inside = ["--inside", "--keep", str(folder), "--calls", str(options.calls)]
+        inside = [*sys.argv[1:], "--inside", "--keep", str(folder)]
         command = [*isolated, sys.executable, "-m", "benchmarks.gateway", *inside]
         return subprocess.run(command, cwd=ROOT, env=ENVIRONMENT).returncode
 
