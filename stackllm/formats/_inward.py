@@ -19,6 +19,7 @@ from .._records.media import MediaBlock
 from .._records.messages import Message
 from .._records.request import Request
 from .._records.response import Response
+from .._records.schema import _with_object_root
 from .._records.tools import NamedTool, ServerTool, Tool, ToolChoice
 from .._util.json import Json
 from ._fields import MALFORMED, Declared, unreadable, value_at
@@ -112,6 +113,11 @@ class Asked:
     """The model is to make at most one tool call in a turn."""
     no_counterpart: set[str] = field(default_factory=set)
     """The extras that other formats lack, and whose loss would change what the request means."""
+
+    @property
+    def wants_object(self) -> bool:
+        """Whether there is a `response_schema` for an object. Gemini also takes other roots."""
+        return _with_object_root(self.response_schema or {}).get("type") == "object"
 
     def body_for(self, request: Request) -> Json:
         """The body for a provider of the caller's format, which is `body` if nothing differs.
@@ -346,6 +352,10 @@ class Inward(ABC):
     def write_count(self, tokens: int) -> Json:
         return {"input_tokens": tokens}
 
+    def write_model(self, name: str) -> Json:
+        entry: Json = self.write_models([name])["data"][0]
+        return entry
+
     @abstractmethod
     def write_models(self, names: Sequence[str]) -> Json: ...
 
@@ -370,6 +380,8 @@ def inward_for(wire_format: str) -> Inward:
 def _status_and_message(error: Exception) -> tuple[int, str]:
     if isinstance(error, errors.AuthenticationError):
         return 502, "the service refused the gateway's own account; see the gateway's log"
+    if isinstance(error, errors.UnknownPriceError):
+        return 400, "the gateway has no price for this model, so its budget can't pay for a call"
     if isinstance(error, errors.AllProvidersFailedError):
         each = [_status_and_message(cause) for cause in error.errors]
         statuses = {status for status, _ in each}

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
+from .._records.answer import wrap
 from .._records.config import Effort, Reasoning, RuntimeConfig
 from .._records.errors import InvalidRequestError
 from .._records.messages import Message, UserMessage
@@ -23,6 +24,7 @@ _EFFORT_UP_TO: dict[Effort, int] = {"low": 4096, "medium": 16384}
 """The largest thinking budget that each effort stands for. Any larger one is "high"."""
 _CLAUDES_LEAST_BUDGET = 1024
 _RESPONSES_LEAST_OUTPUT = 16
+_OPENING = UserMessage(content="(The conversation begins.)")
 _FIXED_SAMPLING = re.compile(r"gpt-[5-9]|o[1-9]")
 
 
@@ -38,7 +40,11 @@ def portable(asked: Asked, request: Request) -> Request:
     kept |= {k: v for k, v in extras.items() if k not in given or v != given[k]}
     settings = request.config.declared()
     _translate(settings, request, asked.inward.wire_format)
+    _check_end(asked, request)
     changes: Json = {}
+    schema = asked.response_schema
+    if schema and not asked.wants_object and schema is request.response_schema:
+        changes["response_schema"] = wrap(schema)  # as it will be sent, for a check made earlier
     if asked.one_call and request.tools and (choice := request.tool_choice) != "none":
         if request.provider.wire_format in _OPENAI:
             kept["parallel_tool_calls"] = False
@@ -113,12 +119,29 @@ def is_loop_without_thinking(messages: Sequence[Message], unless_from: str | Non
     return any(turn.tool_calls for turn in turns) and not has_thinking
 
 
+def _check_end(asked: Asked, request: Request) -> None:
+    last = request.messages[-1] if request.messages else None
+    if last and last.role == "assistant" and asked.messages and last is asked.messages[-1]:
+        raise InvalidRequestError(
+            "the last message is the assistant's, but a prefilled reply can't be translated for "
+            f"{request.provider.name}; end with a user's message or a tool's result"
+        )
+    if last and last.role == "user" and all(b.type == "text" and not b.text for b in last.blocks):
+        earlier = (m for m in reversed(request.messages[:-1]) if m.role != "system")
+        if (before := next(earlier, None)) is None or before.role == "assistant":
+            raise InvalidRequestError(
+                f"the last message is empty, which {request.provider.name} doesn't take"
+            )
+
+
 def _messages(request: Request) -> Iterator[Message]:
     """The messages without their format's own fields, and without empty text, which most refuse."""
     messages = request.messages
     end = len(messages)
     while end and messages[end - 1].role == "system":
         end -= 1
+    if messages and messages[0].role == "assistant":  # a chat window's greeting
+        yield _OPENING
     for position, message in enumerate(messages):
         if message.role == "assistant":
             _refuse_compaction(message, position, request)

@@ -273,7 +273,8 @@ def _blank(request: Request) -> Request:
 
 
 def _encode(request: Request) -> Json:
-    return request.provider.codec.encode(request)
+    body: Json = request.provider.codec.encode(request)
+    return body
 
 
 def _overlaid(under: object, over: Any) -> Any:

@@ -301,14 +301,6 @@ def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
 
 
-def object_arguments(part: Part, response: Response | None = None) -> Json:
-    """A call's arguments, for a format that can't hold them as text."""
-    if (arguments := part.arguments) is not None:
-        return arguments
-    # The finish reason tells of a cut. Otherwise no schema of the caller's must accept them.
-    return {} if response and response.finish_reason == "length" else {"INVALID_JSON": part.text}
-
-
 def _needs_arguments(sent: Part, final: Part) -> bool:
     """Whether a call was opened and got no arguments. Raises if it got others than `final` has."""
     if sent.name == final.name:

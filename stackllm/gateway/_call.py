@@ -11,6 +11,7 @@ from stackllm_middleware._accounting.estimate import output_bound
 
 from .._records.config import RuntimeConfig
 from .._records.errors import InvalidRequestError
+from .._records.protocols import ProviderLike
 from .._records.request import Request
 from .._records.response import Response
 from .._records.wire import Wire, dumps
@@ -25,7 +26,6 @@ from ._relay import Relay, Tape
 
 if TYPE_CHECKING:
     from .._client.client import Client
-    from ..providers import Provider
 
 DEFAULT_MAX_TOKENS = 16_384
 """For a service that requires a limit, when nobody gave one. A thinking budget is added to it."""
@@ -45,13 +45,13 @@ class Call:
         self.reasks_left = 0
         self.has_budget = False
         self.relay: Relay | None = None
-        self.provider: Provider | None = None
+        self.provider: ProviderLike | None = None
         """The last that began a reply."""
         self.tapes: list[Tape] = []
         self._route, self._data, self._client = route, data, client
         self._is_unchanged = False
 
-    def config_for(self, provider: Provider) -> RuntimeConfig:
+    def config_for(self, provider: ProviderLike) -> RuntimeConfig:
         """The caller's settings over the client's, but for the client's guardrails."""
         return self._safeguarded(self._client.config.merge(self.asked.config), provider)
 
@@ -159,7 +159,7 @@ class Call:
         thinking = (config.reasoning and config.reasoning.budget_tokens) or 0
         return config.model_copy(update={"max_tokens": DEFAULT_MAX_TOKENS + thinking})
 
-    def _safeguarded(self, config: RuntimeConfig, provider: Provider) -> RuntimeConfig:
+    def _safeguarded(self, config: RuntimeConfig, provider: ProviderLike) -> RuntimeConfig:
         """`config` with our guardrail and residency settings in place of the caller's."""
         ours = {name: v for name, v in self._our_extras(provider).items() if is_safeguard(name)}
         if not ours:
@@ -175,7 +175,7 @@ class Call:
         theirs = self.asked.config.extras
         return {k: v for k, v in config.extras.items() if k in theirs and v is theirs[k]}
 
-    def _our_extras(self, provider: Provider) -> Json:
+    def _our_extras(self, provider: ProviderLike) -> Json:
         if provider.wire_format != self._client.provider.wire_format:
             return provider.config.extras
         return provider.config.extras | self._client.config.extras
@@ -204,7 +204,7 @@ def _with_services_limit(body: Json, request: Request) -> Json:
     return {name: value for name, value in body.items() if name not in names} | {obeyed: limit}
 
 
-def _asking_for_usage(body: Json, provider: Provider) -> Json:
+def _asking_for_usage(body: Json, provider: ProviderLike) -> Json:
     options = body.get("stream_options") or {}
     if not isinstance(options, dict):
         raise InvalidRequestError("stream_options must be an object")

@@ -7,6 +7,7 @@ import hashlib
 import inspect
 import logging
 import math
+import re
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import AsyncExitStack, contextmanager
 from functools import partial
@@ -26,6 +27,7 @@ from .._records.errors import (
     ProviderError,
     StackLLMError,
     ToolLoopError,
+    UnknownPriceError,
 )
 from .._records.received import TENANT
 from .._records.request import Request
@@ -56,6 +58,7 @@ Keys = Mapping[str, Context] | Callable[[str], Context | Awaitable[Context | Non
 
 _MEMORY_BYTES = 32 * 1024 * 1024
 _KEY_HEADERS = ("authorization", "x-api-key", "x-goog-api-key", "api-key")
+_ONE_MODEL = re.compile(r"/v1(beta|alpha)?/models/(.+)")
 _log = logging.getLogger("stackllm.gateway")
 
 
@@ -152,9 +155,17 @@ class Gateway:
                 return _reply(outlet, 200, {"status": "ok"})
             caller = await self._caller(incoming)
             if route is None:
-                raise Refusal(404, f"nothing is served at {incoming.path[:200]!r}")
+                raise Refusal(
+                    404,
+                    f"nothing is served at {incoming.path[:200]!r}; the base URL ends in /v1 for "
+                    "OpenAI's formats, and not for the others",
+                )
             if incoming.method != (method := "GET" if route.action == "models" else "POST"):
                 raise Refusal(405, f"{incoming.path[:200]!r} takes only {method}")
+            if route.action == "models" and route.model:
+                if not self._models.embedding.get(route.model):
+                    self._models.chat.require(route.model, "chat")
+                return _reply(outlet, 200, inward.write_model(route.model))
             if route.action == "models":
                 return _reply(outlet, 200, inward.write_models(self._models.names))
             if route.stream and "alt=sse" not in incoming.query:
@@ -177,6 +188,8 @@ class Gateway:
         for name in (likeliest, *INWARD_FORMATS):
             if route := self._formats[name].route(incoming.path):
                 return self._formats[name], route
+        if incoming.method == "GET" and (found := _ONE_MODEL.fullmatch(incoming.path)):
+            return self._formats["gemini" if found[1] else likeliest], Route("models", found[2])
         return self._formats[likeliest], None
 
     async def _caller(self, incoming: Incoming) -> _Caller:
@@ -430,5 +443,7 @@ def _report(error: Exception) -> None:
             _report(each)
     elif isinstance(error, AuthenticationError):
         _log.error("a provider's credential failed: %s", error)
+    elif isinstance(error, UnknownPriceError):
+        _log.warning("a call was refused: %s", error)
     elif not isinstance(error, StackLLMError):
         _log.error("a call failed unexpectedly", exc_info=error)

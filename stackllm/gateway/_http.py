@@ -31,7 +31,8 @@ Send = Callable[[MutableMapping[str, Any]], Awaitable[None]]
 Application = Callable[[Scope, Receive, Send], Awaitable[None]]
 
 MAX_BODY_BYTES = 64 * 1024 * 1024
-_BODY_SILENCE_SECONDS = 60
+_SILENCE_SECONDS = 60
+"""How long a caller may stop sending its body, or stop reading its reply."""
 _MAX_UNREAD_BYTES = 64 * 1024
 
 
@@ -170,7 +171,7 @@ async def serve_asgi(handle: Handle, scope: Scope, receive: Receive, send: Send)
     async def chunks() -> AsyncIterator[bytes]:
         while not watchers:
             try:
-                async with asyncio.timeout(_BODY_SILENCE_SECONDS):
+                async with asyncio.timeout(_SILENCE_SECONDS):
                     message = await receive()
             except TimeoutError:
                 raise Refusal(408, "the request's body stopped arriving") from None
@@ -192,7 +193,11 @@ async def serve_asgi(handle: Handle, scope: Scope, receive: Receive, send: Send)
         headers = [(name.encode(), value.encode()) for name, value in outlet.headers.items()]
         await send({"type": "http.response.start", "status": outlet.status, "headers": headers})
         while data and not outlet.ended:
-            await send({"type": "http.response.body", "body": data, "more_body": True})
+            try:
+                async with asyncio.timeout(_SILENCE_SECONDS):
+                    await send({"type": "http.response.body", "body": data, "more_body": True})
+            except TimeoutError:
+                return  # or it would hold its connection to the service, and its reservation
             data = await outlet.read()
         if not outlet.task.cancelled():  # a reply that was cut short gets no clean end
             await send({"type": "http.response.body", "body": data + await outlet.read()})

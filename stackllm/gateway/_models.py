@@ -12,11 +12,12 @@ from .._chain import Handler, Layer, compose
 from .._client.client import Client
 from .._client.embedder import Embedder, SyncEmbedder
 from .._client.sync import SyncClient
+from .._records.answer import UnwrappingSink, unwrap, wrap
 from .._records.errors import InvalidRequestError, InvalidToolCallError, StructuredOutputError
+from .._records.protocols import ProviderLike
 from .._records.request import Request
 from .._records.response import Response
 from .._records.tools import FunctionTool
-from ..providers import Provider
 from ._call import Call
 from ._http import Refusal
 from ._memory import going_on_without_reasoning
@@ -46,7 +47,7 @@ class Served:
         self._renamed = lru_cache(_NAMES_KEPT)(_renamed)
         self.handler = compose(list(self._layers()))
 
-    def provider_for(self, name: str, provider: Provider | None = None) -> Provider:
+    def provider_for(self, name: str, provider: ProviderLike | None = None) -> ProviderLike:
         """The client's provider, or another, with `name` as its model if it has `*`."""
         provider = provider or self.client.provider
         return self._renamed(provider, name) if provider.model == "*" else provider
@@ -117,15 +118,20 @@ class Served:
         call, schema = request.received, request.response_schema
         if not isinstance(call, Call) or schema is None or schema is not call.asked.response_schema:
             return await layer(request, call_next)
-        if not self._judges and call.wire_format == request.provider.wire_format:
+        is_object = call.asked.wants_object
+        if call.wire_format == request.provider.wire_format and not (self._judges and is_object):
             return await call_next(request)
-        try:
-            return await adapting(request, call_next)
-        except StructuredOutputError as error:
-            if not call.reasks_left:
-                return error.response
-            call.reasks_left -= 1
-            raise
+
+        async def judged(request: Request) -> Response:
+            try:
+                return await adapting(request, call_next)
+            except StructuredOutputError as error:
+                if not call.reasks_left:
+                    return error.response
+                call.reasks_left -= 1
+                raise
+
+        return await (judged(request) if is_object else _in_wrapper(request, judged))
 
     async def _without_refused_betas(self, request: Request, call_next: Handler) -> Response:
         """Send again without the caller's beta flags that a cloud refuses, and remember those."""
@@ -186,6 +192,8 @@ class _Names(Generic[_T]):
 
 class Models:
     def __init__(self, table: Mapping[str, AnyClient]) -> None:
+        if not table:
+            raise ValueError("a gateway needs at least one model, as in {'smart': client}")
         self.chat: _Names[Served] = _Names()
         self.embedding: _Names[ServedEmbedder] = _Names()
         self.clients: dict[int, Served | ServedEmbedder] = {}
@@ -212,6 +220,16 @@ class Models:
         return self.chat.get(name) is served and served.client.provider.model in ("*", name)
 
 
+async def _in_wrapper(request: Request, call_next: Handler) -> Response:
+    """Gemini takes a schema for a list or a string. The others need it inside an object."""
+    sink = UnwrappingSink(request.on_event) if request.on_event else None
+    schema: Any = request.response_schema
+    response = await call_next(request.replace(response_schema=wrap(schema), on_event=sink))
+    if sink:
+        await sink.flush()
+    return response.replace(message=unwrap(response.message), parsed=None)
+
+
 def _served(name: str, given: object) -> Served | ServedEmbedder:
     if isinstance(given, SyncClient):
         given = given._client
@@ -235,11 +253,11 @@ def _compiled(pattern: str) -> re.Pattern[str]:
     return re.compile(".*".join(map(re.escape, pattern.split("*"))))
 
 
-def _renamed(provider: Provider, name: str) -> Provider:
+def _renamed(provider: ProviderLike, name: str) -> ProviderLike:
     return provider.replace(model=_own_name(name, provider))
 
 
-def _own_name(name: str, provider: Provider) -> str:
+def _own_name(name: str, provider: ProviderLike) -> str:
     """A caller's name for a model, as one that `provider` may be asked for."""
     if provider.wire_format == "gemini":
         # With a slash, Google reads the name as a path, such as that of another project's model.

@@ -262,6 +262,13 @@ def test_invalid_arguments_are_passed_on_and_never_become_an_empty_object(name):
     assert "{oops" in json.dumps(inward_for(name).write(asked_in(name), reply(broken, raw=raw)))
 
 
+def test_a_gemini_caller_is_told_of_a_malformed_call_and_does_not_get_it():
+    response = reply(s.ToolCall(id="c1", name="f", arguments=None, problem="not JSON"))
+    frames = streamed(asked_in("gemini"), [], response)
+    assert sdk_stream("gemini", frames) == []
+    assert payloads(frames)[-1]["candidates"][0]["finishReason"] == "MALFORMED_FUNCTION_CALL"
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_calls_to_custom_and_namespace_tools_come_back_in_the_callers_form(stream):
     inner = [{"type": "function", "name": "find", "parameters": SCHEMA}]

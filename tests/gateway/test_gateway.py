@@ -29,8 +29,8 @@ from stackllm import (
     ToolCallStart,
 )
 from stackllm.gateway import Gateway
-from stackllm.middleware import Balance, Budget, Cost, Fallback, default_layers
-from stackllm.testing import Simulator, fail, forever, say
+from stackllm.middleware import Balance, Budget, Cache, Cost, Fallback, Reask, default_layers
+from stackllm.testing import Simulator, call, fail, forever, say
 from tests.gateway.callers import (
     FORMATS,
     OUR_KEY,
@@ -54,6 +54,11 @@ HI = [{"role": "user", "content": "Hi"}]
 def openai_sdk(through):
     http = httpx2.Client(transport=through.transport)
     return openai.OpenAI(api_key="any", base_url=f"{URL}/v1", http_client=http)
+
+
+def google_sdk(through, **options):
+    options |= {"base_url": URL, "httpx_client": httpx.Client(transport=through.transport)}
+    return genai.Client(api_key="any", vertexai=False, http_options=options)
 
 
 def anthropic_sdk(through):
@@ -113,6 +118,8 @@ async def test_a_finished_call_frees_its_body_without_the_garbage_collector(serv
 
 
 def test_a_table_takes_only_clients_and_embedders():
+    with pytest.raises(ValueError, match="at least one model"):
+        Gateway({})
     with pytest.raises(TypeError, match="'smart' needs a Client or an Embedder, not a str"):
         Gateway({"smart": "openai:gpt-5.5"})
 
@@ -123,6 +130,74 @@ def test_each_sdk_lists_the_models():
     assert [model.id for model in openai_sdk(through).models.list()] == ["smart", "fast"]
     assert [model.id for model in anthropic_sdk(through).models.list()] == ["smart", "fast"]
     assert [model.id for model in openai_sdk(Gateway(served)).models.list()] == ["gpt-5.5"]
+
+
+def test_each_sdk_looks_a_model_up():
+    through = Gateway({"smart": (served := client("openai", Simulator())), "llama3:*": served})
+    assert openai_sdk(through).models.retrieve("llama3:8b").id == "llama3:8b"
+    assert anthropic_sdk(through).models.retrieve("smart").display_name == "smart"
+    with pytest.raises(openai.NotFoundError, match="no chat model 'other'"):
+        openai_sdk(through).models.retrieve("other")
+    for version in ("v1", "v1beta"):
+        sdk = google_sdk(through, api_version=version)
+        assert sdk.models.get(model="smart").name == "models/smart"
+        assert [model.name for model in sdk.models.list()] == ["models/smart"]
+
+
+@pytest.mark.parametrize("served", ["anthropic", "openai", "responses"])
+@each_mode
+def test_googles_sdk_never_runs_a_call_that_was_cut_off(served, stream):
+    ran = []
+
+    def delete_rows(where: str = "") -> str:
+        ran.append(where)
+        return "Deleted."
+
+    service = Simulator(call("delete_rows", where="id = 7 and kind = 1").truncated())
+    sdk = google_sdk(gateway(served, service))
+    ask = {"model": "m", "contents": "Hi", "config": {"tools": [delete_rows]}}
+    models = sdk.models
+    *_, last = models.generate_content_stream(**ask) if stream else [models.generate_content(**ask)]
+    assert (ran, last.candidates[0].finish_reason) == ([], "MAX_TOKENS")
+
+
+@pytest.mark.parametrize("served", FORMATS)
+@pytest.mark.parametrize("layers", [(), (Cache,), (Reask,)])
+@each_mode
+def test_a_gemini_caller_may_ask_for_a_list(served, layers, stream):
+    service = Simulator('["a", "b"]' if served == "gemini" else '{"value": ["a", "b"]}')
+    sdk = google_sdk(gateway(served, service, *(layer() for layer in layers)))
+    config = {"response_mime_type": "application/json", "response_schema": list[str]}
+    ask, models = {"model": "m", "contents": "Hi", "config": config}, sdk.models
+    chunks = models.generate_content_stream(**ask) if stream else [models.generate_content(**ask)]
+    assert json.loads("".join(chunk.text or "" for chunk in chunks)) == ["a", "b"]
+
+
+GREETING = {"role": "assistant", "content": "How can I help?"}
+
+
+@pytest.mark.parametrize("served", ["anthropic", "responses", "gemini"])
+async def test_a_conversation_may_open_with_a_greeting(served):
+    service = Simulator("Hello.")
+    reply = await post(gateway(served, service), "openai", messages=[GREETING, *HI])
+    assert reply.status_code == 200
+    assert [each.text for each in service.calls[0].messages[-2:]] == ["How can I help?", "Hi"]
+
+
+@pytest.mark.parametrize(
+    ("last", "said"), [([], "prefilled"), ([{"role": "user", "content": ""}], "is empty")]
+)
+async def test_an_ending_that_cannot_be_translated_is_named(last, said):
+    reply = await post(gateway("gemini", Simulator()), "openai", messages=[*HI, GREETING, *last])
+    assert reply.status_code == 400
+    assert said in message(reply)
+
+
+async def test_a_model_with_no_price_is_explained_to_the_operator(caplog):
+    through = gateway("openai", Simulator(), Budget(usd=1), model="*")
+    reply = await post(through, "openai", model="unheard-of")
+    assert (reply.status_code, "prices=" in message(reply)) == (400, False)
+    assert "prices=" in caplog.text
 
 
 @pytest.mark.parametrize("served", FORMATS)
@@ -288,9 +363,7 @@ async def test_the_transport_serves_both_libraries_sync_and_async(library, strea
 
 
 def test_googles_sdk_takes_the_transport():
-    http = httpx.Client(transport=gateway("openai", Simulator("Hello there.")).transport)
-    options = {"base_url": URL, "httpx_client": http}
-    sdk = genai.Client(api_key="any", vertexai=False, http_options=options)
+    sdk = google_sdk(gateway("openai", Simulator("Hello there.")))
     chunks = sdk.models.generate_content_stream(model="m", contents="Hi")
     assert "".join(chunk.text or "" for chunk in chunks) == "Hello there."
 
@@ -377,6 +450,18 @@ async def test_a_caller_that_does_not_read_costs_bounded_memory():
     assert 0 < layer.sent < 200_000
     serving.cancel()
     await asyncio.wait([serving])
+    assert layer.cancelled
+
+
+async def test_a_caller_that_stops_reading_loses_its_call(monkeypatch):
+    monkeypatch.setattr("stackllm.gateway._http._SILENCE_SECONDS", 0.01)
+    layer = Endless()
+
+    async def send(message):
+        if "body" in message:
+            await asyncio.Future()
+
+    await asgi_request(gateway("openai", Simulator(), layer), True, send)[0]
     assert layer.cancelled
 
 

@@ -30,7 +30,7 @@ from .._mapping.history import is_hosted
 from .._portable import is_loop_without_thinking
 from .._remembered import read_each
 from .._splice import Edit
-from .._writer import Part, StreamWriter, named_frame, new_id, object_arguments
+from .._writer import Part, StreamWriter, named_frame, new_id
 from ._content import encode_source, encode_turns, with_cache
 from ._read import read
 
@@ -314,9 +314,17 @@ def _block(part: Part, response: Response | None = None) -> Json:
         signature = (own.signature or "") if own else OURS
         return {"type": "thinking", "thinking": part.text, "signature": signature, **extras}
     if part.kind == "call":
-        arguments = object_arguments(part, response)
+        arguments = _input(part, response)
         return {"type": "tool_use", "id": part.id, "name": part.name, "input": arguments, **extras}
     return own.data if own.type == "opaque" else {"type": own.type, "data": own.data, **extras}
+
+
+def _input(part: Part, response: Response | None) -> Json:
+    """A call's arguments, which this format can't hold as text."""
+    if (arguments := part.arguments) is not None:
+        return arguments
+    # The finish reason tells of a cut. Otherwise no schema of the caller's must accept them.
+    return {} if response and response.finish_reason == "length" else {"INVALID_JSON": part.text}
 
 
 INWARD = MessagesInward()

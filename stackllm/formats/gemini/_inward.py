@@ -29,7 +29,7 @@ from .._inward import (
 )
 from .._mapping.reading import MINTED
 from .._splice import Edit
-from .._writer import Part, StreamWriter, frame, new_id, object_arguments
+from .._writer import Part, StreamWriter, frame, new_id
 from ._content import PLACEHOLDER_SIGNATURE, encode_result, input_parts, model_parts
 from ._read import TurnReader, as_list, camel, is_stored, json_schema
 from ._request import GENERATION, ROOT_FIELDS
@@ -60,7 +60,7 @@ _OUTPUT = ("responseMimeType", "responseSchema", "responseJsonSchema")
 
 class GeminiInward(Inward):
     wire_format = "gemini"
-    routes = {"/v1beta/models": Route("models")}
+    routes = {f"/{version}/models": Route("models") for version in ("v1", "v1beta", "v1alpha")}
     model_in_path = True
     turns_key = "contents"
     system_key = "systemInstruction"
@@ -212,9 +212,12 @@ class GeminiInward(Inward):
     def write_count(self, tokens: int) -> Json:
         return {"totalTokens": tokens}
 
-    def write_models(self, names: Sequence[str]) -> Json:
+    def write_model(self, name: str) -> Json:
         methods = {"supportedGenerationMethods": ["generateContent", "countTokens"]}
-        return {"models": [{"name": f"models/{n}", "displayName": n, **methods} for n in names]}
+        return {"name": f"models/{name}", "displayName": name, **methods}
+
+    def write_models(self, names: Sequence[str]) -> Json:
+        return {"models": list(map(self.write_model, names))}
 
 
 def _tool(function: Json) -> Json:
@@ -242,7 +245,9 @@ class _Writer(StreamWriter):
         return self._last(response, shown) | {"modelVersion": response.model or self.asked.model}
 
     def _last(self, response: Response, parts: list[Part]) -> Json:
-        own, written = self.own_body(response), [_part(part, response) for part in parts]
+        # Google's SDK runs any call that it gets, with defaults for the arguments that it lacks.
+        broken = [part for part in parts if part.kind == "call" and part.arguments is None]
+        own, written = self.own_body(response), [_part(p) for p in parts if p not in broken]
         if not self.is_native(response):  # Gemini 3 refuses a turn whose first call is unsigned
             for call in [part for part in written if "functionCall" in part][:1]:
                 call["thoughtSignature"] = PLACEHOLDER_SIGNATURE
@@ -250,6 +255,9 @@ class _Writer(StreamWriter):
         for given in (own.get("candidates") or ())[:1]:
             is_finer = response.finish_reason in ("content_filter", "error")
             candidate = candidate | given if is_finer else given | candidate
+        if broken and candidate["finishReason"] == "STOP":
+            candidate["finishReason"] = "MALFORMED_FUNCTION_CALL"
+            candidate["finishMessage"] = f"Malformed call to {broken[0].name}: {broken[0].text}"
         candidate["content"] = {"role": "model", "parts": written or [{"text": ""}]}
         head = own | self._head if self.started else self._head | own
         return head | {"candidates": [candidate], "usageMetadata": self._usage(response)}
@@ -286,7 +294,7 @@ class _Writer(StreamWriter):
 
     def closing(self, part: Part) -> bytes:
         if part.kind in ("text", "thinking") and part.block and part.block.signature:
-            return self._chunk(_part(part, None) | {"text": ""})
+            return self._chunk(_part(part) | {"text": ""})
         return b""
 
     def ending(self, response: Response) -> bytes:
@@ -307,13 +315,13 @@ class _Writer(StreamWriter):
         self._sent = len(self.parts)
 
 
-def _part(part: Part, response: Response | None) -> Json:
+def _part(part: Part) -> Json:
     own = part.block
     if part.kind == "other":
         return dict(own.data)
     wire: Json = {"text": part.text} | ({"thought": True} if part.kind == "thinking" else {})
     if part.kind == "call":
-        call = {"id": part.id, "name": part.name, "args": object_arguments(part, response)}
+        call = {"id": part.id, "name": part.name, "args": part.arguments}
         wire = {"functionCall": call}
     if own and own.signature:
         wire["thoughtSignature"] = own.signature
