@@ -53,6 +53,7 @@ def options(tmp_path):
     saved(tmp_path, "call.wav", WAV)
     saved(tmp_path, "lecture.mp4", MP4)
     keys = dict.fromkeys(["ANTHROPIC_API_KEY", "OPENAI_API_KEY", "GEMINI_API_KEY"], "simulated")
+    keys |= {"SEARCH_KEY": "the-search-teams-key", "SUPPORT_KEY": "the-support-teams-key"}
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     environment = {**os.environ, **keys, "PATH": path, "STACKLLM_TESTS_SIMULATE": "1"}
     return {"cwd": tmp_path, "env": environment, "text": True, "stderr": subprocess.STDOUT}
