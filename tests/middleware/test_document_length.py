@@ -8,6 +8,7 @@ import pytest
 
 import stackllm as s
 from stackllm._records import pages as counting
+from stackllm.middleware import Budget, Price
 from stackllm.testing import Simulator
 from stackllm_middleware._shared.media import files_in
 from tests.media_samples import PDF, WORD, b64, saved
@@ -80,3 +81,14 @@ async def test_an_upload_keeps_its_pages_in_storage(tmp_path):
     client = s.Client(s.Anthropic("m", api_key="k", transport=Simulator()))
     block = await client.upload(saved(tmp_path, "a.pdf", pdf(packed(PAGE * 40))))
     assert tokens(s.DocumentBlock(**block.to_dict()), "anthropic") == 120_000
+
+
+async def test_a_budget_refuses_a_pdf_that_it_cannot_pay_for():
+    simulator = Simulator("Read.")
+    budget = Budget(usd=0.25, prices={"m": Price(input=5, output=25)})
+    client = s.Client(s.Anthropic("m", api_key="k", transport=simulator), layers=[budget])
+    with pytest.raises(s.BudgetExceededError):
+        await client.complete([s.UserMessage(content=[pdf(PAGE * 40)])], max_tokens=100)
+    assert not simulator.requests
+    short = await client.complete([s.UserMessage(content=[pdf(PAGE * 4)])], max_tokens=100)
+    assert short.text == "Read."
