@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Coroutine, Hashable, Iterable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from .._records.request import Request
 from ..providers._batches import BatchAPI
@@ -172,7 +172,7 @@ class Dispatcher:
         headers = {**request.headers, **wire_headers}
         key = (request.provider.key, path, *sorted(headers.items()))
         if key not in self._submitters:
-            api = BatchAPI(request.provider, headers)
+            api = BatchAPI(cast(Provider, request.provider), headers)
             self._submitters[key] = Submitter(self, api, path, request.provider.key_for(request))
         return self._submitters[key]
 

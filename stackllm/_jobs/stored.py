@@ -14,7 +14,7 @@ from decimal import Decimal
 from enum import Enum
 from numbers import Number
 from pathlib import PurePath
-from typing import Any
+from typing import Any, cast
 from uuid import UUID
 
 from pydantic import BaseModel
@@ -31,6 +31,7 @@ from .._records.wire import dumps
 from .._util.headers import is_secret_header
 from .._util.json import loads
 from ..formats._mapping.reading import finish_by_content, objects_in
+from ..providers._provider import Provider
 
 UNFINISHED = {
     "error": "the provider ended the reply with an error",
@@ -111,7 +112,7 @@ def digest_context(plain: Mapping[str, str]) -> str:
 
 def origin(request: Request, context: str) -> str:
     """Where a reply comes from: the provider's address, and the digest of the context."""
-    provider = request.provider
+    provider = cast(Provider, request.provider)
     simulated = "a simulation of " if provider._connection.is_simulated else ""
     return sys.intern(f"{simulated}{provider.base_url} {context}")
 

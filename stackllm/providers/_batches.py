@@ -1,6 +1,7 @@
 """Calling a vendor's batch API, which answers many requests in a day or two, at half the price."""
 
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from typing import cast
 
 import httpx
 
@@ -11,6 +12,7 @@ from .._records.errors import (
     UnavailableError,
 )
 from .._records.progress import Delivery
+from .._records.protocols import ProviderLike
 from .._records.request import Request
 from .._records.response import Response
 from .._util.json import serialise
@@ -34,9 +36,10 @@ _UNANSWERED: dict[Kind, tuple[type[ProviderError], str]] = {
 }
 
 
-def batch_format_for(provider: Provider) -> BatchFormat:
+def batch_format_for(provider: ProviderLike) -> BatchFormat:
     """Raises unless the provider is at its vendor, or at an address that may be a proxy for it."""
-    host, format = provider.host, provider.codec.batches
+    host = provider.host
+    format: BatchFormat | None = provider.codec.batches
     if format is None or not (isinstance(host, VendorHost) or host.name == format.vendor):
         where = provider.name if isinstance(host, VendorHost) else host.name or type(host).__name__
         raise InvalidRequestError(
@@ -141,7 +144,7 @@ class BatchAPI:
 
 async def response_for(result: Result, request: Request) -> Response:
     """Decode a result or raise its error, with the same code as for a live call's reply."""
-    provider = request.provider
+    provider = cast(Provider, request.provider)
     if result.kind != "succeeded":
         raise error_for(result, provider)
     try:

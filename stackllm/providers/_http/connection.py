@@ -16,6 +16,7 @@ from .secrets import Secrets, secret_headers
 if TYPE_CHECKING:
     import httpx
 
+    from ..._records.protocols import Timeouts
     from .._provider import Provider
     from .exchange import Exchange, StreamedBody
 
@@ -31,7 +32,7 @@ class Connection:
         self,
         endpoint: Endpoint,
         transport: AsyncTransport | None,
-        timeout: float | httpx.Timeout | None,
+        timeout: float | Timeouts | None,
     ) -> None:
         if transport is not None and not hasattr(transport, "handle_async_request"):
             raise TypeError(
@@ -49,7 +50,7 @@ class Connection:
         wire: Wire,
         call_headers: Mapping[str, str],
         read: Callable[[Reply], Awaitable[_T]],
-        call_timeout: float | httpx.Timeout | None = None,
+        call_timeout: float | Timeouts | None = None,
         *,
         method: str | None = None,
         body: StreamedBody | None = None,
@@ -119,7 +120,7 @@ class Connection:
         return self.pool[0]
 
 
-def _timeouts(timeout: float | httpx.Timeout | None) -> dict[str, float | None]:
+def _timeouts(timeout: float | Timeouts | None) -> dict[str, float | None]:
     if timeout is None:
         return {"connect": _CONNECT_SECONDS, "read": None, "write": None}
     if hasattr(timeout, "as_dict"):  # an httpx.Timeout, told apart without importing httpx
