@@ -6,22 +6,37 @@ from html import escape
 from .report import COLUMNS, Figures, duration
 
 _NAMES, _PANEL, _BAR, _ROW, _TOP = 180, 165, 100, 26, 44
+_ACROSS = 4
+"""Panels side by side. The rest go in further bands below."""
 
 
 def chart(figures: Figures) -> str:
     rows = {name: row for name, row in figures.items() if row.keys() >= COLUMNS.keys()}
-    width, height = _NAMES + _PANEL * len(COLUMNS), _TOP + _ROW * len(rows) + 8
+    columns, band_height = list(COLUMNS), _TOP + _ROW * len(rows) + 8
+    bands = [columns[start : start + _ACROSS] for start in range(0, len(columns), _ACROSS)]
+    width, height = _NAMES + _PANEL * _ACROSS, band_height * len(bands)
     return "\n".join(
         [
             f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" role="img" '
             'font-family="sans-serif" font-size="12" fill="#1f2328">',
             "<title>The cost of each client. Shorter is better.</title>",
             f'<rect width="{width}" height="{height}" rx="6" fill="#fff"/>',
-            *(_text(10, _TOP + _ROW * n + 13, name) for n, name in enumerate(rows)),
-            *(shape for n, column in enumerate(COLUMNS) for shape in _panel(rows, column, n)),
+            *(
+                shape
+                for number, band in enumerate(bands)
+                for shape in _band(rows, band, band_height * number)
+            ),
             "</svg>\n",
         ]
     )
+
+
+def _band(rows: Figures, columns: list[str], top: int) -> Iterator[str]:
+    yield f'<g transform="translate(0 {top})">'
+    yield from (_text(10, _TOP + _ROW * n + 13, name) for n, name in enumerate(rows))
+    for position, column in enumerate(columns):
+        yield from _panel(rows, column, position)
+    yield "</g>"
 
 
 def _panel(rows: Figures, column: str, position: int) -> Iterator[str]:

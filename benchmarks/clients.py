@@ -1,7 +1,7 @@
 """Each client, set up as its own docs advise. A builder returns a function that makes one call.
 
-The history is built once, in the client's own types. Imports are late, since each client runs in
-an environment that has it alone.
+The history is built once, in the client's own types unless the workload asks for dicts. Imports are
+late, since each client runs in an environment that has it alone.
 """
 
 import json
@@ -28,21 +28,7 @@ def stackllm_arguments(work: Workload) -> dict[str, Any]:
     return {"messages": messages, "tools": tools, "max_tokens": MAX_TOKENS}
 
 
-def ours(
-    url: str, work: Workload, *, fast: bool = False, sync: bool = False, full: bool = False
-) -> Call:
-    import stackllm
-
-    transport = stackllm.fast_transport() if fast else None
-    provider = stackllm.Anthropic(MODEL, api_key=KEY, base_url=url, transport=transport)
-    kind: Any = stackllm.SyncClient if sync else stackllm.Client
-    client = kind(provider, layers=production.stackllm_layers(provider) if full else None)
-    return _native(client.complete, client.stream, stackllm_arguments(work), work, sync, ours=True)
-
-
-def sdk(url: str, work: Workload, *, aiohttp: bool = False, sync: bool = False) -> Call:
-    import anthropic
-
+def _anthropic_arguments(work: Workload) -> dict[str, Any]:
     messages: list[Any] = [{"role": "user", "content": QUESTION}]
     for turn in work.history:
         use = {"type": "tool_use", "id": turn.id, "name": turn.tool, "input": turn.arguments}
@@ -51,11 +37,30 @@ def sdk(url: str, work: Workload, *, aiohttp: bool = False, sync: bool = False) 
             {"role": "assistant", "content": [{"type": "text", "text": turn.remark}, use]}
         )
         messages.append({"role": "user", "content": [result]})
-    arguments = {"model": MODEL, "max_tokens": MAX_TOKENS, "messages": messages}
+    arguments = {"max_tokens": MAX_TOKENS, "messages": messages}
     if work.tools:
         arguments["tools"] = [
             {"name": n, "description": d, "input_schema": PARAMETERS} for n, d in work.tools.items()
         ]
+    return arguments
+
+
+def ours(url: str, work: Workload, *, fast: bool = False, sync: bool = False) -> Call:
+    import stackllm
+
+    transport = stackllm.fast_transport() if fast else None
+    provider = stackllm.Anthropic(MODEL, api_key=KEY, base_url=url, transport=transport)
+    layers = production.stackllm_layers(provider) if work.production else None
+    kind: Any = stackllm.SyncClient if sync else stackllm.Client
+    client = kind(provider, layers=layers)
+    arguments = _anthropic_arguments(work) if work.dicts else stackllm_arguments(work)
+    return _native(client.complete, client.stream, arguments, work, sync, ours=True)
+
+
+def sdk(url: str, work: Workload, *, aiohttp: bool = False, sync: bool = False) -> Call:
+    import anthropic
+
+    arguments = {"model": MODEL, **_anthropic_arguments(work)}
     kind: Any = anthropic.Anthropic if sync else anthropic.AsyncAnthropic
     http = anthropic.DefaultAioHttpClient() if aiohttp else None
     api = kind(api_key=KEY, base_url=url, http_client=http).messages
@@ -84,11 +89,9 @@ def _native(
 def litellm(url: str, work: Workload) -> Call:
     from litellm import acompletion
 
+    if work.production:
+        return _chat(production.litellm_router(url), work)
     return _chat(partial(acompletion, f"anthropic/{MODEL}", api_key=KEY, api_base=url), work)
-
-
-def litellm_router(url: str, work: Workload) -> Call:
-    return _chat(production.litellm_router(url), work)
 
 
 def any_llm(url: str, work: Workload) -> Call:
@@ -122,7 +125,7 @@ def _chat(complete: Any, work: Workload) -> Call:
     return streamed if work.deltas else buffered
 
 
-def pydantic_ai(url: str, work: Workload, *, full: bool = False) -> Call:
+def pydantic_ai(url: str, work: Workload) -> Call:
     """Through its direct API, which leaves out the cost of an agent."""
     from pydantic_ai import direct, messages, models, tools
     from pydantic_ai.models.anthropic import AnthropicModel
@@ -140,21 +143,25 @@ def pydantic_ai(url: str, work: Workload, *, full: bool = False) -> Call:
     ]
     provider = AnthropicProvider(api_key=KEY, base_url=url)
     model = AnthropicModel(MODEL, provider=provider)
-    if full:
+    if work.production:
         backup = AnthropicModel(production.BACKUP, provider=provider)
         model = production.pydantic_ai_model(model, backup)
     arguments = {
         "model": model,
-        "messages": history,
         "model_settings": {"max_tokens": MAX_TOKENS},
         "model_request_parameters": models.ModelRequestParameters(function_tools=offered),
     }
 
+    # It takes no dicts, so they go through the adapter that its docs give for a stored history.
+    adapter = messages.ModelMessagesTypeAdapter
+    dicts = adapter.dump_python(history, mode="json") if work.dicts else None
+
     async def buffered() -> str:
-        return str((await direct.model_request(**arguments)).text)
+        given = history if dicts is None else adapter.validate_python(dicts)
+        return str((await direct.model_request(messages=given, **arguments)).text)
 
     async def streamed() -> str:
-        async with direct.model_request_stream(**arguments) as events:
+        async with direct.model_request_stream(messages=history, **arguments) as events:
             async for _ in events:
                 pass
             return str(events.get().text)
@@ -169,28 +176,21 @@ class Contestant:
     build: Callable[[str, Workload], Call]
     sync: bool = False
     traced: bool = False
+    """It has a production set-up. The others run bare in every workload."""
 
 
 BASELINE = "anthropic"
 CONTESTANTS = {
-    "stackllm, fast transport": Contestant("stackllm", partial(ours, fast=True)),
-    "stackllm": Contestant("stackllm", ours),
+    "stackllm, fast transport": Contestant("stackllm", partial(ours, fast=True), traced=True),
+    "stackllm": Contestant("stackllm", ours, traced=True),
     "anthropic on aiohttp": Contestant("anthropic", partial(sdk, aiohttp=True)),
     BASELINE: Contestant("anthropic", sdk),
-    "pydantic-ai": Contestant("pydantic-ai-slim", pydantic_ai),
+    "pydantic-ai": Contestant("pydantic-ai-slim", pydantic_ai, traced=True),
     "any-llm": Contestant("any-llm-sdk", any_llm),
-    "litellm": Contestant("litellm", litellm),
-    "stackllm, production, fast": Contestant(
-        "stackllm", partial(ours, fast=True, full=True), traced=True
-    ),
-    "stackllm, production": Contestant("stackllm", partial(ours, full=True), traced=True),
-    "pydantic-ai, production": Contestant(
-        "pydantic-ai-slim", partial(pydantic_ai, full=True), traced=True
-    ),
-    "litellm, production": Contestant("litellm", litellm_router, traced=True),
+    "litellm": Contestant("litellm", litellm, traced=True),
     "stackllm, sync, fast transport": Contestant(
-        "stackllm", partial(ours, sync=True, fast=True), sync=True
+        "stackllm", partial(ours, sync=True, fast=True), sync=True, traced=True
     ),
-    "stackllm, sync": Contestant("stackllm", partial(ours, sync=True), sync=True),
+    "stackllm, sync": Contestant("stackllm", partial(ours, sync=True), sync=True, traced=True),
     "anthropic, sync": Contestant("anthropic", partial(sdk, sync=True), sync=True),
 }

@@ -1,4 +1,4 @@
-"""A throwaway environment for each package, so that none pays for another's dependencies."""
+"""An environment for each package, so that none pays for another's dependencies."""
 
 import json
 import shutil
@@ -20,14 +20,16 @@ _REQUIREMENTS = {
 
 class Environments:
     def __init__(self, folder: Path) -> None:
+        """Peers that `folder` has already are kept. stackllm is always installed afresh."""
         if not shutil.which("uv"):
             raise SystemExit("the benchmarks install their peers with uv; run: pip install uv")
         self._folder = folder
         # Run from a copy, or the checkout would shadow the installed, compiled stackllm.
-        shutil.copytree(ROOT / "benchmarks", folder / "benchmarks")
+        shutil.copytree(ROOT / "benchmarks", folder / "benchmarks", dirs_exist_ok=True)
         for package, requirement in _REQUIREMENTS.items():
             home = folder / f"env-{package}"
-            subprocess.run(["uv", "venv", "-q", "--python", sys.executable, home], check=True)
+            if not home.exists():
+                subprocess.run(["uv", "venv", "-q", "--python", sys.executable, home], check=True)
             install = ["uv", "pip", "install", "-q", "--compile-bytecode", "--python", home]
             wanted = ["--reinstall-package=stackllm", requirement, "opentelemetry-sdk"]
             subprocess.run([*install, *wanted], cwd=folder, check=True)

@@ -53,10 +53,14 @@ async def _cpu(wave: _Wave, seconds: float) -> float:
     return min(spells) * 1000
 
 
-async def compare(name: str, url: str, seconds: str) -> dict[str, float]:
+async def compare(name: str, url: str, seconds: str, setup: str) -> dict[str, float]:
+    """`setup` is "bare" or "production". Each gets a process, since litellm's is process-wide."""
+    in_production = setup == "production"
     CONTESTANTS[name].build(url, Workload())
     figures = {"start": time.process_time() * 1000}
     for title, work in WORKLOADS.items():
+        if work.production != in_production:
+            continue
         if work.concurrency == 1:
             figures[title] = await _cpu(_wave(name, url, work), float(seconds))
         elif not CONTESTANTS[name].sync:
@@ -64,12 +68,12 @@ async def compare(name: str, url: str, seconds: str) -> dict[str, float]:
             await wave()
             await wave()
             figures[title] = (time.perf_counter() - start) * 1000
-    if CONTESTANTS[name].traced and not production.spans_ended:
+    if in_production and CONTESTANTS[name].traced and not production.spans_ended:
         raise AssertionError(f"{name} recorded no span")
     return figures
 
 
-async def growth(name: str, url: str, seconds: str) -> dict[str, list[float]]:
+async def growth(name: str, url: str, seconds: str, rounds: str) -> dict[str, list[float]]:
     """By how many times the CPU time and the peak memory grow, for ten times the work."""
 
     async def peak(wave: _Wave) -> int:
@@ -85,8 +89,8 @@ async def growth(name: str, url: str, seconds: str) -> dict[str, list[float]]:
         large = _wave(name, url, replace(work, **{field: 10 * getattr(work, field)}))
         spell = 0 if work.delay_ms else float(seconds) / 2
         # In turns, or a change in the machine's speed would pass for growth.
-        rounds = [(await _cpu(small, spell), await _cpu(large, spell)) for _ in range(4)]
-        least_small, least_large = map(min, zip(*rounds, strict=True))
+        pairs = [(await _cpu(small, spell), await _cpu(large, spell)) for _ in range(int(rounds))]
+        least_small, least_large = map(min, zip(*pairs, strict=True))
         figures[title] = [least_large / least_small, await peak(large) / await peak(small)]
     return figures
 

@@ -5,12 +5,15 @@ import platform
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from .clients import BASELINE
+from .clients import BASELINE, CONTESTANTS
 
 COLUMNS = {
     "short": "One short call",
     "history": "201 messages, 20 tools",
+    "dicts": "The same, as dicts",
     "stream": "1,000 deltas",
+    "production": "Short call, production",
+    "traced": "Deltas, production",
     "fan-out": "2 waves of 500 calls",
     "start": "Start-up",
 }
@@ -47,7 +50,11 @@ def comparison(figures: Figures) -> str:
         return f"{duration(row[column])} ({row[column] / figures[BASELINE][column]:.2f})"
 
     rows = ([name, *(cell(row, column) for column in COLUMNS)] for name, row in figures.items())
-    return table(["Client", *COLUMNS.values()], rows)
+    bare = dict.fromkeys(each.package for each in CONTESTANTS.values() if not each.traced)
+    return (
+        f"{table(['Client', *COLUMNS.values()], rows)}\n\n"
+        f"{' and '.join(bare)} have no production set-up, and run bare in every column."
+    )
 
 
 def layers(costs: Mapping[str, Sequence[float]]) -> str:

@@ -37,6 +37,10 @@ class Workload:
     """Characters in each delta, or in the buffered reply."""
     concurrency: int = 1
     delay_ms: int = 0
+    dicts: bool = False
+    """The history and tools are plain dicts, even for a client that has types of its own."""
+    production: bool = False
+    """A client that has telemetry, limits and fallbacks runs with them."""
 
     @property
     def path(self) -> str:
@@ -66,6 +70,9 @@ class Workload:
 WORKLOADS = {
     "short": Workload(),
     "history": Workload(turns=100),
+    "dicts": Workload(turns=100, dicts=True),
     "stream": Workload(deltas=1000),
     "fan-out": Workload(concurrency=500, delay_ms=200),
+    "production": Workload(production=True),
+    "traced": Workload(deltas=1000, production=True),
 }
