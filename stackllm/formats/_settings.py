@@ -25,19 +25,24 @@ def _restricts_routing(preferences: Any) -> bool:
     )
 
 
-# Guardrails and data residency: a pattern for the name, as `_plain` spells it, and whether a
-# value restricts the call.
-_SAFEGUARDS: dict[str, Callable[[Any], bool]] = {
+_Safeguards = dict[str, Callable[[Any], bool]]
+"""A pattern for each name, as `_plain` spells it, and whether a value restricts the call."""
+
+_GUARDRAILS: _Safeguards = {
     r".*guardrail.*": bool,  # Bedrock's extras and headers, Mistral, LiteLLM's proxy
     r"modelarmorconfig": bool,  # Vertex
     r"safetysettings": _blocks_content,  # Gemini
-    r"moderation|storagerouting": bool,  # OpenAI
+    r"moderation": bool,  # OpenAI
     r"xpolicyid": bool,  # Azure
     r"safeprompt": bool,  # Mistral
     r"xdashscopedatainspection": bool,  # Alibaba
+}
+_RESIDENCY: _Safeguards = {
+    r"storagerouting": bool,  # OpenAI
     r"inferencegeo": lambda geography: geography not in (None, "global"),  # Anthropic
     r"provider": _restricts_routing,  # OpenRouter
 }
+_SAFEGUARDS = _GUARDRAILS | _RESIDENCY
 _STORED_CONTEXT = ("previousresponseid", "conversation", "prompt", "cachedcontent")
 _TOOL_LISTS = ("tools", "mcpservers", "datasources")
 _ACCOUNT_HEADER = re.compile(
@@ -55,13 +60,19 @@ def is_safeguard(name: str) -> bool:
     return any(re.fullmatch(pattern, _plain(name)) for pattern in _SAFEGUARDS)
 
 
-def safeguards_in(settings: Mapping[str, Any]) -> list[str]:
+def safeguards_in(settings: Mapping[str, Any], kind: _Safeguards = _SAFEGUARDS) -> list[str]:
     """The names of those extras or headers that are safeguards, and whose values restrict."""
     return [
         name
         for name, value in settings.items()
-        if any(re.fullmatch(p, _plain(name)) and binds(value) for p, binds in _SAFEGUARDS.items())
+        if any(re.fullmatch(p, _plain(name)) and binds(value) for p, binds in kind.items())
     ]
+
+
+def unmatched_safeguards(settings: Mapping[str, Any], others: Mapping[str, Any]) -> list[str]:
+    """The safeguards in `settings` for which `others` has none of the same kind."""
+    lacking = (kind for kind in (_GUARDRAILS, _RESIDENCY) if not safeguards_in(others, kind))
+    return [name for kind in lacking for name in safeguards_in(settings, kind)]
 
 
 def stored_context_in(extras: Mapping[str, Any]) -> list[str]:
@@ -92,6 +103,8 @@ def has_side_effects(request: Request) -> bool:
         return False
     # A stored conversation is appended to, and a named container keeps its files.
     if any(map(extras.get, ("mcp_servers", "conversation", "container"))):
+        return True
+    if isinstance(extras.get("prompt"), Mapping):  # a stored prompt has tools that we can't see
         return True
     if isinstance(extras.get("tools"), list | tuple):
         tools += extras["tools"]

@@ -16,6 +16,7 @@ from ..formats._settings import (
     safeguards_in,
     stored_context_in,
     tool_lists_in,
+    unmatched_safeguards,
 )
 
 if TYPE_CHECKING:
@@ -53,6 +54,19 @@ def for_provider(request: Request, new: Provider, given: RuntimeConfig) -> dict[
             for tool in request.tools
         )
     return changes
+
+
+def check_safeguards(dropped: Json, provider: Provider, request: Request) -> None:
+    """Raise if a call to `provider` would lose a guardrail or a data-residency setting.
+
+    `dropped` is the client's extras, which don't go to a provider of another format.
+    """
+    own = {**request.config.extras, **provider._endpoint.headers, **request.headers}
+    if lost := unmatched_safeguards(dropped, own):
+        raise InvalidRequestError(
+            f"{provider!r} has another API, so it can't honour the client's {', '.join(lost)}; "
+            "give it such a setting in its own config or headers, or call it from another client"
+        )
 
 
 def _check_can_take(request: Request, new: Provider, extras: Json) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -9,12 +10,14 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from ..._records.blocks import TextBlock, ToolCall
+from ..._records.errors import UnsupportedContentBlockError
 from ..._records.media import DocumentBlock
 from ..._records.messages import AssistantBlock, AssistantMessage, Message, SystemMessage
 from ..._records.request import Request
 from ..._records.wire import dumps
+from ..._util.json import Json
 from .._families import family_of
-from .reading import label
+from .reading import is_unfinished, label
 from .runs import runs_of
 
 CONTINUATION_TOKEN = "continuationToken"
@@ -32,6 +35,7 @@ _ALWAYS_MARKED = ("converse", "responses")
 
 _UNSAFE = re.compile(r"[^A-Za-z0-9_-]")
 _MAX_NAME_LENGTH = 64
+_CLOCK_SKEW = 60  # seconds
 
 
 def history(request: Request, valid_id: re.Pattern[str] | None = None) -> list[Message]:
@@ -43,6 +47,8 @@ def history(request: Request, valid_id: re.Pattern[str] | None = None) -> list[M
     prompt cache holds. Under the prompt strategy, the schema joins the system prompt.
     """
     messages, outline = list(request.messages), outline_of(request.messages, valid_id)
+    if outline.has_audio_reference:
+        messages = [_audible(m, position, request) for position, m in enumerate(messages)]
     if outline.has_system_to_rearrange:
         messages = _with_system_rearranged(messages)
     if outline.may_have_loose_ends:
@@ -64,6 +70,32 @@ def history(request: Request, valid_id: re.Pattern[str] | None = None) -> list[M
 def is_hosted(request: Request) -> bool:
     """Whether the request goes to the vendor's own service, and not to a compatible server."""
     return request.provider.is_official
+
+
+def is_audio_kept(audio: Json) -> bool:
+    """Whether the service still has audio that it generated. It refuses an id that has expired."""
+    expiry = audio.get("expires_at")
+    expired = isinstance(expiry, int | float) and expiry < time.time() + _CLOCK_SKEW
+    return bool(audio.get("id")) and not expired
+
+
+def _audible(turn: Message, position: int, request: Request) -> Message:
+    """The turn, with a transcript in place of a reference to audio that the model can't get."""
+    if turn.role != "assistant" or not isinstance(audio := turn.extras.get("audio"), dict):
+        return turn
+    provider = request.provider
+    hears = provider.wire_format == "openai" and provider.capabilities.audio
+    is_home = is_own(turn, request) and is_same_format(turn, request)
+    if turn.text.strip() or (hears and is_home and is_audio_kept(audio)):
+        return turn
+    if transcript := label(audio.get("transcript")):
+        return turn.replace(content=[transcript, *(b for b in turn.blocks if b.type != "text")])
+    if turn.tool_calls:
+        return turn
+    raise UnsupportedContentBlockError(
+        f"messages[{position}] has only the id of generated audio, which has expired or which "
+        f"{provider.name}'s {provider.model} can't look up; give its transcript as the content"
+    )
 
 
 def _with_system_rearranged(given: list[Message]) -> list[Message]:
@@ -96,7 +128,7 @@ def _without_loose_ends(messages: list[Message], request: Request) -> list[Messa
         if CONTINUATION_TOKEN in turn.extras and after and after[0].role == "assistant":
             continue
         blocks = list(turn.blocks)
-        if has_cut_off_call(turn):  # so none of its calls was run, unless the caller answered it
+        if any(map(is_unfinished, turn.tool_calls)):  # none was run, unless the caller answered it
             following = (messages[i] for i in range(index + 1, len(messages)))
             results = takewhile(lambda message: message.role == "tool", following)
             ids = {result.tool_call_id for result in results if result.role == "tool"}
@@ -107,10 +139,6 @@ def _without_loose_ends(messages: list[Message], request: Request) -> list[Messa
             blocks.pop()  # a turn may not end in thinking
         tidied.append(turn if len(blocks) == len(turn.blocks) else turn.replace(content=blocks))
     return tidied
-
-
-def has_cut_off_call(turn: AssistantMessage) -> bool:
-    return any(call.arguments is None and call.problem is None for call in turn.tool_calls)
 
 
 def _is_no_answer(block: AssistantBlock) -> bool:
@@ -304,6 +332,7 @@ class Outline:
     marks: set[tuple[str | None, str | None, str | None]] = field(default_factory=set)
     """The `Mark` of each assistant turn."""
     has_invalid_id: bool = False
+    has_audio_reference: bool = False
     may_have_loose_ends: bool = False
     has_system_to_rearrange: bool = False
     """A system message has several sections, or comes just before a tool result."""
@@ -313,6 +342,7 @@ class Outline:
         self.names |= other.names
         self.marks |= other.marks
         self.has_invalid_id |= other.has_invalid_id
+        self.has_audio_reference |= other.has_audio_reference
         self.may_have_loose_ends |= other.may_have_loose_ends
         self.has_system_to_rearrange |= other.has_system_to_rearrange
 
@@ -334,11 +364,12 @@ def _scan(run: Sequence[Message], valid_id: re.Pattern[str] | None) -> Outline:
         elif message.role == "assistant":
             outline.marks.add((message.origin, message.wire_format, message.signer))
             blocks = () if isinstance(content := message.content, str) else content
-            is_loose = bool(message.extras) and CONTINUATION_TOKEN in message.extras
+            outline.has_audio_reference |= "audio" in message.extras
+            is_loose = CONTINUATION_TOKEN in message.extras
             for block in blocks:
                 if block.type == "tool_use":
                     outline.names.add(block.name)
-                    is_loose |= block.arguments is None
+                    is_loose |= is_unfinished(block)
                 elif block.type == "opaque":
                     is_loose = True
             if is_loose or (blocks and _is_no_answer(blocks[-1])):

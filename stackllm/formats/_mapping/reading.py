@@ -5,6 +5,8 @@ import secrets
 from collections.abc import Collection
 from typing import Any
 
+from ..._records.blocks import ToolCall
+from ..._records.messages import AssistantMessage
 from ..._records.request import Request
 from ..._records.response import FinishReason, Response
 from ..._util.json import Json, excerpt, loads
@@ -24,6 +26,11 @@ MALFORMED_CALL = (
     "a declared tool and with arguments that are valid JSON and match its schema."
 )
 """`Response.problem` for a service that withholds a botched call, and only names the reason."""
+UNFINISHED_TURN = "the reply that made it was cut off or blocked, so make the call again"
+"""`ToolCall.problem` for a whole call in a reply that didn't finish.
+
+Stored conversations hold these words, and `is_unfinished` compares them, so they must not change.
+"""
 
 
 def counter(source: object, *path: str) -> int | None:
@@ -122,9 +129,31 @@ def finish_by_content(response: Response, body: Json) -> FinishReason:
     if response.finish_reason not in ("stop", "tool_calls"):
         return response.finish_reason
     calls = response.message.tool_calls
-    if any(call.arguments is None and call.problem is None for call in calls):
+    if any(map(is_unfinished, calls)):
         return "error"  # it was cut off, whatever the server says
     return "tool_calls" if calls else "stop"
+
+
+def is_unfinished(call: ToolCall) -> bool:
+    """Whether a call was cut off, or is part of a reply that was cut off, blocked or failed."""
+    return call.problem == UNFINISHED_TURN or (call.arguments is None and call.problem is None)
+
+
+def with_calls_withheld(turn: AssistantMessage, finish: FinishReason) -> AssistantMessage:
+    """The turn, with a `problem` on each whole call if it was cut off, blocked or failed.
+
+    The model hadn't ended its turn, a guardrail may have blocked it, and `Validate` doesn't check
+    its calls, so none may run. The mark also lets the turn be sent again without results.
+    """
+    if finish in ("stop", "tool_calls") or not turn.tool_calls:
+        return turn
+    blocks = [
+        b.replace(problem=UNFINISHED_TURN)
+        if b.type == "tool_use" and b.arguments is not None
+        else b
+        for b in turn.blocks
+    ]
+    return turn.replace(content=blocks)
 
 
 def objects_in(holder: object, name: str) -> list[Json]:

@@ -12,7 +12,8 @@ from ..._records.request import Request
 from ..._records.schema import Schema, check_tool_schemas
 from ..._records.tools import NamedTool, ServerTool, Tool
 from ..._records.wire import dumps
-from .history import has_cut_off_call, is_own
+from .history import is_own
+from .reading import is_unfinished
 from .runs import Run, runs_of
 
 
@@ -64,13 +65,13 @@ def _check_turns(request: Request, run: Run) -> list[tuple[int, str]]:
     """Returns the position and the account of each upload, for each call to check for itself."""
     uploads: list[tuple[int, str]] = []
     unanswered: dict[str, int] = {}
-    optional: dict[str, int] = {}  # the calls of a turn that was cut off, which need no results
+    optional: dict[str, int] = {}  # the calls of a turn that didn't finish, which need no results
     for position, message in enumerate(run.messages, run.start):
         if message.role == "assistant":
             if unanswered:
                 break
             optional = {}
-            if _check_assistant(message, position, unanswered) and has_cut_off_call(message):
+            if _check_assistant(message, position, unanswered):
                 optional, unanswered = unanswered, {}
             continue
         if message.role == "tool":
@@ -102,8 +103,8 @@ def _check_turns(request: Request, run: Run) -> list[tuple[int, str]]:
 
 
 def _check_assistant(message: AssistantMessage, position: int, calls: dict[str, int]) -> bool:
-    """Adds the turn's calls to `calls`, and returns whether any of them lacks its arguments."""
-    hand_written, content, lacking = message.origin is None, message.content, False
+    """Adds the turn's calls to `calls`, and returns whether any of them is unfinished."""
+    hand_written, content, unfinished = message.origin is None, message.content, False
     if hand_written and not content:
         refuse(position, "is an assistant turn with no content and no tool calls; leave it out")
     for index, block in enumerate(() if isinstance(content, str) else content):
@@ -111,7 +112,7 @@ def _check_assistant(message: AssistantMessage, position: int, calls: dict[str, 
             if block.id in calls:
                 refuse(position, f"has two tool calls with the id {block.id!r}; ids must differ")
             calls[block.id] = position
-            lacking |= block.arguments is None
+            unfinished |= is_unfinished(block)
         elif hand_written and block.type == "text" and not (block.text or block.signature):
             _refuse_empty_text(position, index)
         elif hand_written and isinstance(block, MediaBlock):
@@ -119,7 +120,7 @@ def _check_assistant(message: AssistantMessage, position: int, calls: dict[str, 
                 f"messages[{position}].content[{index}] is of type {block.type}, which only a "
                 "model's own turn may hold; put it in a user message"
             )
-    return lacking
+    return unfinished
 
 
 def _check_input(request: Request, message: UserMessage | ToolMessage, position: int) -> None:

@@ -14,6 +14,7 @@ from .._mapping.media import generated
 from .._mapping.reading import (
     GEMINI_BLOCKS,
     MALFORMED_CALL,
+    UNFINISHED_TURN,
     CallIds,
     counter,
     label,
@@ -40,7 +41,10 @@ _PROBLEMS: dict[str | None, str] = {
 
 def decode(request: Request, body: Json) -> Response:
     earlier = unfinished_turn(request)
-    blocks: list[AssistantBlock] = list(earlier.blocks) if earlier else []
+    blocks: list[AssistantBlock] = [  # whether its calls may run now depends on how this reply ends
+        b.replace(problem=None) if b.type == "tool_use" and b.problem == UNFINISHED_TURN else b
+        for b in (earlier.blocks if earlier else ())
+    ]
     finish: FinishReason = "content_filter"
     problem, searches = None, 0
     extras: Json = {}

@@ -1,7 +1,6 @@
 """Our messages as Chat Completions messages."""
 
 import re
-import time
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
@@ -13,12 +12,11 @@ from ..._records.messages import AssistantMessage, Message, ToolMessage, UserBlo
 from ..._records.wire import dumps
 from ..._util.json import Json
 from .._mapping.extras import merge_extras
-from .._mapping.history import titled_text
+from .._mapping.history import is_audio_kept, titled_text
 from .._mapping.media import as_url, named_file, suffix_of
 from .._quirks import Quirks
 
 _NOT_IN_A_NAME = re.compile(r"[\s<|\\/>]")
-_CLOCK_SKEW = 60  # seconds
 
 # Servers that need a turn in these places refuse an empty one, so it says as little as it can.
 _ACKNOWLEDGEMENT = {"role": "assistant", "content": "OK."}
@@ -72,15 +70,13 @@ def _assistant(
     for block in message.media:
         if block.type == "image":
             made.setdefault("images", []).append(_media(block, quirks))
-        elif block.type == "audio" and hears and _is_kept(block.extras):
+        elif block.type == "audio" and hears and is_audio_kept(block.extras):
             made["audio"] = {"id": block.extras["id"]}
         elif block.type == "audio":
             text = text or block.transcript or ""
-    if isinstance(audio := message.extras.get("audio"), dict):  # a reference, with no data
-        if hears and _is_kept(audio):
-            made["audio"] = {"id": audio["id"]}
-        else:
-            text = text or audio.get("transcript") or ""
+    audio = message.extras.get("audio")  # a reference, with no data
+    if hears and isinstance(audio, dict) and is_audio_kept(audio):
+        made["audio"] = {"id": audio["id"]}
     if not (text.strip() or calls or made):
         return None
     wire: Json = {"role": "assistant", "content": text if text.strip() else None, **made}
@@ -103,13 +99,6 @@ def _assistant(
         if message.reasoning or required:
             wire[reasoning_field] = message.reasoning or ""
     return wire
-
-
-def _is_kept(audio: Json) -> bool:
-    """Whether the service still has audio that it generated. It refuses an id that has expired."""
-    expiry = audio.get("expires_at")
-    expired = isinstance(expiry, int | float) and expiry < time.time() + _CLOCK_SKEW
-    return bool(audio.get("id")) and not expired
 
 
 def _is_signed(details: object) -> bool:
