@@ -24,7 +24,7 @@ from ..._util.json import Json, loads
 from ...formats._codec import Assembler
 from ...formats._failure import Failure
 from ...formats._mapping.history import marked
-from ...formats._mapping.reading import finish_by_content
+from ...formats._mapping.reading import finish_by_content, with_calls_withheld
 from .sse import Frame
 
 if TYPE_CHECKING:
@@ -77,9 +77,10 @@ class Reply:
 
     def decode(self, request: Request, body: Json) -> Response:
         response = self.provider.codec.decode(request, body)
+        finish = finish_by_content(response, body)
         stamps = {
-            "message": marked(response.message, request),
-            "finish_reason": finish_by_content(response, body),
+            "message": marked(with_calls_withheld(response.message, finish), request),
+            "finish_reason": finish,
             "raw": body,
             "provider": self.provider.name,
             "model": response.model or self.provider.model,
