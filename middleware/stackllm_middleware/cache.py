@@ -44,6 +44,7 @@ _FORMAT = "stackllm.cache"
 _VERSION = 1  # of an entry; every later release must still read version 1
 # These describe the call that was made, or are worked out anew by the layers further out.
 _NOT_KEPT = ("headers", "metadata", "tokens", "earlier_tokens", "cached", "parsed")
+_NO_TOKENS, _NO_COST = Tokens(0, 0), Tokens(0, 0, cost=Decimal(0))
 
 _T = TypeVar("_T")
 
@@ -200,8 +201,7 @@ def load_entry(data: bytes, stored_after: float) -> Response | None:
             return None
         if entry["stored"] <= stored_after:
             return None
-        tokens = Tokens(0, 0, cost=Decimal(0) if entry.get("priced") else None)
-        free = {"cached": True, "tokens": tokens}
+        free = {"cached": True, "tokens": _NO_COST if entry.get("priced") else _NO_TOKENS}
         return Response.parse(entry["response"] | free, "response")
     except (ValueError, LookupError, TypeError, InvalidRequestError):
         return None
