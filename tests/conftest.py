@@ -6,7 +6,10 @@ from pathlib import Path
 
 import loopback
 import pytest
+import trustme
 from hypothesis import HealthCheck, settings
+
+from tests.amounts import amount
 
 collect_ignore = ["frameworks"]  # they need packages of their own, and run when named
 
@@ -22,17 +25,32 @@ loopback.install()
 os.environ["PYTHONPATH"] = str(Path(loopback.__file__).parent)
 # Many tests start an interpreter, and each would otherwise compile the package again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-# Collect less often: each full collection walks the imported SDKs and every collected test.
-gc.set_threshold(50_000)
+gc.set_threshold(50_000)  # importing the SDKs makes many objects and little garbage
 
 settings.register_profile(
     "seeded",
+    max_examples=amount(in_ci=100, otherwise=15),
     derandomize=True,
     deadline=None,
     database=None,
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_trusted_certificate(tmp_path_factory):
+    """Each SSL context would otherwise parse every public CA, which takes up to 100 ms."""
+    bundle = tmp_path_factory.mktemp("trust") / "ca.pem"
+    trustme.CA().cert_pem.write_to_path(bundle)
+    os.environ["SSL_CERT_FILE"] = str(bundle)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """Keep the collector from walking the imported SDKs and the collected tests again and again."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)
