@@ -166,7 +166,11 @@ class Budget(Metered):
             except BudgetExceededError:
                 request.observer.note("refused", limit="budget_key")
                 raise
-        return (_BatchReservation if batch else _BudgetReservation)(self, account, attempt)
+        for outer in attempt.budgets:
+            account = outer.hand_over(account)
+        reservation = (_BatchReservation if batch else _BudgetReservation)(self, account, attempt)
+        attempt.budgets += (reservation,)
+        return reservation
 
     def _tenant(self, key: object) -> str | None:
         return digest(key) if self.key else EVERYONE
@@ -238,6 +242,12 @@ class _Account(NamedTuple):
     """By unit: `tokens`, and `usd` in nanodollars."""
     period: float | None
 
+    @property
+    def place(self) -> tuple[object, ...]:
+        """Accounts with equal places have the same meter for each unit."""
+        store = self.ledger.store
+        return getattr(store, "location", store), self.tenant, self.period
+
     def current(self, at: float | None = None) -> tuple[dict[str, int], float]:
         """The cap on each meter of the period that holds `at`, or now, and when it ends."""
         name, ends = "ever", math.inf
@@ -276,6 +286,20 @@ class _BudgetReservation(Reservation):
             self._limits = range(thinking + shortest, thinking + budget.ceiling + 1)
             self._wanted = self._tokens_with(self._limits[-1])
         self._tokens = self._wanted
+
+    def hand_over(self, inner: _Account) -> _Account:
+        """Stop charging the meters that `inner` has too, and return it with the lower of the caps.
+
+        Two budgets, such as a sub-agent's and its parent's, may keep one count in one store.
+        """
+        own = self._account
+        if own.place != inner.place:
+            return inner
+        rest = {unit: cap for unit, cap in own.caps.items() if unit not in inner.caps}
+        self._account = own._replace(caps=rest)
+        self._caps, self._ends = self._account.current()
+        lower = {unit: min(cap, own.caps.get(unit, cap)) for unit, cap in inner.caps.items()}
+        return inner._replace(caps=lower)
 
     async def ask(self, id: str, now: float, ticket: Ticket) -> Obstacle | None:
         if now >= self._ends:  # the call has waited into the next period

@@ -5,6 +5,7 @@ from collections.abc import Awaitable
 from dataclasses import replace
 from decimal import Decimal
 from time import perf_counter
+from typing import Any
 
 from stackllm import (
     CircuitOpenError,
@@ -91,6 +92,8 @@ class Attempt:
     """Set by `Cost`, which puts the attempt's dollars on its outcome."""
     reserved: Tokens | None = None
     """What a budget has reserved, so that `Cost` charges the same for an unreported count."""
+    budgets: tuple[Any, ...] = ()
+    """The budgets' reservations so far, outermost first."""
     delivery = Delivery()
     reply: Response | None = None
     """The response, or as much of one as an error holds."""

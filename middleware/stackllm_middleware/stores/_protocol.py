@@ -56,7 +56,8 @@ class Store(Protocol):
     deletes the entries of `meter` whose ids aren't on the meter `running`. `expire_by(meter,
     latest)` brings its settled entries' expiry forward, after the clock was set back. A store is
     taken to be shared between processes unless, like `MemoryStore`, it has a true `in_memory`,
-    and then it also needs that class's `settled()` and `clear_memory()`.
+    and then it also needs that class's `settled()` and `clear_memory()`. Two store objects with
+    equal `location` attributes hold the same data, so two budgets in them charge a count once.
     """
 
     async def reserve(

@@ -31,7 +31,9 @@ class RedisStore:
         self.prefix = prefix
         self.timeout = timeout
         require_positive(self, "timeout")
-        self._address = _read_url(self._url)[0]
+        self._address, settings = _read_url(self._url)
+        server = settings.get("path") or (settings.get("host"), settings.get("port", 6379))
+        self.location = server, settings.get("db", 0), prefix
         self._worker = shared_worker(_Connection, timeout, self._url)
 
     async def reserve(
@@ -89,7 +91,8 @@ class _Connection:
         from redis import ConnectionPool
 
         self._timeout = timeout
-        self._address, self._password = _read_url(url)
+        self._address, settings = _read_url(url)
+        self._password = settings.get("password")
         timeouts = {"socket_timeout": timeout, "socket_connect_timeout": timeout}
         self._redis: Any = ConnectionPool.from_url(url, **timeouts).make_connection()
 
@@ -152,8 +155,8 @@ def _lacks_script(reply: object) -> bool:
     return isinstance(reply, NoScriptError)
 
 
-def _read_url(url: str) -> tuple[str, str | None]:
-    """The URL as it may be shown, and its password. No error quotes the URL."""
+def _read_url(url: str) -> tuple[str, Mapping[str, Any]]:
+    """The URL as it may be shown, and its settings. No error quotes the URL."""
     try:
         from redis.asyncio.connection import parse_url
     except ImportError:
@@ -163,7 +166,7 @@ def _read_url(url: str) -> tuple[str, str | None]:
         # An unescaped / ? or # ends the host early, and leaves the password in what we would show.
         if "@" not in parts.path + parts.query + parts.fragment:
             address = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
-            return address, settings.get("password")
+            return address, settings
     except ValueError:
         pass
     raise ValueError(

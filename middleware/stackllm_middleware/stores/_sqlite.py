@@ -51,6 +51,7 @@ class SQLiteStore:
             raise ValueError("a SQLite store needs a file; leave store= out to keep it in memory")
         # Absolute, so that a worker with another working directory finds the same file.
         self.path = os.path.abspath(os.path.expanduser(path))
+        self.location = os.path.realpath(self.path)
         self.timeout = timeout
         require_positive(self, "timeout")
         if not os.path.isdir(folder := os.path.dirname(self.path)):
