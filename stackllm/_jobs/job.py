@@ -79,6 +79,7 @@ class BulkJob:
         async with AsyncExitStack() as closing:
             self.checkpoint = await Checkpoint.open(self._path)
             closing.callback(self.checkpoint.close)
+            self.reader.adopt_limit(self.checkpoint)
             if self._mode != "cancel":  # which sends nothing, and may have been given no context
                 self.reader.adopt(self.checkpoint)
             if self._mode or self.checkpoint.has_batched_rows():
@@ -110,6 +111,7 @@ class BulkJob:
         checkpoint = await Checkpoint.open(self._path)
         try:
             checkpoint.execute("BEGIN")  # closing the file rolls it back
+            self.reader.adopt_limit(checkpoint)
             self.reader.adopt(checkpoint)
             for pair in rows:
                 row = self.reader.read(self.reader.snapshot(pair), checkpoint)

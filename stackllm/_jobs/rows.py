@@ -1,5 +1,6 @@
 """Turning the caller's `(id, input)` pairs into rows that know their request and stored reply."""
 
+import json
 import pickle
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -74,6 +75,8 @@ class RowReader:
         self._plain_context = stored.plain_data(self.sample.context)
         self._context = stored.digest_context(self._plain_context)
         self._origin = stored.origin(self.sample, self._context)
+        self._earlier_settings: dict[int | None, bytes] = {}
+        """The shared settings' digest under each other `max_tokens` that a run has had."""
 
     def adopt(self, checkpoint: Checkpoint) -> None:
         """Make this run's address and context the job's, or raise if its rows had others."""
@@ -87,6 +90,13 @@ class RowReader:
             if self._changed == "reuse":
                 checkpoint.set_origins(earlier, self._origin)
         checkpoint.set_setting("origin", self._origin)
+
+    def adopt_limit(self, checkpoint: Checkpoint) -> None:
+        """Remember each run's `max_tokens`, so that raising it for one row doesn't resend all."""
+        limits = json.loads(checkpoint.setting("max_tokens") or "[]")
+        if (own := self.sample.config.max_tokens) not in limits:
+            checkpoint.set_setting("max_tokens", json.dumps([*limits, own]))
+        self._earlier_settings = {n: self._digest_under(n, self.sample) for n in limits if n != own}
 
     def snapshot(self, pair: object) -> Snapshot:
         """Call this before reading the next pair, since the source may reuse its objects."""
@@ -132,6 +142,12 @@ class RowReader:
         reply = checkpoint.load(key)
         if reply is not None and (response := stored.decode_response(reply, request)):
             return id, response
+        for limit, shared in self._earlier_settings.items():
+            old = self._digest_under(limit, request) if settings else shared
+            reply = checkpoint.load(key._replace(request=stored.digest_request(request, old)))
+            response = None if reply is None else stored.decode_response(reply, request)
+            if response and _fits(response, request.config.max_tokens):
+                return id, response
         return Row(id, key, request, arguments if own - {"messages", "system"} else None)
 
     def shelve(self, row: Row, checkpoint: Checkpoint) -> ShelvedRow:
@@ -146,6 +162,10 @@ class RowReader:
         request = self._build(**arguments | {"messages": messages, "system": None})
         return Row(row.id, row.key, request, row.arguments)
 
+    def _digest_under(self, limit: int | None, request: Request) -> bytes:
+        config = request.config.replace(max_tokens=limit)
+        return stored.digest_settings(request.replace(config=config), self.layers)
+
     def _require_decision(self, checkpoint: Checkpoint, what: str, old: str, new: str) -> None:
         if self._changed is None:
             was, now = map(stored.address_of, (old, new))
@@ -154,3 +174,9 @@ class RowReader:
                 f"has {what} from {how}. Pass changed='reuse' to keep such rows, or "
                 "changed='resend' to send them again (--changed on the command line)"
             )
+
+
+def _fits(response: Response, limit: int | None) -> bool:
+    """Whether the reply ended by itself, and is known to be within `limit`."""
+    is_within = limit is None or 0 < (response.tokens.output or 0) <= limit
+    return response.finish_reason != "length" and is_within
