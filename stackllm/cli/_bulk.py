@@ -38,8 +38,8 @@ from ._terminal import CommandError, console, dollars, tell, write
 # Lower than ask's, since --budget must reserve this much for each row in flight.
 _ANTHROPIC_MAX_TOKENS = 1024
 # Not str.format, which would follow `.` and `[` in a column's name. Braces around a quote are
-# left alone, so that an example of JSON needs no escaping.
-_PLACEHOLDER = re.compile(r"""\{\{|\}\}|\{([^{}"'\n]+)\}""")
+# left alone, so that an example of JSON needs no escaping. An apostrophe, as in "Owner's", is none.
+_BRACES = re.compile(r"""\{\{|\{((?:[^{}"'\n]|(?<=\w)')+)\}|\{|\}\}?""")
 _RowId = tuple[str, int]
 
 
@@ -151,7 +151,7 @@ class Prompts:
     """The prompts of a table's rows. A row whose named columns are all empty has none."""
 
     def __init__(self, template: str, table: Table) -> None:
-        self._template, self._table = template, table
+        self._parts, self._table = _parts_of(template), table
         self._columns = {
             field: _columns_for(field, table.columns) for field in _fields_of(template)
         }
@@ -180,11 +180,33 @@ class Prompts:
         }
         if not any(value.strip() for value in values.values()):
             return None
-        return _PLACEHOLDER.sub(lambda m: values[m[1]] if m[1] else m[0][0], self._template)
+        return "".join(values[part] if n % 2 else part for n, part in enumerate(self._parts))
+
+
+def _parts_of(template: str) -> list[str]:
+    """Literal text and columns' names, in turn. `{{` and `}}` each stand for one brace.
+
+    A `}` that closes a lone `{` stays as it is, so nested JSON keeps its last braces.
+    """
+    parts, at = [""], 0
+    opened: list[str] = []
+    while found := _BRACES.search(template, at):
+        parts[-1] += template[at : found.start()]
+        braces, at = found[0], found.end()
+        if found[1]:
+            parts += [found[1], ""]
+            continue
+        parts[-1] += braces[0]
+        if braces[0] == "{":
+            opened.append(braces)
+        elif opened and opened.pop() == "{":
+            at = found.start() + 1
+    parts[-1] += template[at:]
+    return parts
 
 
 def _fields_of(template: str) -> list[str]:
-    if fields := [name for name in dict.fromkeys(_PLACEHOLDER.findall(template)) if name]:
+    if fields := [*dict.fromkeys(_parts_of(template)[1::2])]:
         return fields
     hint = 'it must name a column in braces, as in "Classify: {text}"'
     raise typer.BadParameter(hint, param_hint="--prompt")

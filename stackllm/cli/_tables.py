@@ -11,7 +11,7 @@ import sys
 import tempfile
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from itertools import count, islice
+from itertools import count, islice, takewhile
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -288,7 +288,8 @@ def _read_workbook(table: Table, book: _workbook.Book, sheet: str | None, needed
         raise CommandError(
             f"{book.name} has the prompt's columns on the sheets {titles}; choose one with --sheet"
         )
-    title, skipped, header = _find_header(openings, book.name, needed)
+    on_its_sheet = [each for each in openings if each.source in titles]
+    title, skipped, header = _find_header(on_its_sheet or openings, book.name, needed)
     columns = {at for at, cell in enumerate(header) if folded(cell) in needed}
     table.fill_with_records(header, book.rows(title, skipped + 1, columns))
     table.style = CsvStyle(encoding="utf-8-sig")
@@ -305,25 +306,54 @@ class _Opening(NamedTuple):
     def has(self, needed: set[str]) -> bool:
         return needed <= set(map(folded, self.cells))
 
+    def __str__(self) -> str:
+        return f"row {self.position + 1} ({excerpt(', '.join(self.cells), 80)})"
+
 
 def _find_header(openings: list[_Opening], name: str, needed: set[str]) -> _Opening:
-    """The first of the widest records that name the needed columns.
-
-    An untitled column, such as a data frame's index, counts towards the width. Otherwise a row
-    that happened to hold a column's name would be wider than the header.
-    """
-    openings.sort(key=lambda opening: (-_width(opening.cells), opening.position))
-    if not openings or not _width(openings[0].cells):
+    """The first record that names the needed columns, by the delimiter that splits it most."""
+    openings.sort(key=lambda opening: (opening.position, -_width(opening.cells)))
+    if not any(_width(each.cells) for each in openings):
         raise CommandError(f"{name} has no cell that can be read")
     if (header := next((each for each in openings if each.has(needed)), None)) is None:
+        widest = max(openings, key=lambda opening: _width(opening.cells))
         raise CommandError(
             f"{name} has no header row with the prompt's columns, {sorted(needed)}; "
-            f"the likeliest header is {excerpt(', '.join(openings[0].cells), 200)}"
+            f"the likeliest header is {excerpt(', '.join(widest.cells), 200)}"
         )
     for wanted in needed:
         if list(map(folded, header.cells)).count(wanted) > 1:
             raise CommandError(f"{name} has two columns named {wanted!r}; rename one")
+    _refuse_a_rival(header, openings, name, needed)
     return header
+
+
+def _refuse_a_rival(
+    header: _Opening, openings: list[_Opening], name: str, needed: set[str]
+) -> None:
+    """Raise if another record could as well be the header, since a wrong choice loses rows.
+
+    A title or a value may happen to be a column's name.
+    """
+    width = _width(header.cells)
+    # A header of one column doesn't show the delimiter.
+    others = [each for each in openings if each.source == header.source or width == 1]
+    for other in others:
+        if other.has(needed) and _width(other.cells) > width:
+            raise CommandError(
+                f"{name} has two rows that could be its header, {header} and {other}. If it is the "
+                "second, delete the first. If not, give every column a title, and in a CSV put "
+                "quotes around a cell that holds a delimiter"
+            )
+    above = reversed(others[: header.position] if _filled(header.cells) > 1 else [])
+    adjoining = [*takewhile(lambda other: _width(other.cells), above)]
+    for other in reversed(adjoining):
+        if _filled(other.cells) >= _filled(header.cells):
+            raise CommandError(
+                f"{name} has two rows that could be its header, {other} and {header}. If it is the "
+                f"first, it lacks the prompt's columns, {sorted(needed)}. If not, put an empty row "
+                "above the second"
+            )
 
 
 def _unused_delimiter(text: _Text) -> str:
@@ -341,3 +371,7 @@ def _unused_delimiter(text: _Text) -> str:
 def _width(cells: Iterable[str]) -> int:
     """The position of the last cell that isn't empty, counting from 1, or 0 if there is none."""
     return max((at for at, cell in enumerate(cells, 1) if cell.strip()), default=0)
+
+
+def _filled(cells: Iterable[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)

@@ -70,7 +70,8 @@ def test_the_output_has_the_inputs_columns_then_answer_error_and_cost(job):
         'sep=;\nid;text\n1;Good, très bon\n;\n2;"Bad; ""awful""\nreally"',
         'id\ttext\n1\tGood, très bon\n2\t"Bad; ""awful""\nreally"\n',
         "Reviews, March 2026,,\n,,\n" + CLEAN + ",\n\n",
-        "Text\n" + CLEAN,
+        "Reviews\n" + CLEAN,
+        "Exported,2026-03-01\n\n" + CLEAN,
         f"```csv\n{CLEAN}```\n",
         CLEAN.replace("id,", "id, ").replace("1,", "1, ").replace("2,", "2, "),
         CLEAN.replace("id,text", "id, TEXT ,,"),
@@ -95,6 +96,9 @@ def test_a_file_of_one_column_keeps_its_unquoted_commas(job):
         ("id,text\n1,Hi\n2,Good, thanks\n", "line 3: it has 3 cells, but the header has 2"),
         ('id,text\n1,"Hi\n2,there\n', "line 2: unexpected end of data"),
         ("text,Text\na,b\n", "two columns named 'text'"),
+        ("text\nhi\nfoo,text\nbye\n", "header, row 1 ('text') and row 3 ('foo, text')"),
+        ("Text\nid;text\n1;Hi\n", "header, row 1 ('Text') and row 2 ('id, text')"),
+        ("id,kind\n1,image\n2,text\n3,image\n", "header, row 1 ('id, kind') and row 3"),
         ("id,text\n", "no row has anything"),
         ("", "is empty"),
         (CLEAN.encode("cp1252"), "name its encoding with --encoding"),
@@ -263,6 +267,47 @@ def test_a_file_that_the_checkpoint_didnt_write_is_replaced_only_by_force(job, t
 def test_a_row_that_holds_a_columns_name_isnt_taken_for_a_header_with_an_untitled_index(job):
     job(",text,kind\n0,a,image\n1,b,text\n2,c,image\n")
     assert [row["answer"] for row in job.rows] == ["Re: a", "Re: b", "Re: c"]
+
+
+@pytest.mark.parametrize(
+    ("rows", "texts"),
+    [
+        ('text\na\n"b,text"\ntext\n', ["a", "b,text", "text"]),
+        ("id,text\n1,a\n2,b;text;c\n3,d\n", ["a", "b;text;c", "d"]),
+    ],
+)
+def test_a_cell_that_holds_a_columns_name_is_data(job, rows, texts):
+    assert job(rows).status == 0
+    assert [row["text"] for row in job.rows] == texts
+
+
+@pytest.mark.parametrize(
+    ("prompt", "sent"),
+    [
+        ('{text} {"a": {"b": 1}}', 'Hi {"a": {"b": 1}}'),
+        ('{text} {{"a": {{"b": 1}}}}', 'Hi {"a": {"b": 1}}'),
+        ('{"a": {"b": {text}}} {{{text}}} }}', '{"a": {"b": Hi}} {Hi} }'),
+        ("{text} {Owner's name} {'a': 1} {a: 'b'}", "Hi Ann {'a': 1} {a: 'b'}"),
+    ],
+)
+def test_a_prompt_keeps_its_json_and_fills_every_column(job, prompt, sent):
+    job("text,Owner's name\nHi,Ann\n", prompt=prompt)
+    assert job.sent == [sent]
+
+
+@pytest.mark.parametrize("options", [[], ["--batch"]])
+def test_another_max_tokens_sends_only_the_rows_that_it_would_change(job, options):
+    def wordy(received):
+        return say("Half").truncated() if received.text == "long" else echo(received)
+
+    assert job("text\nshort\nlong\n", "--max-tokens", 100, *options, step=wordy).status == 1
+    assert "Estimate for 1 row:" in job(None, "--max-tokens", 500, "--dry-run").out
+    assert (job(None, "--max-tokens", 500, *options).status, job.sent) == (0, ["long"])
+    assert [row["answer"] for row in job.rows] == ["Re: short", "Re: long"]
+    assert (job(None, "--max-tokens", 200, *options).status, job.sent) == (0, [])
+    assert job(None, "--max-tokens", 200, "--cancel").status == 0
+    job(None, "--max-tokens", 99, *options)
+    assert sorted(job.sent) == ["long", "short"]
 
 
 def test_a_linked_output_stays_a_link(job, tmp_path):

@@ -120,6 +120,11 @@ def test_the_sheet_with_the_columns_is_read_and_two_need_a_choice(job, book):
     assert (job().status, len(job.sent)) == (0, 1)
 
 
+def test_a_wider_row_that_names_the_columns_isnt_taken_for_the_header(job, book):
+    book.active.append(["zip", "day", "text", "a note in the margin"])
+    assert "row 3 ('zip, day, text') and row 5" in job().error_line
+
+
 def test_a_formula_that_was_never_calculated_isnt_read_as_empty(job, book):
     book.active["C4"] = '=UPPER("late")'
     assert "cell C4 of 'Sheet': its formula has no saved value" in job().error_line
