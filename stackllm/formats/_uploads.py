@@ -53,7 +53,8 @@ class UploadFormat(ABC):
     max_bytes: int
 
     @abstractmethod
-    def upload(self, file: LocalFile, base_url: str) -> Steps: ...
+    def upload(self, file: LocalFile, base_url: str, created: Callable[[str], None]) -> Steps:
+        """Calls `created` with the file's id, if the service holds it before it is ready."""
 
     @abstractmethod
     def deletion(self, id: str) -> Step: ...
@@ -69,7 +70,7 @@ class FormUploads(UploadFormat):
     fields: Callable[[LocalFile], Mapping[str, str]] = lambda file: {}
     """The form's other fields."""
 
-    def upload(self, file: LocalFile, base_url: str) -> Steps:
+    def upload(self, file: LocalFile, base_url: str, created: Callable[[str], None]) -> Steps:
         boundary = os.urandom(16).hex()
         opening = f"--{boundary}\r\nContent-Disposition: form-data; name="
         name = _NOT_IN_A_FORM.sub(lambda found: f"%{ord(found[0]):02X}", file.name)

@@ -13,6 +13,7 @@ from .._records.errors import (
     InvalidRequestError,
     InvalidResponseError,
     ProviderError,
+    StackLLMError,
 )
 from .._records.media import FileSource, MediaBlock, block_class
 from .._records.media_types import (
@@ -30,13 +31,14 @@ from .._records.pages import pages_in
 from .._records.wire import Wire, parse_headers
 from .._util.json import loads
 from .._util.threads import run_in_thread
-from ..formats._uploads import Answer, LocalFile, Step, Stored, UploadFormat
+from ..formats._uploads import Answer, LocalFile, Step, Steps, Stored, UploadFormat
 from ._http.reply import MALFORMED, Reply
 from ._http.secrets import public_headers
 from ._provider import Provider
 from .hosts._host import VendorHost
 
 _ATTEMPTS = 3
+_DISCARD_SECONDS = 3.0
 _LONGEST_PAUSE = 5.0
 _LONGEST_RETRY_AFTER = 60.0
 _MEDIA_TYPE = re.compile(r"[\w.+-]+/[\w.+;= -]+", re.ASCII)
@@ -61,7 +63,14 @@ class Uploads:
         with open_file(path) as content:
             file = self._describe(path, content, media_type)
             pages = await run_in_thread(pages_in, content, file.media_type)
-            stored = await self._run(file, content, max_wait)
+            created: list[str] = []
+            steps = self._format.upload(file, self._provider.base_url, created.append)
+            try:
+                stored = await self._run(steps, file, content, max_wait)
+            except (Exception, asyncio.CancelledError) as error:
+                for id in created:
+                    await self._discard(id, error)
+                raise
         source = FileSource(
             id=stored.id, service=self._format.service, account=self._account, size=file.size
         )
@@ -81,8 +90,20 @@ class Uploads:
                 f"the file belongs to another account, at {source.service}; "
                 "delete it with the client that uploaded it"
             )
+        await self._delete(source.id)
+
+    async def _discard(self, id: str, error: BaseException) -> None:
+        """Delete the file of an upload that raised `error`, since the caller gets no block."""
         try:
-            await self._send(self._format.deletion(source.id), None)
+            async with asyncio.timeout(_DISCARD_SECONDS):
+                await self._delete(id)
+        except (StackLLMError, TimeoutError) as failure:
+            why = type(failure).__name__
+            error.add_note(f"{self._provider.name} still holds {id}: deleting it raised {why}")
+
+    async def _delete(self, id: str) -> None:
+        try:
+            await self._send(self._format.deletion(id), None)
         except ProviderError as error:
             if error.status != 404:  # it has expired, or an attempt whose reply was lost deleted it
                 raise
@@ -105,8 +126,9 @@ class Uploads:
         media_type = (label if found == TEXT else None) or found or "application/octet-stream"
         return LocalFile(Path(path).name.encode(errors="replace").decode(), media_type, size)
 
-    async def _run(self, file: LocalFile, content: IO[bytes], max_wait: float) -> Stored:
-        steps = self._format.upload(file, self._provider.base_url)
+    async def _run(
+        self, steps: Steps, file: LocalFile, content: IO[bytes], max_wait: float
+    ) -> Stored:
         step, pause, deadline = next(steps), 0.0, None
         while True:
             if step.method == "GET":

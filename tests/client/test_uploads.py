@@ -1,3 +1,4 @@
+import asyncio
 import json
 
 import httpx
@@ -157,10 +158,16 @@ class Google(httpx.MockTransport):
     def __init__(self, *replies, url="https://generativelanguage.googleapis.com/up?upload_id=1"):
         super().__init__(self.answer)
         self.replies = [httpx.Response(200, headers={"x-goog-upload-url": url}), *replies]
-        self.requests = []
+        self.requests, self.polled = [], asyncio.Event()
+
+    @property
+    def deleted(self):
+        return [request.url.path for request in self.requests if request.method == "DELETE"]
 
     def answer(self, request):
         self.requests.append(request)
+        if request.method == "GET":
+            self.polled.set()
         reply = self.replies.pop(0) if len(self.replies) > 1 else self.replies[0]
         return httpx.Response(200, json=reply) if isinstance(reply, dict) else reply
 
@@ -184,11 +191,30 @@ async def test_gemini_is_waited_for_and_gives_a_videos_length(tmp_path):
         ({}, s.InvalidResponseError, "it has no 'uri'"),
     ],
 )
-async def test_a_file_that_never_becomes_ready_is_an_error(report, last, error, words):
+async def test_a_file_that_never_becomes_ready_is_an_error_and_is_deleted(
+    report, last, error, words
+):
+    server = Google({"file": file("PROCESSING")}, last)
     with pytest.raises(error, match=words):
-        await client_for(s.Gemini, Google({"file": file("PROCESSING")}, last)).upload(
-            report, max_wait=0.05
-        )
+        await client_for(s.Gemini, server).upload(report, max_wait=0.05)
+    assert server.deleted == ["/v1beta/files/a"]
+
+
+async def test_a_file_is_deleted_if_the_wait_for_it_is_cancelled(report):
+    server = Google({"file": file("PROCESSING")}, file("PROCESSING"))
+    upload = asyncio.create_task(client_for(s.Gemini, server).upload(report))
+    await server.polled.wait()
+    upload.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await upload
+    assert server.deleted == ["/v1beta/files/a"]
+
+
+async def test_a_failed_file_that_cannot_be_deleted_is_named_on_the_error(report):
+    server = Google({"file": file("FAILED")}, httpx.Response(403))
+    with pytest.raises(s.InvalidRequestError, match="couldn't process") as caught:
+        await client_for(s.Gemini, server).upload(report)
+    assert "gemini still holds files/a" in caught.value.__notes__[0]
 
 
 async def test_a_piece_that_fails_is_sent_again_and_only_to_our_own_host(report):

@@ -1,5 +1,6 @@
 """Gemini's files API: a resumable upload, and then a wait while the service processes the file."""
 
+from collections.abc import Callable
 from urllib.parse import quote, urlsplit
 
 from ..._records.errors import InvalidRequestError
@@ -15,7 +16,7 @@ class GeminiUploads(UploadFormat):
     service = "gemini"
     max_bytes = 2 * 2**30
 
-    def upload(self, file: LocalFile, base_url: str) -> Steps:
+    def upload(self, file: LocalFile, base_url: str, created: Callable[[str], None]) -> Steps:
         about = {"file": {"mime_type": file.media_type, "size_bytes": file.size}}
         headers = {
             "x-goog-upload-protocol": "resumable",
@@ -35,6 +36,7 @@ class GeminiUploads(UploadFormat):
             headers = {"x-goog-upload-command": command, "x-goog-upload-offset": str(start)}
             answer = yield Step("POST", path, headers, span=span)
         stored = answer.body["file"]
+        created(stored["name"])
         while stored.get("state") == "PROCESSING":
             stored = (yield Step("GET", _path(stored["name"]))).body
         if stored.get("state") == "FAILED":
