@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Collection, Sequence
 from functools import partial
-from itertools import chain
 
 from stackllm import (
     AssistantMessage,
@@ -54,8 +53,8 @@ class Loop:
         self._history = request.messages
         self._done: list[Message] = []
         """The finished turns and their results."""
-        self._resumed = 0
-        """How many of those answer the history's last turn, and are now part of `_history`."""
+        self._joined = 0
+        """How many of those are part of `_history` by now."""
         self._corrections: list[Message] = []
         """The botched turns since the last good one, and what the model was told about them."""
         self._earlier, self._latest = Tokens(), Tokens()
@@ -100,12 +99,12 @@ class Loop:
         while self._history[end - 1].role == "user":
             end -= 1
         self._history = (*self._history[:end], *self._done, *self._history[end:])
-        self._resumed = len(self._done)
+        self._joined = len(self._done)
         await self._advance(keep_choice=False)
         return None
 
     async def _turns(self, max_turns: int) -> Response:
-        if not self._resumed and self._state.messages:
+        if not self._joined and self._state.messages:
             await self._advance(keep_choice=True)
         for turns_left in reversed(range(max_turns)):
             response = await self._ask()
@@ -177,7 +176,7 @@ class Loop:
         return runner
 
     async def _save(self, runner: Runner | None = None) -> None:
-        await self._saver.save(chain(self._done, runner.results_if_killed() if runner else ()))
+        await self._saver.save(self._done, runner.results_if_killed() if runner else ())
 
     def _count(self, earlier: Tokens, latest: Tokens) -> None:
         self._earlier, self._latest = self._earlier + self._latest + earlier, latest
@@ -205,7 +204,9 @@ class Loop:
         request = self._request
         # A forced tool_choice ends once a call is made. Otherwise the model could never answer.
         keep_choice = keep_choice or request.tool_choice in ("auto", "none")
-        messages = (*self._history, *self._done[self._resumed :], *self._corrections)
+        self._history += tuple(self._done[self._joined :])
+        self._joined = len(self._done)
+        messages = self._history + tuple(self._corrections)
         choice = request.tool_choice if keep_choice else None
         self._request = request.replace(messages=messages, tool_choice=choice)
         await self._offer_tools()

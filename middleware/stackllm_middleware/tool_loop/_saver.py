@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 from stackllm import Message, Request
@@ -27,20 +27,25 @@ class Saver:
     def __init__(self, on_turn: OnTurn | None, request: Request) -> None:
         self._on_turn = None if _saves_an_ancestor(on_turn, request) else on_turn
         self._request = request
-        self._messages: tuple[Message, ...] = ()
+        self._messages: list[Message] = []
+        self._settled = 0
+        """How many of `_messages` are finished turns, which no later save changes."""
         self._task: asyncio.Task[None] | None = None
         self._error: BaseException | None = None
 
-    async def save(self, turns: Iterable[Message]) -> None:
-        """Save `turns` and any messages that are waiting for a turn. Raises what `on_turn` does."""
-        if task := self._start(turns):
+    async def save(self, done: Sequence[Message], results: Iterable[Message]) -> None:
+        """Save the finished turns, the last one's results so far, and any steering that waits.
+
+        `done` only ever grows. Raises what `on_turn` does.
+        """
+        if task := self._start(done, results):
             await asyncio.wait([task])
             if self._error:
                 raise self._error
 
-    async def save_after_failure(self, turns: Iterable[Message]) -> None:
+    async def save_after_failure(self, done: Sequence[Message]) -> None:
         """The same, within a time limit. It only logs an error, since the call has its own."""
-        if self._error or not (task := self._start(turns)):
+        if self._error or not (task := self._start(done, ())):
             return
         await asyncio.wait([task], timeout=_LAST_SAVE_SECONDS)
         if task.cancel():
@@ -48,14 +53,17 @@ class Saver:
         elif self._error:
             _log.error("on_turn failed to save the call's last state", exc_info=self._error)
 
-    def _start(self, turns: Iterable[Message]) -> asyncio.Task[None] | None:
+    def _start(
+        self, done: Sequence[Message], results: Iterable[Message]
+    ) -> asyncio.Task[None] | None:
         """Queue a save if there is anything new. Returns the latest save, unless it has ended."""
         if self._on_turn is None:
             return None
-        messages = (*turns, *self._request.state.messages)
-        if messages != self._messages:
-            self._messages = messages
-            write = partial(self._on_turn, messages, self._request)
+        start, self._settled = self._settled, len(done)
+        end = [*done[start:], *results, *self._request.state.messages]
+        if end != self._messages[start:]:
+            self._messages[start:] = end
+            write = partial(self._on_turn, tuple(self._messages), self._request)
             self._task = asyncio.create_task(self._write(write, self._task))
         return None if self._task is None or self._task.done() else self._task
 
