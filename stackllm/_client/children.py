@@ -9,7 +9,7 @@ from typing import Any
 
 from .._chain import Layer
 from .._records.call_state import CallState
-from .._records.errors import InvalidRequestError
+from .._records.errors import InvalidRequestError, ToolLoopError
 from .._records.events import Event, Tap, ToolSink
 from .._records.request import Request
 from .._records.response import Response
@@ -18,6 +18,7 @@ from .._records.tools import FunctionTool, Tool
 from .._stack import Stack
 from .background_loop import UNWIND_SECONDS
 
+_MAX_DEPTH = 8
 _TASK = {
     "type": "string",
     "description": "The whole task. The agent that does it sees nothing else of this conversation.",
@@ -30,6 +31,7 @@ def as_child(request: Request, parent: Request) -> Request:
         raise InvalidRequestError(
             f"parent must be the Request that a tool or a layer got, not {type(parent).__name__}"
         )
+    _check_depth(parent.state)
     request.state.parent = parent.state
     request = request.replace(
         context={**parent.context, **request.context}, deadline=parent.deadline
@@ -44,6 +46,19 @@ def as_child(request: Request, parent: Request) -> Request:
             await own(event)
 
     return request.replace(on_event=Tap(both))
+
+
+def _check_depth(parent: CallState) -> None:
+    for _ in range(_MAX_DEPTH):
+        if parent.parent is None:
+            return
+        parent = parent.parent
+    error = ToolLoopError(
+        f"child calls are nested more than {_MAX_DEPTH} deep, so the call was ended; if a "
+        "sub-agent can call itself, use ToolLoop's tools_for to stop offering it that tool"
+    )
+    error._ends_parent = True  # or the model at each level could try again, multiplying the calls
+    raise error
 
 
 def with_inherited(own: Stack, parents: Sequence[Layer]) -> Stack:

@@ -202,6 +202,7 @@ class Client:
         `options`, such as `system=` or `response_schema=`, are `complete()`'s. The child call has
         its parent's context, deadline and budgets, and counts in its total tokens and cost. Its
         events reach the parent's stream as `tool_event`s, and its turns stay out of the history.
+        Children nest up to 8 deep. A deeper one ends the whole call with `ToolLoopError`.
         """
         if unknown := sorted(options.keys() - {*ARGUMENTS} | options.keys() & {"messages"}):
             raise unknown_keyword(unknown[0], options[unknown[0]])
@@ -219,6 +220,9 @@ class Client:
 
         An input is a call's messages, or a dict of `complete()`'s arguments that merges over
         `shared`. `progress` is True for a bar on stderr, or a function that gets each outcome.
+
+        Inputs are read at most four times `concurrency` ahead. Each is copied as it is read, so a
+        generator may reuse one list.
         """
         return map_in_order(MapRunner(self.complete, inputs, concurrency, shared), inputs, progress)
 
@@ -262,7 +266,8 @@ class Client:
 
         The block can be stored, and works only with the account that uploaded it. The file's
         content gives its type; `media_type` counts for text and for an unknown format. `max_wait`
-        bounds the service's processing, in seconds. The upload passes through no layer.
+        bounds the service's processing, in seconds. If that wait fails or is cancelled, the file
+        is deleted. The upload passes through no layer, and each request is tried up to three times.
         """
         from ..providers._uploads import Uploads  # late, since most programs upload nothing
 

@@ -22,9 +22,15 @@ class StackLLMError(Exception):
     transient: bool = False
     """The same request may succeed later or elsewhere. `Fallback` moves on after these."""
     retryable: bool = False
-    """Another attempt at the same provider, soon, is worthwhile. `Retry` acts on these."""
+    """Another attempt at the same provider, soon, is worthwhile. `Retry` acts on these.
+
+    It follows `transient`, but is false for an open circuit, a spent daily quota, a request larger
+    than a whole rate limit and an untrusted certificate. A server's `x-should-retry` overrides it.
+    """
     may_have_run: bool = False
     """The request has side effects at the vendor, which may have happened. Nothing resends it."""
+    _ends_parent: bool = False
+    """If a tool raises it, `ToolLoop` ends the call instead of telling the model."""
     retry_after: float | None = None
     """Seconds to wait before trying again, when known."""
     response: Response | None = None
@@ -154,7 +160,8 @@ class ContextOverflowError(InvalidRequestError):
 class MalformedToolCallError(InvalidRequestError):
     """The service refused the model's own tool call or structured answer, and returned a 400.
 
-    The request was fine, so `ToolLoop` and `Reask` tell the model and ask again.
+    The request was fine, so `ToolLoop` and `Reask` tell the model and ask again. `response.text`
+    is what the model wrote, and `response.problem` says what was wrong.
     """
 
 
@@ -177,7 +184,10 @@ class InvalidToolCallError(InvalidResponseError):
 
 
 class StructuredOutputError(ProviderError):
-    """The reply doesn't match `response_schema`. `finish_reason` tells a refusal or a cut."""
+    """The reply doesn't match `response_schema`. `finish_reason` tells a refusal or a cut.
+
+    `output_content` is what the model wrote, and `error_message` says what is wrong with it.
+    """
 
     category = "structured_output_invalid"
     response: Response
@@ -209,6 +219,7 @@ class BudgetExceededError(StackLLMError):
     """A call would take its key over budget."""
 
     category = "budget_exceeded"
+    _ends_parent = True
 
 
 class UnknownPriceError(StackLLMError):

@@ -17,6 +17,7 @@ from stackllm import (
     InvalidRequestError,
     Request,
     SyncClient,
+    ToolLoopError,
 )
 from stackllm.middleware import Budget, Cost, Price, Timeout, ToolLoop
 from stackllm.testing import Simulator, answer, call, fail, forever, say
@@ -84,10 +85,21 @@ async def test_a_child_that_fails_is_a_failed_tool_and_still_counts():
     assert (response.new_messages[1].is_error, response.total_cost) == (True, 130)
 
 
-async def test_a_childs_spent_budget_ends_the_parent():
+@pytest.mark.parametrize("groups", [0, 1, 2])
+async def test_a_childs_spent_budget_ends_the_parent(groups):
     child = researcher(using(call("ls"), 900), "Never.", layers=[Budget(tokens=1000)])
+
+    async def consult(task, request, groups):
+        if not groups:
+            return await child.complete(task, parent=request)
+        async with asyncio.TaskGroup() as group:
+            return await group.create_task(consult(task, request, groups - 1))
+
+    async def research(task: str, request: Request):
+        return await consult(task, request, groups)
+
     with pytest.raises(BudgetExceededError) as caught:
-        await parent_of(child.as_tool("research", "Look it up.")).complete("Hi")
+        await parent_of(research).complete("Hi")
     turn, result = caught.value.new_messages
     assert (turn.tool_calls[0].name, result.is_error) == ("research", True)
     assert caught.value.total_cost == 910
@@ -230,6 +242,16 @@ async def test_a_budget_that_a_child_has_too_is_charged_once(tmp_path, shares):
     ):
         await parent.complete("Hi")
         assert await budget.spent() == {"tokens": 230}
+
+
+@each_mode
+async def test_a_sub_agent_that_calls_itself_is_stopped_eight_deep(streamed):
+    model = Simulator(forever(using(call("research", task="Why?"), 10)))
+    agent = client_for(model, ToolLoop(tools_for=lambda request: [agent.as_tool("research", "")]))
+    with pytest.raises(ToolLoopError, match="nested more than 8 deep") as caught:
+        await ask(agent, streamed)
+    assert (model.call_count, caught.value.total_tokens.total) == (9, 90)
+    assert [message.role for message in caught.value.new_messages] == ["assistant", "tool"]
 
 
 async def test_a_child_with_no_cost_layer_is_priced_by_its_parents():

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple, TypeVar
 from pydantic import Field
 
 from stackllm import (
-    BudgetExceededError,
     Defer,
     Deny,
     Event,
     Finish,
     FunctionTool,
     Request,
+    StackLLMError,
     Tap,
     ToolCall,
     ToolError,
@@ -254,9 +254,12 @@ class Runner:
             task = asyncio.current_task()
             if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
                 raise  # the call was cancelled; any other CancelledError is the tool's own crash
-            if isinstance(error, BudgetExceededError) or self._sink.failed:
+            if self._sink.failed:
                 _disown_turns(error)
                 raise
+            if fatal := _fatal_in(error):
+                _disown_turns(fatal)
+                raise fatal  # noqa: B904  (it keeps its own cause)
             if isinstance(error, _ToolTimeoutError):
                 self._has_stray_thread |= in_thread
             # An exception's message may hold a secret, such as a connection string.
@@ -285,6 +288,13 @@ class Runner:
         with self._request.observer.tool_span(call, not_run=outcome) as record:
             record(result)
         return result
+
+
+def _fatal_in(error: BaseException) -> StackLLMError | None:
+    """The error that must end the call, also from inside a `TaskGroup`'s exception group."""
+    if isinstance(error, BaseExceptionGroup):
+        return next(filter(None, map(_fatal_in, error.exceptions)), None)
+    return error if isinstance(error, StackLLMError) and error._ends_parent else None
 
 
 def _as_converted(call: ToolCall, arguments: dict[str, Any]) -> ToolCall:
