@@ -53,8 +53,8 @@ class _StreamedCall(Generic[Parsed]):
     def send(self, message: Steering) -> None:
         """Add a user message before `ToolLoop`'s next model turn.
 
-        If there is no further turn, the message ends `new_messages`, unanswered. Raises
-        RuntimeError if the call has already ended.
+        An answer that would have been final gets one more turn. If no turn can follow, the message
+        ends `new_messages`, unanswered. Raises RuntimeError if the call has already ended.
         """
         if isinstance(message, str):
             message = UserMessage(content=message)
@@ -111,7 +111,7 @@ class _StreamedCall(Generic[Parsed]):
             self._open_turn = []
 
     def _record_failure(self, error: BaseException) -> None:
-        # The error has the last word: it adds the interrupted turn, and leaves out a vetoed one.
+        # The error's messages replace ours: they have the interrupted turn, and no vetoed one.
         if (kept := getattr(error, "new_messages", ())) and isinstance(kept, tuple):
             self._messages = list(kept)
         if isinstance(tokens := getattr(error, "total_tokens", None), Tokens):
@@ -125,8 +125,10 @@ class _StreamedCall(Generic[Parsed]):
             if isinstance(kept, tuple):
                 vars(error)["new_messages"] = (*kept, *late)
 
-    def _kept_text(self, event: Event | None) -> str:
-        """The text that `event`, or the call's successful end, shows to have been kept."""
+    def _text_after(self, event: Event | None) -> str:
+        """The text that can be shown after `event`, or for None after the call's successful end."""
+        if event is not None and not self._state.provisional:
+            return event.text if event.type == "text_delta" else ""
         events = self._held.release() if event is None else self._held.feed(event)
         return "".join([each.text for each in events if each.type == "text_delta"])
 
@@ -178,16 +180,17 @@ class Stream(_StreamedCall[Parsed]):
     async def text(self) -> AsyncIterator[str]:
         """Yield only the visible text. Under `Reask`, a turn's text comes once it is kept."""
         async for event in self:
-            if self._state.provisional:
-                if text := self._kept_text(event):
-                    yield text
-            elif event.type == "text_delta":
-                yield event.text
-        if text := self._kept_text(None):
+            if text := self._text_after(event):
+                yield text
+        if text := self._text_after(None):
             yield text
 
     async def partial(self) -> AsyncIterator[Any]:
         """Yield the JSON answer so far, as plain and unvalidated values, whenever it grows.
+
+        A string appears as far as it has come, and a number or a key once it is whole. Reasoning
+        tags, prose and code fences before the answer are skipped, and it starts over after a tool
+        turn or a discarded one. A very large answer updates less often than at every delta.
 
         Successive values share their finished parts, so copy one before changing it.
         """
@@ -274,12 +277,9 @@ class SyncStream(_StreamedCall[Parsed]):
     def text(self) -> Iterator[str]:
         """See `Stream.text`."""
         for event in self:
-            if self._state.provisional:
-                if text := self._kept_text(event):
-                    yield text
-            elif event.type == "text_delta":
-                yield event.text
-        if text := self._kept_text(None):
+            if text := self._text_after(event):
+                yield text
+        if text := self._text_after(None):
             yield text
 
     def partial(self) -> Iterator[Any]:

@@ -28,7 +28,12 @@ from .stream import SyncStream
 
 
 class SyncClient:
-    """`Client` for code that isn't async. It takes the same layers, and threads can share it."""
+    """`Client` for code that isn't async. It takes the same layers, and threads can share it.
+
+    It keeps working in threads that outlive the main thread. At exit, the calls of a stream or an
+    iterator that is still open are cancelled, and get 5 seconds to release what they hold. Under
+    gevent, a call blocks only its own greenlet.
+    """
 
     def __init__(
         self,

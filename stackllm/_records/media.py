@@ -14,6 +14,7 @@ from pydantic import Field, model_validator
 from .errors import InvalidRequestError
 from .media_types import (
     HEAD_BYTES,
+    PDF,
     SUFFIXES,
     TEXT,
     Data,
@@ -29,7 +30,6 @@ from .media_types import (
     standard_type,
     type_by_name,
 )
-from .media_types import PDF as PDF
 from .pages import pages_in
 from .record import CacheHint, Record
 
@@ -42,12 +42,6 @@ _TEXT_TYPES = re.compile(
 _CONTAINERS = re.compile(r"(audio|video)/(mp4|webm|ogg|3gpp|x-matroska)")
 """Formats whose first bytes don't say whether they hold pictures or only sound."""
 _YOUTUBE = re.compile(r"https?://(\w+\.)?(youtube\.com|youtu\.be)/")
-_BLOCK_NAMES = {
-    "image": "an ImageBlock",
-    "audio": "an AudioBlock",
-    "video": "a VideoBlock",
-    "document": "a DocumentBlock",
-}
 _MAX_COUNTED = 1024
 _counted: dict[tuple[int, str], int | None] = {}
 """Pages by a hash of the content and its type. Every turn of a conversation asks for them again."""
@@ -126,7 +120,7 @@ class _Media(Record):
 
     @model_validator(mode="before")
     @classmethod
-    def _go_by_content(cls, given: Any) -> Any:
+    def _type_from_content(cls, given: Any) -> Any:
         source = given.get("source") if isinstance(given, Mapping) else None
         if not isinstance(source, Mapping | Record):
             return given
@@ -211,7 +205,7 @@ class AudioBlock(_Media):
     source: _Source
     media_type: str | None = None
     seconds: float | None = Field(default=None, gt=0, allow_inf_nan=False)
-    """Its length, for estimates of tokens. Without it they go by its size."""
+    """Its length, for estimates of tokens. Without it, its size is used."""
     transcript: str | None = None
     """What a model said in audio that it generated. Other providers get this in its place."""
     cache: CacheHint = False
@@ -236,7 +230,7 @@ class VideoBlock(_Media):
     source: _Source
     media_type: str | None = None
     seconds: float | None = Field(default=None, gt=0, allow_inf_nan=False)
-    """Its length, for estimates of tokens. Without it they go by its size."""
+    """Its length, for estimates of tokens. Without it, its size is used."""
     cache: CacheHint = False
     extras: dict[str, Any] = Field(default_factory=dict)
 
@@ -373,7 +367,8 @@ def _document(data: bytes, label: str | None, title: str | None) -> dict[str, An
 
 
 def _wrong_block(media_type: str) -> str:
-    return f"{media_type}; send it as {_BLOCK_NAMES[kind_of(media_type)]}"
+    name = block_class(media_type).__name__
+    return f"{media_type}; send it as {'an' if name[0] in 'AI' else 'a'} {name}"
 
 
 def _inline(data: bytes) -> InlineSource:

@@ -100,10 +100,6 @@ def head_of(text: str) -> bytes:
         return b""
 
 
-def sniff_base64(text: str) -> str | None:
-    return sniff(head_of(text))
-
-
 def is_text(head: bytes) -> bool:
     """Whether a file starts as UTF-8 text. Text may open like a signature: "BMW", "ID3"."""
     try:
@@ -175,7 +171,7 @@ def as_base64(text: str) -> tuple[str, str | None]:
 
 
 def _is_media_in_base64(text: str) -> bool:
-    found = sniff_base64(text)
+    found = sniff(head_of(text))
     return found in SUFFIXES or kind_of(found) != "document"
 
 

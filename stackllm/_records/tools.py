@@ -22,13 +22,15 @@ if TYPE_CHECKING:
 
 
 class Tool(Record):
+    """A tool that the model may call."""
+
     name: str = Field(min_length=1)
     description: str = ""
     parameters: dict[str, Any] = Field(default_factory=lambda: {"type": "object", "properties": {}})
     """A JSON Schema for an object. Its key order is kept, because order steers generation."""
     cache: CacheHint = False
     extras: dict[str, Any] = Field(default_factory=dict)
-    """Further fields of the vendor's tool definition, such as `strict`."""
+    """Further fields of the vendor's tool definition, such as `strict`, which Gemini refuses."""
 
     if TYPE_CHECKING:
 
@@ -38,7 +40,9 @@ class Tool(Record):
     def from_function(function: Callable[..., Any], **fields: Any) -> FunctionTool:
         """Types become the schema and the docstring the descriptions, unless `fields` differ.
 
-        `fields` may also set `timeout` and `sequential`: see `FunctionTool`.
+        `*args` becomes an array, and `**kwargs` takes further properties. What `functools.partial`
+        binds is hidden from the model. Reading a signature takes time, so keep the tool if you call
+        often. `fields` may also set `timeout` and `sequential`: see `FunctionTool`.
         """
         signature = Signature(function)
         derived: dict[str, Any] = {

@@ -22,7 +22,7 @@ def _escaped(character: str) -> str:
 def describe(error: ValidationError, value: object, where: str) -> str:
     """Each of pydantic's complaints, at the path by which the caller would reach the field."""
     problems = []
-    for problem in error.errors(include_url=False)[:5]:
+    for problem in error.errors(include_url=False)[:MAX_PROBLEMS]:
         path, node = where, value
         for position, step in enumerate(problem["loc"], 1):
             missing = problem["type"] == "missing" and position == len(problem["loc"])

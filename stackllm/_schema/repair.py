@@ -209,8 +209,7 @@ def _outline(branch: Json, variants: dict[str, list[Any]]) -> Json:
 
 
 def _may_be_object(schema: Json) -> bool:
-    kind = schema.get("type", "object")
-    return "object" in kind if isinstance(kind, list) else bool(kind == "object")
+    return "object" in _listed(schema.get("type", "object"))
 
 
 def _describe(schema: Json, sentence: str) -> None:

@@ -22,7 +22,8 @@ from pydantic_core import from_json, to_json
 
 from .._records.blocks import TextBlock
 from .._records.errors import InvalidRequestError, ToolError, ToolLoopError
-from .._records.media import PDF, AudioBlock, DocumentBlock, ImageBlock, InlineSource
+from .._records.media import AudioBlock, DocumentBlock, ImageBlock, InlineSource
+from .._records.media_types import PDF
 from .._records.request import Request
 from .._records.schema import tool_schema
 from .._records.tools import FunctionTool, Tool
@@ -53,6 +54,9 @@ class MCPServer:
     `prefix` goes before each tool's name, and `only` picks tools by the server's own names.
     `timeout` is the seconds that one tool call may take. If an `optional` server can't be reached,
     the loop goes on without its tools, and a warning is logged.
+
+    If a server takes over 2 seconds to list its tools again, its last list is used. A tool with an
+    invalid schema is left out, with a warning. A result with `isError` acts as a `ToolError`.
     """
 
     revision = 0
@@ -99,7 +103,7 @@ class MCPServer:
         """A server run as a child process.
 
         Its environment is `env` and a few variables such as PATH and HOME, so it gets no API key
-        that isn't passed here.
+        that isn't passed here. It can't start under gevent's monkey patching.
         """
         parameters = StdioServerParameters(
             command=os.fspath(command),

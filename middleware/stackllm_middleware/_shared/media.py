@@ -26,7 +26,7 @@ _BYTES_PER_PAGE = 50_000  # where the pages can't be counted
 _LONGEST_DIGEST = 64
 _TOKENS_PER_SECOND = {"audio": 32, "video": 300}  # Gemini's rates, which are the highest
 _UNKNOWN_SECONDS = 60
-_BYTES_PER_TOKEN = 4
+BYTES_PER_TOKEN = 4
 _BYTES_PER_SECOND = {"audio": 8_000, "video": 125_000}
 """Low bit rates, 64 kbit/s and 1 Mbit/s, so that a guess at a length errs on the long side."""
 _BYTES_PER_SECOND_OF = {"audio/ogg": 3_000, "audio/webm": 3_000, "audio/amr": 1_000}
@@ -131,7 +131,7 @@ def _file(block: MediaBlock, per_page: int) -> File:
     if block.type == "image":
         return File(data, _TOKENS_PER_FILE)
     if block.size and block.content_type.startswith("text/"):
-        return File(data, math.ceil(block.size / _BYTES_PER_TOKEN))
+        return File(data, math.ceil(block.size / BYTES_PER_TOKEN))
     pages = block.count_pages() or math.ceil((block.size or 0) / _BYTES_PER_PAGE)
     return File(data, max(pages * per_page, _TOKENS_PER_FILE))
 

@@ -23,10 +23,11 @@ from stackllm import (
     UserMessage,
 )
 
+from .._shared.media import BYTES_PER_TOKEN
 from .._shared.per_process import PerProcess
 from ..stores import MemoryStore, Store
 from ..stores._outage import Outages
-from ._window import BYTES_PER_TOKEN, Window, message_tokens
+from ._window import Window, message_tokens
 
 _INSTRUCTIONS = (
     "The user will give you the older part of a conversation, which is about to be removed from an "

@@ -10,7 +10,7 @@ from pydantic_core import to_json
 from stackllm import MediaBlock, Message, Request, Schema, ToolMessage
 
 from .._shared.correction import is_correction
-from .._shared.media import files_in, without_files
+from .._shared.media import BYTES_PER_TOKEN, files_in, without_files
 
 _KEPT_SHARE = 3
 """A cut keeps a third of the room that the pinned messages leave, so the next cut is far off."""
@@ -191,7 +191,7 @@ class Window:
         return self._fixed + pinned + self._recent_tokens
 
     def _pinned(self) -> list[_Entry]:
-        """Those that are sent. The first message gives way, if only that makes the request fit."""
+        """The wanted entries that are sent. Over the limit, only the open question is kept."""
         entries = self._wanted_entries()
         if self._wanted() <= self.limit:
             return entries
@@ -263,7 +263,6 @@ class RecentWindows:
         kept[key] = _Kept(last, messages[:-1], settings, window)
 
 
-BYTES_PER_TOKEN = 4
 _FRAMING = 20  # tokens for the role, ids and punctuation around a message or a block
 
 

@@ -27,6 +27,9 @@ class ToolLoop:
     Deferred calls, and calls to tools that the caller declared, go back to the caller. It sits
     outside `Fallback`, `Reask` and `Retry`, so that they repeat one turn and never a tool.
 
+    Besides functions and MCP servers, `tools` takes any `Toolset`. Under `tool_choice="none"`
+    nothing runs, even if the server ignores the setting.
+
     Each callback may be plain or async:
 
     - `approve(call, request)` is asked about each of a turn's calls. Then those that it approved
