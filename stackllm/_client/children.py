@@ -64,13 +64,12 @@ def _check_depth(parent: CallState) -> None:
 def with_inherited(own: Stack, parents: Sequence[Layer]) -> Stack:
     """A child's layers, with its parent's budgets, and its parent's `Cost` if it has none.
 
-    Otherwise a model could spend past its budget by delegating.
+    Otherwise a model could spend past its budget by delegating. `Budget` itself charges a count
+    only once, if two budgets keep the same one.
     """
-    layers, own_budgets = own, _placed(own, "Budget")
-    # Two budgets with stores may keep one count, which would then be charged twice.
-    has_store = any(map(_has_store, own_budgets))
+    layers = own
     for budget in _placed(parents, "Budget"):
-        if budget not in own_budgets and not (has_store and _has_store(budget)):
+        if budget not in own:
             layers = layers.add(budget)
     for cost in () if _placed(own, "Cost") else _placed(parents, "Cost"):
         layers = layers.add(cost)
@@ -79,10 +78,6 @@ def with_inherited(own: Stack, parents: Sequence[Layer]) -> Stack:
 
 def _placed(layers: Sequence[Layer], place: str) -> list[Layer]:
     return [layer for layer in layers if getattr(layer, "place", None) == place]
-
-
-def _has_store(budget: Layer) -> bool:
-    return getattr(budget, "store", None) is not None
 
 
 async def run_child(call: Awaitable[Response], parent: CallState) -> Response:

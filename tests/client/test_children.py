@@ -254,6 +254,31 @@ async def test_a_sub_agent_that_calls_itself_is_stopped_eight_deep(streamed):
     assert [message.role for message in caught.value.new_messages] == ["assistant", "tool"]
 
 
+@pytest.mark.parametrize(
+    ("file", "own", "child_spent"),
+    [
+        ("b.db", {}, 6010),
+        ("b.db", {"key": lambda request: "child"}, 6000),
+        ("b.db", {"period": 10**10}, 6000),
+        ("other.db", {}, 6000),
+    ],
+)
+async def test_a_parents_stored_budget_caps_a_child_that_has_a_larger_one(
+    tmp_path, file, own, child_spent
+):
+    budget = Budget(tokens=5000, store=f"sqlite:///{tmp_path}/b.db")
+    larger = Budget(tokens=10**6, store=f"sqlite:///{tmp_path}/{file}", **own)
+    model = Simulator(forever(using(call("ls"), 2000)))
+    async with (
+        client_for(model, ToolLoop([ls]), larger) as child,
+        delegating(child.as_tool("research", ""), 1, budget) as parent,
+    ):
+        with pytest.raises(BudgetExceededError):
+            await parent.complete("Hi")
+        assert await budget.spent() == {"tokens": 6010}
+        assert await larger.spent("child") == {"tokens": child_spent}
+
+
 async def test_a_child_with_no_cost_layer_is_priced_by_its_parents():
     tool = client_for(Simulator(using("Because.", 200))).as_tool("research", "")
     assert (await parent_of(tool).complete("Hi")).total_cost == 230
