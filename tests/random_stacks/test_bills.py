@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from stackllm import Client, StackLLMError
 from stackllm.middleware import Budget
 from stackllm.testing import Simulator, forever, say
+from tests.amounts import amount
 from tests.calls import forever_pending
 from tests.random_stacks.layers import build, one_of, recipes, stored, tenant
 from tests.random_stacks.test_random_stacks import HUNG_AFTER, SEARCH, TENANTS, faults
@@ -136,7 +137,9 @@ async def check(world, client, caps, calls):
                 assert abs(left[unit] - max(0, cap - spent[unit])) < 1e-9, "some stays reserved"
 
 
-@settings(max_examples=SEARCH or 100, derandomize=not SEARCH, deadline=None)
+@settings(
+    max_examples=SEARCH or amount(in_ci=100, otherwise=15), derandomize=not SEARCH, deadline=None
+)
 @given(
     recipes,
     st.lists(budgets, min_size=1, max_size=2),

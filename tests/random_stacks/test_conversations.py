@@ -29,6 +29,7 @@ from stackllm import (
 )
 from stackllm.middleware import Budget, Cache, Compact, Fallback, RateLimit, Reask, Retry, ToolLoop
 from stackllm.testing import Simulator, call, fail, forever, say, think
+from tests.amounts import amount
 from tests.calls import stack_with
 
 BEDROCK = {"host": Bedrock(region="us-east-1"), "api_key": "placeholder"}
@@ -40,7 +41,7 @@ FORMATS = [
     partial(Converse, "us.anthropic.claude-opus-5-6", **BEDROCK),
 ]
 CONFIG = {"max_tokens": 4000, "reasoning": "high"}
-CONVERSATIONS = int(os.environ.get("STACKLLM_RANDOM_STACKS", "0")) or 40
+CONVERSATIONS = int(os.environ.get("STACKLLM_RANDOM_STACKS", "0")) or amount(in_ci=40, otherwise=8)
 
 
 class Conversation:

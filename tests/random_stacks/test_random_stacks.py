@@ -16,6 +16,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from stackllm import BudgetExceededError, Client, Response, StackLLMError, Tokens
 from stackllm.middleware import Budget, Cost, RateLimit
+from tests.amounts import amount
 from tests.calls import forever_pending, schema_of, text_of
 from tests.random_stacks.layers import AMPLE, build, one_of, recipes
 from tests.random_stacks.virtual_time import VirtualLoop
@@ -332,5 +333,7 @@ class RandomStack(RuleBasedStateMachine):
 SEARCH = int(os.environ.get("STACKLLM_RANDOM_STACKS", "0"))
 TestRandomStacks = RandomStack.TestCase
 TestRandomStacks.settings = settings(
-    max_examples=SEARCH or 300, derandomize=not SEARCH, stateful_step_count=10
+    max_examples=SEARCH or amount(in_ci=300, otherwise=30),
+    derandomize=not SEARCH,
+    stateful_step_count=10,
 )
