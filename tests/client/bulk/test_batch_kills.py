@@ -10,10 +10,10 @@ from stackllm.testing import Simulator, answer, forever, serve
 # Each run is a forked child, which costs less than an interpreter. It sends itself SIGKILL at its
 # run's moment. The service is in the test's process, and so outlives them all.
 KILLED_RUNS = """
-import asyncio, json, os, signal, sys
+import asyncio, gc, json, os, signal, sys
 import httpx
 from stackllm import Anthropic, Client, Gemini, OpenAI
-from stackllm._jobs import polling, submitter
+from stackllm._jobs import job, polling, submitter  # job, so that no child has to import it
 from stackllm.middleware import Budget, Cost, Price, Reask, default_layers
 
 url, folder = sys.argv[1:]
@@ -58,6 +58,7 @@ async def run(vendor, name):
         print(json.dumps([float(cost), await budget.spent(), await budget.remaining()]), flush=True)
 
 network = Mortal()  # made once, since that is slow. It connects only in the children
+gc.freeze()
 for vendor in (Anthropic, OpenAI, Gemini):
     for moment in (
         "reserved", "before submitting", "after submitting", "polling", "after submitting",

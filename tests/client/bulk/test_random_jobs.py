@@ -19,7 +19,10 @@ from stackllm import Anthropic, Gemini, OpenAI, ProviderError, Response
 from stackllm._jobs import batched
 from stackllm.middleware import Budget
 from stackllm.testing import FakeClock, Simulator, fail, forever, say
+from tests.amounts import amount
 from tests.calls import client_for, no_retries
+
+SEEDS = int(os.environ.get("STACKLLM_RANDOM_JOBS", "0")) or amount(in_ci=12, otherwise=3)
 
 CAP, TOKENS_PER_REPLY, CONCURRENCY = 10**6, 20, 3
 
@@ -206,7 +209,7 @@ class Machine:
             assert spent == TOKENS_PER_REPLY * len(service.billed), self.log
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("STACKLLM_RANDOM_JOBS", "12"))))
+@pytest.mark.parametrize("seed", range(SEEDS))
 async def test_every_good_row_gets_its_own_answer_and_is_paid_for_once(seed, tmp_path, monkeypatch):
     machine = Machine(seed, tmp_path)
     monkeypatch.setattr(batched, "_MAX_WAITING_CALLS", machine.random.choice([0, 3, 100]))
