@@ -83,6 +83,25 @@ async def test_calls_behind_a_stuck_reservation_give_up_together():
     await running
 
 
+@pytest.mark.parametrize(("seconds", "is_admitted"), [(599, True), (601, False)])
+async def test_by_default_a_budget_waits_ten_minutes_for_a_running_call(seconds, is_admitted):
+    clock = FakeClock()
+    budget = Budget(tokens=500, estimate=flat_estimate, clock=clock)
+    client = client_of(gate := Gate(), budget)
+    running = asyncio.create_task(client.complete("Hi"))
+    await gate.reached_by(1)
+    waiting = asyncio.create_task(client.complete("Hi"))
+    await clock.sleep(seconds)
+    assert waiting.done() != is_admitted
+    gate.opened.set()
+    await running
+    if is_admitted:
+        assert (await waiting).text == "Done."
+    else:
+        with pytest.raises(BudgetExceededError, match="within max_wait=600"):
+            await waiting
+
+
 async def test_a_dead_calls_reservation_is_spent_and_nobody_waits_for_it(store_url):
     clock = FakeClock()
     budget = Budget(tokens=500, estimate=flat_estimate, store=store_url, clock=clock)
