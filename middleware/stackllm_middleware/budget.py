@@ -70,9 +70,16 @@ class Budget(Metered):
     prices: Mapping[str, Price] | None = None
     estimate: Estimate | None = None
     ceiling: int = field(default=32_000, repr=False)
-    """The `max_tokens` of a call that sets none, on top of its thinking budget if it has one."""
+    """The `max_tokens` of a call that sets none, on top of its thinking budget if it has one.
+
+    If the service refuses it as too large, the model's own limit is smaller, so the call is sent
+    again without one.
+    """
     max_wait: float = field(default=600.0, repr=False)
-    """Long enough for a running call to generate a reply as long as `ceiling`."""
+    """Long enough for a running call to generate a reply as long as `ceiling`.
+
+    With 0, a call never waits for running calls.
+    """
     on_store_error: OnStoreError = field(default="refuse", repr=False)
     lease: float = field(default=30.0, repr=False)
     clock: Clock = field(default_factory=Clock, repr=False)

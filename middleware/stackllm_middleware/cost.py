@@ -12,8 +12,11 @@ from ._accounting.prices import Price, PriceList
 class Cost(Metered):
     """Prices each attempt, for `response.cost` and for `total_cost` on responses and errors.
 
-    A charge that the reply states comes first, then `prices`, by model, then genai-prices. The
-    dollars travel on `Tokens`, so any layer that adds up tokens adds up cost. It sits inside
+    A charge that the reply states comes first, then `prices`, by model, then genai-prices. If the
+    request's model has no price, it tries the model that the reply names, which prices an Azure
+    deployment. Each attempt is rounded up to a billionth of a dollar.
+
+    The dollars travel on `Tokens`, so any layer that adds up tokens adds up cost. It sits inside
     `Retry`, so that a failed attempt is priced.
     """
 

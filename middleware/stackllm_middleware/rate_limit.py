@@ -59,17 +59,31 @@ class RateLimit(Metered):
     """
 
     requests_per_minute: int | None = None
+    """Every attempt that is sent counts, even one that fails."""
     tokens_per_minute: int | None = None
     input_tokens_per_minute: int | None = None
+    """Tokens that are read from the prompt cache count."""
     output_tokens_per_minute: int | None = None
+    """They count while the reply is generated, and for a minute after.
+
+    A call with no `max_tokens` reserves up to 1,024.
+    """
     max_concurrency: int | None = None
     per_provider: Mapping[Any, Mapping[str, int | None]] | None = None
     key: Key | None = None
     store: Store | str | None = None
     max_wait: float = 60.0
+    """The longest 429 hold to wait out, in seconds.
+
+    A hold lasts an hour at most, and a credential in a call's `headers` has its own.
+    """
     estimate: Estimate | None = None
     on_store_error: OnStoreError = field(default="refuse", repr=False)
     lease: float = field(default=30.0, repr=False)
+    """Seconds until a killed process's concurrency slots are freed.
+
+    A running call renews its lease three times in that period.
+    """
     clock: Clock = field(default_factory=Clock, repr=False)
 
     place = "RateLimit"

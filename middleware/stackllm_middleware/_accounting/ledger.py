@@ -37,7 +37,7 @@ class Ledger:
     """Writes a layer's entries to its store, so that no cancellation or outage loses them.
 
     With `steady`, times in a memory store follow the monotonic clock, so that setting the system's
-    clock moves no window. Processes that share a store have only the wall clock in common.
+    clock moves no window.
     """
 
     def __init__(

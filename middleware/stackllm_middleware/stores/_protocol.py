@@ -50,7 +50,9 @@ class Store(Protocol):
     """Meters for limits and budgets, and values for the cache.
 
     Each method is atomic, never blocks the event loop, may be called from any loop, and raises
-    `StoreUnavailableError` if it fails. A store reads no clock: it is told the time.
+    `StoreUnavailableError` if it fails. A store reads no clock: it is told the time. Processes
+    that share one have only the wall clock in common, so setting that back restarts a current
+    wait, and setting it forward ends one early.
 
     Two more async methods are optional. `reset_meter(meter, running, now)`, for `Budget.reset`,
     deletes the entries of `meter` whose ids aren't on the meter `running`. `expire_by(meter,
