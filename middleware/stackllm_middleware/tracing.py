@@ -24,9 +24,12 @@ class Tracing(Reporting, MeterUser):
 
     Placed outside `Retry`, it gives one per call. The providers default to the global ones.
     Messages, tools and error texts are recorded only with `content=True`, or if that is None and
-    OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT asks. Each text then goes through `redact`,
-    and no attribute is longer than `max_content_chars`. `attributes(request)` returns your own
-    attributes, for every span and metric.
+    OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT is `true`, `span_only` or `span_and_event`.
+    Each text then goes through `redact`, and no attribute is longer than `max_content_chars`.
+
+    `attributes(request)` returns your own attributes, for every span and metric. None values are
+    left out, values other than text, numbers and booleans become text, and stackllm's own
+    attributes win. A hook that fails is logged on `stackllm.tracing`, by its error's class alone.
     """
 
     place = "Tracing"
@@ -71,10 +74,10 @@ class Tracing(Reporting, MeterUser):
             def report(outcome: attributes.Outcome) -> None:
                 if instruments:
                     with guard:
-                        instruments.record(target, outcome, attempt)
+                        instruments.record_attempt(target, outcome, attempt)
                 span.describe(of_outcome, outcome)
                 if attempt.first_chunk is not None:
-                    span.describe(attributes.of_first_chunk, attempt.first_chunk)
+                    span.describe(dict, {names.TIME_TO_FIRST_CHUNK: attempt.first_chunk})
                 if not embeds and attempt.reply:
                     span.quote(content.of_response, attempt.reply)
 

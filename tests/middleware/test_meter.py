@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import json
+import random
 import statistics
 
 import httpx
@@ -23,6 +24,7 @@ from stackllm import (
 from stackllm.middleware import Budget, Cache, Cost, Price, RateLimit, default_layers
 from stackllm.testing import Simulator, check_layer, fail, forever, say
 from stackllm_middleware._accounting import attempt
+from stackllm_middleware._otel import metrics
 from tests.calls import ask, each_mode, stack_with
 from tests.middleware.stores.support import Gate
 
@@ -263,20 +265,45 @@ async def test_a_subclass_and_a_layer_between_two_limits_still_see_every_call():
     assert [await budget.spent() for budget in budgets] == [{"tokens": 15}] * 2
 
 
-def test_a_streams_sample_of_gaps_is_bounded_and_unbiased(monkeypatch):
-    """Every fourth gap is long, as when chunks come in bursts, and the second half is slower."""
-    gaps = [(4.0 if n % 4 == 0 else 0.0) + (n >= 100) for n in range(200)]
-    monkeypatch.setattr(attempt, "_random", attempt.random.Random(0).random)
-    sampled = []
-    for _ in range(100):
-        times = iter([0, *itertools.accumulate(gaps)])
-        monkeypatch.setattr(attempt, "perf_counter", times.__next__)
+def sampled_gaps(monkeypatch, streams):
+    """What the histogram would get from each of `streams`, which are lists of gaps."""
+    monkeypatch.setattr(attempt, "_random", random.Random(0).random)
+    monkeypatch.setattr(metrics, "_random", random.Random(1))
+    sampler, samples, times, chunk = metrics.GapSampler(), [], [], TextDelta("a")
+    monkeypatch.setattr(attempt, "perf_counter", times.pop)
+    for gaps in streams:
+        times += reversed([0, *itertools.accumulate(gaps)])
         arrivals = attempt.Arrivals(lambda event: None)
-        for _ in range(len(gaps) + 1):
-            arrivals(TextDelta("a"))
-            arrivals(ToolCallEnd(None))  # not a chunk
-        assert len(arrivals.gaps) == attempt.SAMPLED_GAPS
-        sampled += arrivals.gaps
+        arrivals(ToolCallEnd(None))  # not a chunk
+        while times:
+            arrivals(chunk)
+        samples.append(sampler.sample(arrivals))
+    return samples
+
+
+def test_a_streams_sample_of_gaps_is_unbiased(monkeypatch):
+    """Every fourth gap is long, as when chunks come in bursts, and the second half is slower."""
+    gaps = [(4.0 if n % 4 == 0 else 0.0) + (n >= 500) for n in range(1000)]
+    samples = sampled_gaps(monkeypatch, [gaps] * 100)
+    assert set(map(len, samples)) == {16}
     for value in set(gaps):
-        share = statistics.mean(gap == value for gap in sampled)
+        share = statistics.mean(gap == value for sample in samples for gap in sample)
         assert share == pytest.approx(gaps.count(value) / len(gaps), abs=0.03)
+
+
+def test_sampled_gaps_have_the_quantiles_of_all_gaps_in_streams_of_mixed_lengths(monkeypatch):
+    """Most streams are short and fast, but most gaps are in the long, slow ones."""
+    dice = random.Random(2)
+    lengths = dice.choices([0, 3, 40, 900], weights=[1, 10, 8, 2], k=1000)
+    streams = [[dice.uniform(0, length**0.5) for _ in range(length)] for length in lengths]
+    samples = sampled_gaps(monkeypatch, streams)
+    sampled = list(itertools.chain(*samples))
+    for tenths, decile in enumerate(statistics.quantiles(itertools.chain(*streams), n=10), 1):
+        below = sum(gap < decile for gap in sampled) / len(sampled)
+        assert below == pytest.approx(tenths / 10, abs=0.02)
+    assert len(sampled) / sum(map(bool, lengths)) == pytest.approx(16, rel=0.15)
+
+
+def test_one_very_long_stream_records_a_bounded_number_of_gaps(monkeypatch):
+    samples = sampled_gaps(monkeypatch, [[1.0] * 5] * 200 + [[1.0] * 20_000])
+    assert list(map(len, samples)) == [5] * 200 + [512]

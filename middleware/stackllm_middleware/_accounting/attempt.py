@@ -1,6 +1,7 @@
 """The record of one attempt: what it may use, what arrived, and what it is charged."""
 
 import random
+from array import array
 from collections.abc import Awaitable
 from dataclasses import replace
 from decimal import Decimal
@@ -39,8 +40,8 @@ from .prices import NANO, PriceList
 
 MARGIN = 256
 """The tokens that a model may generate between a stream's last chunk and its noticing the end."""
-SAMPLED_GAPS = 16
-"""How many of the waits between a stream's chunks are kept."""
+KEPT_GAPS = 512
+"""The most waits between a stream's chunks that are kept."""
 
 _NEVER_CONNECTED = ("ConnectError", "ConnectTimeout", "PoolTimeout", "ConnectionRefusedError")
 _random = random.Random().random  # not the global generator, which the application may have seeded
@@ -57,7 +58,7 @@ class Arrivals:
         self.chunks = self.size = 0
         self.first = self._last = 0.0
         """When the first chunk came, by `perf_counter`."""
-        self.gaps: list[float] = []
+        self.gaps = array("d")
         """A uniform sample of the seconds between chunks."""
 
     def __call__(self, event: Event) -> Awaitable[None]:
@@ -72,8 +73,8 @@ class Arrivals:
             return self._sink(event)
         self.size += len(text) if text.isascii() else size_of(text)
         now, earlier = perf_counter(), self.chunks
-        if earlier > SAMPLED_GAPS:  # reservoir sampling
-            if (slot := _random() * earlier) < SAMPLED_GAPS:
+        if earlier > KEPT_GAPS:  # reservoir sampling
+            if (slot := _random() * earlier) < KEPT_GAPS:
                 self.gaps[int(slot)] = now - self._last
         elif earlier:
             self.gaps.append(now - self._last)

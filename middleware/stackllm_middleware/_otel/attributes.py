@@ -1,13 +1,13 @@
 """What a span says about a request and its outcome, short of any content."""
 
 import asyncio
-from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 from urllib.parse import urlsplit
 
 from stackllm import ProviderError, ProviderLike, Request, Response, StackLLMError, Tokens, ToolCall
 
+from .._accounting.estimate import choices
 from . import names
 
 Attributes = dict[str, Any]
@@ -27,11 +27,17 @@ def target(provider: ProviderLike) -> Attributes:
 
 
 def of_attempt(request: Request) -> Attributes:
-    choices = _extra(request.config.extras, "n", "candidateCount", "candidate_count")
-    return {
-        **{name: getattr(request.config, field) for field, name in names.SETTINGS.items()},
-        names.TOP_K: _extra(request.config.extras, "top_k", "topK"),
-        names.CHOICE_COUNT: None if choices == 1 else choices,
+    config = request.config
+    attributes = {
+        name: value
+        for field, name in names.SETTINGS.items()
+        if (value := getattr(config, field)) is not None
+    }
+    if extras := config.extras:
+        top_k = (k for k in map(extras.get, ("top_k", "topK")) if isinstance(k, int | float))
+        attributes[names.TOP_K] = next(top_k, None)
+        attributes[names.CHOICE_COUNT] = None if (count := choices(request)) == 1 else count
+    return attributes | {
         names.STREAM: True if request.on_event else None,
         names.OUTPUT_TYPE: None if request.response_schema is None else "json",
         names.CONVERSATION: _conversation(request),
@@ -50,7 +56,8 @@ def of_outcome(outcome: Outcome) -> Attributes:
         names.CACHE_WRITE_TOKENS: tokens.cache_write or None,
         names.REASONING_TOKENS: tokens.reasoning or None,
     }
-    if response := response_of(outcome):
+    response = outcome.response if isinstance(outcome, StackLLMError) else outcome
+    if isinstance(response, Response):
         attributes[names.RESPONSE_ID] = response.id
         attributes[names.RESPONSE_MODEL] = response.model
         attributes[names.FINISH_REASONS] = (response.finish_reason,)
@@ -72,10 +79,6 @@ def of_embedding_attempt(request: Request) -> Attributes:
 def of_embedding_outcome(outcome: Outcome) -> Attributes:
     """Nothing is generated, so there are no output tokens and no finish reason."""
     return of_outcome(outcome) | {names.OUTPUT_TOKENS: None, names.FINISH_REASONS: None}
-
-
-def of_first_chunk(seconds: float) -> Attributes:
-    return {names.TIME_TO_FIRST_CHUNK: seconds}
 
 
 def of_call(request: Request) -> Attributes:
@@ -103,13 +106,6 @@ def of_tool(call: ToolCall) -> Attributes:
         names.TOOL_CALL_ID: call.id,
         names.TOOL_TYPE: "function",
     }
-
-
-def response_of(outcome: Outcome) -> Response | None:
-    """The reply, or as much of one as an error holds."""
-    if isinstance(outcome, Response):
-        return outcome
-    return outcome.response if isinstance(outcome, StackLLMError) else None
 
 
 def tokens_of(outcome: Outcome) -> Tokens:
@@ -143,10 +139,3 @@ def _server(base_url: str) -> tuple[str | None, int]:
 def _conversation(request: Request) -> str | None:
     given = request.context.get("conversation_id")
     return None if given is None else str(given)
-
-
-def _extra(extras: Mapping[str, Any], *spellings: str) -> float | None:
-    """A sampling setting that `RuntimeConfig` doesn't declare, as any vendor spells it."""
-    if not extras:
-        return None
-    return next((v for v in map(extras.get, spellings) if isinstance(v, int | float)), None)

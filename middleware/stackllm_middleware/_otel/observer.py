@@ -9,7 +9,7 @@ from stackllm import Observer, ToolCall, ToolMessage
 
 from . import attributes, content, names
 from .attributes import Attributes, Outcome
-from .metrics import EVENTS_WITH_AN_AMOUNT, Operations
+from .metrics import EVENTS_WITH_AN_AMOUNT, Instruments
 from .span import Span, guard
 
 
@@ -17,7 +17,7 @@ from .span import Span, guard
 class Tally:
     """One call's running totals, and where its metrics go."""
 
-    operations: Operations | None
+    instruments: Instruments | None
     custom: Attributes
     """The user's own attributes."""
     dimensions: Attributes
@@ -26,12 +26,12 @@ class Tally:
     fell_back: bool = False
 
     def count_call(self, outcome: Outcome) -> None:
-        if self.operations:
+        if self.instruments:
             ending: Attributes = {names.FELL_BACK: self.fell_back}
             if isinstance(outcome, BaseException):
                 ending[names.ERROR_TYPE] = attributes.error_type(outcome)
             with guard:
-                self.operations.calls.add(1, self.dimensions | ending)
+                self.instruments.count_calls(1, self.dimensions | ending)
 
 
 class RecordingObserver(Observer):
@@ -52,9 +52,9 @@ class RecordingObserver(Observer):
             tally.fell_back = True
         elif event == "cost" and isinstance(usd := details.get("usd"), int | float):
             tally.usd = (tally.usd or 0) + usd
-        if tally.operations:
+        if tally.instruments:
             with guard:
-                tally.operations.record(event, details, tally.dimensions)
+                tally.instruments.record_event(event, details, tally.dimensions)
 
     @contextmanager
     def tool_span(
@@ -82,6 +82,6 @@ class RecordingObserver(Observer):
             finally:
                 ending = {names.TOOL_NAME: tool, names.TOOL_OUTCOME: outcome}
                 span.describe(dict, ending)
-                if self.tally.operations:
+                if self.tally.instruments:
                     with guard:
-                        self.tally.operations.tool_calls.add(1, self.tally.dimensions | ending)
+                        self.tally.instruments.count_tool_calls(1, self.tally.dimensions | ending)

@@ -58,7 +58,7 @@ def custom_attributes(settings: Reporting, request: Request) -> Attributes:
 
 def new_tally(request: Request, instruments: Instruments | None, custom: Attributes) -> Tally:
     asked = {names.PROVIDER: request.provider.name, names.MODEL: request.provider.model}
-    return Tally(instruments.operations if instruments else None, custom, custom | asked)
+    return Tally(instruments, custom, custom | asked)
 
 
 def _exportable(value: object) -> object:
