@@ -188,7 +188,7 @@ def backups_of(provider: Provider, layers: Sequence[Layer]) -> list[Provider]:
 
 
 def explain(layers: Sequence[Layer], provider: Provider) -> str:
-    """A layer that may call `call_next` more than once says how often in `max_calls`."""
+    """A drawing of the stack, and the most requests per call: the product of each `max_calls`."""
     lines = [*map(_describe, layers), repr(provider)]
     drawing = [("  " * (depth - 1) + "└ " if depth else "") + x for depth, x in enumerate(lines)]
     factors = [(name_of(x), n) for x in layers if (n := getattr(x, "max_calls", 1)) > 1]

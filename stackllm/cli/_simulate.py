@@ -1,3 +1,5 @@
+"""`stackllm simulate`: a scripted model behind a local URL."""
+
 import itertools
 import os
 import signal

@@ -9,7 +9,7 @@ from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 
 
 class Collector(SpanProcessor):
-    """It lasts for the whole process, since a provider can't be made to drop a processor."""
+    """Adds ended spans to each of `lists`. It is global, as a provider can't drop a processor."""
 
     def __init__(self) -> None:
         self.lists: dict[int, list[ReadableSpan]] = {}

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 
 from stackllm import NamedTool, OpenAI, Tool
 from stackllm.middleware import StructuredOutput, ToolLoop, default_layers
-from stackllm.testing import Simulator, forever, improvise
+from stackllm.testing import ReceivedCall, Simulator, forever, improvise
 from tests.testing.vendors import both_modes, client_for, every_vendor, weather
 
 
@@ -68,3 +68,12 @@ async def test_it_obeys_the_tool_choice(choice, called):
     tools = [Tool(name="a"), Tool(name="b")]
     response = await client_for(OpenAI, improviser()).complete("Hi", tools, tool_choice=choice)
     assert [made.name for made in response.tool_calls] == called
+
+
+async def test_it_follows_a_reference_through_a_list():
+    first = {"anyOf": [{"type": "boolean"}, {"type": "null"}]}
+    properties = {"a": first, "b": {"$ref": "#/properties/a/anyOf/0"}}
+    schema = {"type": "object", "properties": properties, "required": ["a", "b"]}
+    step = improvise(ReceivedCall("openai", "m", (), schema=schema))
+    response = await client_for(OpenAI, Simulator(step)).complete("Hi")
+    assert response.text == '{"a":true,"b":true}'

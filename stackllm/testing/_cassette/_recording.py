@@ -45,7 +45,7 @@ def outcome_of(exchange: Exchange, *, cancelled: bool, is_auth_step: bool) -> Ou
 
 
 class Recording:
-    """A transport isn't told when a recording is over, so `save` runs after every request."""
+    """The outcomes so far. `save` runs after each, since a transport can't tell the last one."""
 
     def __init__(self, path: Path, *, once: bool) -> None:
         self.outcomes: list[Outcome | None] = []

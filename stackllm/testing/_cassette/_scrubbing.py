@@ -3,12 +3,12 @@
 import json
 import re
 from collections.abc import Iterable, Iterator
+from typing import Any
 from urllib.parse import quote, unquote
 
 import httpx
 
 from ..._util.headers import is_secret_header
-from ..._util.json import Json
 from ...providers._http.secrets import AUTH_STEP, SECRET_PARAMETERS, SECRETS
 from .. import _event_stream
 from ._file import Body, Reply, Sent
@@ -107,15 +107,12 @@ def _token_reply(data: bytes) -> Body:
     return Body(lines=(_REDACTED,)) if fields is None else Body(object=_blanked(fields))
 
 
-def _blanked(fields: Json) -> Json:
-    def blank(value: object) -> object:
-        if isinstance(value, dict):
-            return _blanked(value)
-        if isinstance(value, list):
-            return [blank(item) for item in value]
-        return _REDACTED if isinstance(value, str) and not _HARMLESS.fullmatch(value) else value
-
-    return {name: blank(value) for name, value in fields.items()}
+def _blanked(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _blanked(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_blanked(item) for item in value]
+    return _REDACTED if isinstance(value, str) and not _HARMLESS.fullmatch(value) else value
 
 
 def _parts(credential: str) -> set[str]:

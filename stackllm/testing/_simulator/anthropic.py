@@ -6,11 +6,7 @@ from typing import ClassVar
 
 import httpx
 
-from ..._records.blocks import (
-    OpaqueBlock,
-    RedactedThinkingBlock,
-    ThinkingBlock,
-)
+from ..._records.blocks import OpaqueBlock, RedactedThinkingBlock, ThinkingBlock
 from ..._records.errors import BillingError, ContextOverflowError
 from ..._records.response import Response
 from ..._util.json import Json

@@ -101,7 +101,7 @@ def _turns(messages: list[Json]) -> Iterator[_Turn]:
         blocks = [
             _Block(position, f"messages.{position}.content.{index}", wire)
             for position, message in entries
-            for index, wire in enumerate(blocks_of(message["content"] or []))
+            for index, wire in enumerate(_blocks_of(message["content"] or []))
         ]
         yield _Turn(role, entries[0][0], blocks)
 
@@ -122,7 +122,7 @@ def _check_blocks(turn: _Turn, is_claude: bool) -> None:
         if wire["type"] == "tool_result" and wire.get("is_error") and not wire.get("content"):
             reject(f"{block.where}.tool_result: content cannot be empty if `is_error` is true")
         if wire["type"] == "tool_result" and wire.get("is_error") and is_claude:
-            kinds = {part["type"] for part in blocks_of(wire["content"])}
+            kinds = {part["type"] for part in _blocks_of(wire["content"])}
             if kinds != {"text"}:
                 reject(f"{block.where}: all content must be type `text` if `is_error` is true")
 
@@ -132,7 +132,7 @@ def _check_signatures(body: Json, turn: _Turn) -> None:
     binds = _binds_thinking(body) and binding.get("prefix_mismatch_behavior") != "drop_block"
     for block in turn.blocks:
         wire = block.wire
-        if wire["type"] == "redacted_thinking" and not _is_genuine_data(wire["data"]):
+        if wire["type"] == "redacted_thinking" and not _is_genuine("redacted", wire["data"]):
             reject(f"{block.where}: Invalid `data` in `redacted_thinking` block")
         if wire["type"] != "thinking":
             continue
@@ -336,7 +336,7 @@ def _check_enforceable(where: str, schema: Json) -> None:
 
 
 def _check_cache_order(body: Json) -> None:
-    parts = [*body.get("tools", ()), *blocks_of(body.get("system", [])), *_blocks(body), body]
+    parts = [*body.get("tools", ()), *_blocks_of(body.get("system", [])), *_blocks(body), body]
     ttls = [part["cache_control"].get("ttl", "5m") for part in parts if part.get("cache_control")]
     if "5m" in ttls and "1h" in ttls[ttls.index("5m") :]:
         reject("a ttl='1h' cache_control block must not come after a ttl='5m' cache_control block.")
@@ -354,7 +354,7 @@ def check_on_bedrock(body: Json) -> None:
 
 
 def _blocks(body: Json) -> list[Json]:
-    return [block for turn in body["messages"] for block in blocks_of(turn["content"] or [])]
+    return [block for turn in body["messages"] for block in _blocks_of(turn["content"] or [])]
 
 
 def signature(text: str, body: Json, position: int) -> str:
@@ -377,10 +377,6 @@ def redacted_data(number: int) -> str:
     return seal(number) + seal("redacted", seal(number))
 
 
-def _is_genuine_data(data: str) -> bool:
-    return _is_genuine("redacted", data)
-
-
 def call_id(turn: Turn, position: int) -> str:
     """An id that encodes the turn's number of thinking blocks, so a missing one is detected."""
     thoughts = sum(isinstance(part, Thought) for part in turn.parts)
@@ -397,8 +393,8 @@ def _conversation(body: Json, position: int) -> str:
     turns = body["messages"][:position]
     while turns and turns[-1]["role"] == "assistant":  # a paused turn, which this one continues
         turns = turns[:-1]
-    contents = [_without_cache_hints(blocks_of(turn["content"])) for turn in turns]
-    system, tools = blocks_of(body.get("system", [])), body.get("tools", [])
+    contents = [_without_cache_hints(_blocks_of(turn["content"])) for turn in turns]
+    system, tools = _blocks_of(body.get("system", [])), body.get("tools", [])
     return seal(_without_cache_hints(system), _without_cache_hints(tools), contents)
 
 
@@ -407,5 +403,5 @@ def _without_cache_hints(blocks: list[Json]) -> list[Any]:
     return [{k: v for k, v in block.items() if k != "cache_control"} for block in blocks]
 
 
-def blocks_of(content: str | list[Json]) -> list[Json]:
+def _blocks_of(content: str | list[Json]) -> list[Json]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content

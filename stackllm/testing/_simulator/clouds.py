@@ -7,6 +7,7 @@ Foundry, Azure's v1 API and Gemini on Vertex change only the start of the path, 
 import base64
 import json
 import re
+from typing import Literal
 
 import httpx
 
@@ -35,7 +36,6 @@ _NO_PAYMENT = (
 )
 _INVOKE = re.compile(r"/model/(.+)/(invoke|invoke-with-response-stream|count-tokens)\Z")
 _RAW_PREDICT = re.compile(r"/publishers/anthropic/models/(.+):(rawPredict|streamRawPredict)\Z")
-_DEPLOYMENT = re.compile(r"/openai/deployments/(.+)/chat/completions\Z")
 _CURRENT_VERSION = "2026-10-21"
 
 
@@ -137,10 +137,13 @@ class VertexClaudeService(AnthropicService):
 class AzureDeploymentService(OpenAIService):
     """Chat Completions on Azure's dated API, where the path names the deployment."""
 
+    path = re.compile(r"/openai/deployments/(.+)/chat/completions\Z")
+    action: Literal["generate", "embed"] = "generate"
+
     def route(self, request: httpx.Request) -> Route | None:
-        if request.method != "POST" or not (found := _DEPLOYMENT.search(request.url.path)):
+        if request.method != "POST" or not (found := self.path.search(request.url.path)):
             return None
-        return Route("generate", found[1] if "api-version" in request.url.params else None)
+        return Route(self.action, found[1] if "api-version" in request.url.params else None)
 
     def check(self, route: Route, headers: httpx.Headers, body: Json) -> None:
         if route.model is None:  # what Azure answers when api-version is missing

@@ -1,4 +1,4 @@
-"""Bedrock's Converse API, as its server.
+"""The server side of Bedrock's Converse API.
 
 Like Bedrock, it translates each request into the Messages format. So Claude's rules apply here too,
 and a signature made through either API holds in the other.

@@ -23,10 +23,8 @@ from .clouds import AzureDeploymentService
 from .gemini import GeminiService
 from .openai import OpenAIService
 from .received import tokens_in
-from .steps import Rejection
-from .vendor import RefusedError, Route, Turn, Vendor, reject
+from .vendor import Route, Turn, Vendor, reject
 
-_AZURE_PATH = re.compile(r"/openai/deployments/(.+)/embeddings\Z")
 _GEMINI_PATH = re.compile(r"/models/(.+):(batchEmbedContents|embedContent|predict)\Z")
 _WIDTHS = {"3-small": 1536, "ada-002": 1536, "3-large": 3072, "gemini-embedding": 3072}
 _USUAL_WIDTH = 768
@@ -46,7 +44,7 @@ class OpenAIEmbeddingService(OpenAIService):
         return Route("embed") if is_ours else None
 
     def check(self, route: Route, headers: httpx.Headers, body: Json) -> None:
-        texts, model = _inputs(body), route.model or body["model"]
+        texts, model = _inputs(body), body["model"]
         if not 1 <= len(texts) <= 2048 or not all(texts):
             reject("'$.input' is invalid: it takes 1 to 2048 strings, and none may be empty.")
         sizes = [tokens_in(text) for text in texts]
@@ -65,7 +63,7 @@ class OpenAIEmbeddingService(OpenAIService):
         _width(model, body.get("dimensions"))
 
     def read(self, route: Route, body: Json) -> Asked:
-        return _asked(self, route.model or body["model"], _inputs(body), body)
+        return _asked(self, body["model"], _inputs(body), body)
 
     def body(self, turn: Turn) -> Json:
         call, used = turn.call, turn.tokens.input
@@ -74,21 +72,9 @@ class OpenAIEmbeddingService(OpenAIService):
         return write_embedding(call.body, Embeddings(vectors, Tokens(used), call.model))
 
 
-class AzureEmbeddingService(OpenAIEmbeddingService):
-    """Azure's dated API, where the path names the deployment."""
-
-    def route(self, request: httpx.Request) -> Route | None:
-        if request.method != "POST" or not (found := _AZURE_PATH.search(request.url.path)):
-            return None
-        return Route("embed", found[1] if "api-version" in request.url.params else None)
-
-    def check(self, route: Route, headers: httpx.Headers, body: Json) -> None:
-        if route.model is None:  # what Azure answers when api-version is missing
-            raise RefusedError(Rejection(404, "Resource not found", "404"))
-        super().check(route, headers, body)
-
-    def unknown_model(self, model: str) -> Rejection:
-        return AzureDeploymentService().unknown_model(model)
+class AzureEmbeddingService(AzureDeploymentService, OpenAIEmbeddingService):
+    path = re.compile(r"/openai/deployments/(.+)/embeddings\Z")
+    action = "embed"
 
 
 class GeminiEmbeddingService(GeminiService):

@@ -7,10 +7,7 @@ from typing import ClassVar
 
 import httpx
 
-from ..._records.blocks import (
-    OpaqueBlock,
-    ThinkingBlock,
-)
+from ..._records.blocks import OpaqueBlock, ThinkingBlock
 from ..._records.errors import BillingError, ContextOverflowError
 from ..._records.response import Response
 from ..._util.json import Json
@@ -110,5 +107,5 @@ class GeminiService(Vendor):
 
 
 def _whole(part: Json) -> Part:
-    """A part that arrives in one chunk, exactly as given: a call has no id, for one."""
+    """A part that is sent in one chunk, as given. The writer would add an id to a call."""
     return Part("other", block=OpaqueBlock(data=part, wire_format="gemini"))

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from ..._records.tools import NamedTool, Tool
+from ..._schema.repair import resolve
 from ..._util.json import Json
 from .received import ReceivedCall
 from .steps import Step, Value, call, say
@@ -52,7 +53,7 @@ def _example(node: Any, root: Json, depth: int) -> Any:
     if not isinstance(node, dict) or depth > _MAX_DEPTH:
         return None
     if "$ref" in node:
-        return _example(_resolve(node["$ref"], root), root, depth + 1)
+        return _example(resolve(root, node["$ref"]), root, depth + 1)
     if "const" in node or node.get("enum"):
         return node["const"] if "const" in node else node["enum"][0]
     # Past some depth, end a recursive schema with null or an empty list.
@@ -92,10 +93,3 @@ def _number(node: Json) -> float:
     )
     number: float = next(fitting, (low + high) / 2)
     return number
-
-
-def _resolve(reference: str, root: Json) -> Any:
-    node: Any = root
-    for name in reference.split("/")[1:]:
-        node = node.get(name, {})
-    return node

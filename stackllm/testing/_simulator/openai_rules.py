@@ -167,15 +167,14 @@ def _mistral(body: Json) -> None:
     for before, role in itertools.pairwise(message["role"] for message in body["messages"]):
         if (before, role) in _MISTRAL_ORDER:
             reject(f"Unexpected role '{role}' after role '{before}'")
-    for call in _calls(body):
+    for call in (call for turn in _calling_turns(body) for call in turn["tool_calls"]):
         if not _MISTRAL_ID.fullmatch(call["id"]):
             reject(f"Tool call id was {call['id']} but must be a-z, A-Z, 0-9, with a length of 9.")
 
 
 def _needs_reasoning(body: Json) -> None:
     thinks = (body.get("thinking") or {}).get("type") != "disabled"
-    turns = (message for message in body["messages"] if message.get("tool_calls"))
-    if thinks and not all("reasoning_content" in turn for turn in turns):
+    if thinks and not all("reasoning_content" in turn for turn in _calling_turns(body)):
         reject("The `reasoning_content` in the thinking mode must be passed back to the API.")
 
 
@@ -186,8 +185,9 @@ def _deepseek(body: Json) -> None:
 
 
 def _openrouter(body: Json) -> None:
-    turns = (message for message in body["messages"] if message.get("tool_calls"))
-    is_kept = all(any(name.startswith("reasoning") for name in turn) for turn in turns)
+    is_kept = all(
+        any(name.startswith("reasoning") for name in turn) for turn in _calling_turns(body)
+    )
     if body["model"].startswith("deepseek/deepseek-v4") and not is_kept:
         _needs_reasoning(body)
 
@@ -204,8 +204,8 @@ def _has_schema(body: Json) -> bool:
     return (body.get("response_format") or {}).get("type") == "json_schema"
 
 
-def _calls(body: Json) -> list[Json]:
-    return [call for message in body["messages"] for call in message.get("tool_calls") or ()]
+def _calling_turns(body: Json) -> list[Json]:
+    return [message for message in body["messages"] if message.get("tool_calls")]
 
 
 _SERVICES: dict[str, Callable[[Json], None]] = {

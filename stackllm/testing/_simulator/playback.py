@@ -161,7 +161,7 @@ def _tokens(call: ReceivedCall, parts: list[Part], chosen: Tokens | None) -> Tok
 
 
 class Player:
-    """Iterating it gives the body. `start` or `astart` comes first, and waits for the headers."""
+    """Performs a reply's actions: `start` or `astart` up to the headers, and iterating the rest."""
 
     def __init__(
         self, request: httpx.Request, actions: Iterable[ReplyAction], clock: Clock

@@ -1,14 +1,11 @@
-"""The Responses API, as its server. Its errors and its list of models are Chat Completions'."""
+"""The server side of the Responses API. It shares Chat Completions' errors and list of models."""
 
 from collections.abc import Iterator
 from typing import ClassVar
 
 import httpx
 
-from ..._records.blocks import (
-    TextBlock,
-    ThinkingBlock,
-)
+from ..._records.blocks import TextBlock, ThinkingBlock
 from ..._util.json import Json
 from ...formats._writer import Part, StreamWriter
 from .openai import OpenAIService

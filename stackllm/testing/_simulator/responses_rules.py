@@ -40,7 +40,7 @@ def check(host: str, body: Json) -> None:
 def _check_item(where: str, item: Json, *, is_stored: bool) -> None:
     if item["type"] == "message" and not isinstance(item["content"], str):
         kinds = ("output_text", "refusal") if item["role"] == "assistant" else ("input_",)
-        for part in _parts_of(item["content"]):
+        for part in item["content"]:
             if not part["type"].startswith(kinds):
                 reject(f"Invalid value for '{where}.content': '{part['type']}'.", "invalid_value")
     elif item["type"] == "function_call":
@@ -103,10 +103,6 @@ def _items_of(body: Json) -> list[Json]:
     given = body["input"]
     items = [{"role": "user", "content": given}] if isinstance(given, str) else given
     return [{"type": "message", **item} for item in items]
-
-
-def _parts_of(content: str | list[Json]) -> list[Json]:
-    return [{"type": "input_text", "text": content}] if isinstance(content, str) else content
 
 
 def as_chat(body: Json) -> Json:
