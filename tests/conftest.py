@@ -54,6 +54,13 @@ def frozen_heap():
 
 
 @pytest.hookimpl(wrapper=True)
+def pytest_xdist_auto_num_workers():
+    """One more than the cores, since many tests wait for a timeout or a lease to run out."""
+    workers = yield
+    return workers if "PYTEST_XDIST_AUTO_NUM_WORKERS" in os.environ else workers + 1
+
+
+@pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     """Escape lone surrogates in captured logs: xdist's worker crashes when it sends one."""
     report = yield

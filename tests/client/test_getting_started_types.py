@@ -8,5 +8,5 @@ from tests.test_docs import ROOT, blocks
 def test_the_code_of_getting_started_passes_strict_mypy():
     code = "".join(map(str.lstrip, blocks(ROOT / "docs/getting-started.md", "python")))
     program = "async def main() -> None:\n" + indent(code, "    ")
-    report, _, status = api.run(["--strict", "--config-file=", "-c", program])
+    report, _, status = api.run([f"--config-file={ROOT}/tests/mypy.ini", "-c", program])
     assert status == 0, report

@@ -12,6 +12,7 @@ import stackllm as s
 from stackllm.formats._inward import INWARD_FORMATS, Reference, Route, inward_for
 from stackllm.gateway import Gateway
 from stackllm.middleware import default_layers
+from tests.amounts import amount
 
 PROVIDERS = {
     "anthropic": (s.Anthropic, "claude-opus-4-6"),
@@ -492,7 +493,7 @@ async def test_a_mutated_request_gets_a_200_or_a_4xx(name):
     path = next(iter(inward_for(name).routes))
     path = "/v1beta/models/m:generateContent" if name == "gemini" else path
     dice, statuses = random.Random(21), set()
-    for _ in range(300):
+    for _ in range(amount(in_ci=300, otherwise=50)):
         body = mutated({"model": "m"} | BODIES[name], dice)
         async with httpx.AsyncClient(transport=dice.choice(gateways).transport) as http:
             reply = await http.post(f"http://a.test{path}", json=body, headers={"x-api-key": "key"})

@@ -12,6 +12,7 @@ from google import genai
 
 import stackllm as s
 from stackllm.formats._inward import INWARD_FORMATS, Route, inward_for
+from tests.amounts import amount
 
 PROVIDERS = dict(
     zip(INWARD_FORMATS, (s.Anthropic, s.OpenAI, s.OpenAIResponses, s.Gemini), strict=True)
@@ -119,7 +120,7 @@ def random_turn(dice):
 @each_format
 async def test_any_turn_reads_back_the_same_whole_or_streamed(name):
     dice, asked = random.Random(21), asked_in(name)
-    for _ in range(60):
+    for _ in range(amount(in_ci=60, otherwise=15)):
         response, events = random_turn(dice)
         for written in (streamed(asked, events, response), asked.inward.write(asked, response)):
             assert gist(await read_back(name, written)) == gist(response), events
@@ -128,7 +129,7 @@ async def test_any_turn_reads_back_the_same_whole_or_streamed(name):
 @each_format
 async def test_a_writer_takes_over_a_relayed_stream_after_any_event(name):
     dice, asked = random.Random(3), asked_in(name)
-    for _ in range(40):
+    for _ in range(amount(in_ci=40, otherwise=10)):
         response, events = random_turn(dice)
         first, second = asked.inward.writer(asked), asked.inward.writer(asked)
         # A service sends each event as it comes, so only those are relayed that a frame carried.

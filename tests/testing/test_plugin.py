@@ -19,7 +19,7 @@ def ask(transport, prompt="Hi", **options):
 
 def run(folder, source, *options, imports=IMPORTS):
     (folder / "test_app.py").write_text(imports + textwrap.dedent(source))
-    others = ["-pno:asyncio", "-pno:hypothesispytest", "-pno:respx", "-pno:anyio"]
+    others = [f"-pno:{name}" for name in ("asyncio", "hypothesispytest", "respx", "anyio", "xdist")]
     command = [sys.executable, "-m", "pytest", "-q", *others, *options]
     return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False).stdout
 

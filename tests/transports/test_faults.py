@@ -18,6 +18,7 @@ from stackllm import (
     UnavailableError,
 )
 from stackllm.middleware import Retry
+from tests.amounts import amount
 from tests.transports.calls import failure
 from tests.transports.server import (
     END,
@@ -109,9 +110,10 @@ async def test_a_stream_cut_at_any_byte_is_incomplete_or_whole(serve, connect, v
     data = b"".join(vendor.events)
     # An event counts once its JSON has closed, even without the blank line.
     ends = [len(b"".join(vendor.events[: n + 1]).rstrip()) for n in range(len(vendor.events))]
-    near_an_edge = {end + offset for end in [0, *ends] for offset in range(-2, 9)}
+    offsets, stride = amount(in_ci=(range(-2, 9), 7), otherwise=(range(-1, 3), 61))
+    near_an_edge = {end + offset for end in [0, *ends] for offset in offsets}
     for cut in range(len(data) + 1):
-        if cut % 7 and cut not in near_an_edge:
+        if cut % stride and cut not in near_an_edge:
             continue
         server.replies = [[chunked() + chunk(data[:cut]), *ending]]
         arrived = sum(end <= cut for end in ends)

@@ -3,7 +3,10 @@
 import asyncio
 import gzip
 import re
+import subprocess
 import sys
+from itertools import takewhile
+from subprocess import PIPE
 
 import pytest
 
@@ -13,25 +16,49 @@ from tests.transports.server import chunk, chunked, repeat, streamed, whole
 from tests.transports.vendors import TEXT, VENDORS
 
 MIB = 1 << 20
+# Each line of input names a call, which is made in a forked child: an interpreter costs a second.
 CAPPED = """
-import asyncio, resource, sys, stackllm
-url, transport, mode = sys.argv[1:]
-schema = {"type": "string"}
-for _ in range(100_000 if mode == "schema" else 0):
-    schema = {"type": "object", "properties": {"next": schema}}
-provider = stackllm.Anthropic("m", base_url=url, transport=getattr(stackllm, transport)())
-call = stackllm.Client(provider).complete(
-    "Hi",
-    max_tokens=9,
-    on_event=(lambda event: None) if mode == "streamed" else None,
-    response_schema=schema if mode == "schema" else None,
-)
-resource.setrlimit(resource.RLIMIT_DATA, (320 << 20, 320 << 20))
-try:
-    asyncio.run(call)
-except stackllm.StackLLMError as error:
-    print(f"{type(error).__name__}: {error}")
+import asyncio, os, resource, sys, stackllm
+
+def make_call(url, transport, mode):
+    schema = {"type": "string"}
+    for _ in range(100_000 if mode == "schema" else 0):
+        schema = {"type": "object", "properties": {"next": schema}}
+    provider = stackllm.Anthropic("m", base_url=url, transport=getattr(stackllm, transport)())
+    call = stackllm.Client(provider).complete(
+        "Hi",
+        max_tokens=9,
+        on_event=(lambda event: None) if mode == "streamed" else None,
+        response_schema=schema if mode == "schema" else None,
+    )
+    resource.setrlimit(resource.RLIMIT_DATA, (320 << 20, 320 << 20))
+    try:
+        asyncio.run(call)
+    except stackllm.StackLLMError as error:
+        print(f"{type(error).__name__}: {error}", flush=True)
+
+for transport in stackllm.pooled_transport, stackllm.fast_transport:  # for what they import
+    stackllm.Client(stackllm.Anthropic("m", transport=transport()))
+for line in sys.stdin:
+    if os.fork() == 0:
+        make_call(*line.split())
+        os._exit(0)
+    os.wait()
+    print("ended", flush=True)
 """
+
+
+@pytest.fixture(scope="module")
+def capped_call():
+    """A function that makes a call with its memory capped, and returns the error's text."""
+    command = [sys.executable, "-c", CAPPED]
+    with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, text=True) as parent:
+
+        def capped_call(*arguments):
+            print(*arguments, file=parent.stdin, flush=True)
+            return "".join(takewhile(lambda line: line != "ended\n", parent.stdout))
+
+        yield capped_call
 
 
 def bomb(filler):
@@ -61,14 +88,10 @@ RUNAWAYS = {
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap")
 @pytest.mark.parametrize("runaway", RUNAWAYS)
-async def test_a_runaway_is_refused_within_320_mib(serve, make_transport, runaway):
+async def test_a_runaway_is_refused_within_320_mib(serve, make_transport, capped_call, runaway):
     reply, mode, limit = RUNAWAYS[runaway]
     server = await serve(reply())
-    arguments = [server.url, make_transport.__name__, mode]
-    process = await asyncio.create_subprocess_exec(
-        sys.executable, "-c", CAPPED, *arguments, stdout=asyncio.subprocess.PIPE
-    )
-    said = (await process.communicate())[0].decode()
+    said = await asyncio.to_thread(capped_call, server.url, make_transport.__name__, mode)
     assert said.startswith("InvalidRequestError" if mode == "schema" else "InvalidResponseError")
     assert re.search(limit, said)
     assert len(server.requests) == (0 if mode == "schema" else 1)

@@ -7,6 +7,7 @@ import random
 import pytest
 
 from stackllm.middleware import Entry, MemoryStore, Shortfall, Ticket
+from tests.amounts import amount
 
 pytest_plugins = ["tests.middleware.stores.fixtures"]
 
@@ -135,7 +136,7 @@ async def test_closing_lets_commands_under_way_finish(any_store):
 @pytest.mark.parametrize("unopened_store", ["sqlite", "redis"], indirect=True)
 async def test_shared_stores_answer_as_memory_does_on_random_traffic(any_store):
     model, dice, now, written = MemoryStore(), random.Random(4), NOW, []
-    for step in range(600):
+    for step in range(amount(in_ci=600, otherwise=150)):
         now += dice.random()
         fresh = [
             Entry(m, str(step), dice.randrange(9), now + dice.uniform(1, 20), kind)
