@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import importlib
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +14,6 @@ from typing import Any, ClassVar, Literal, NamedTuple, TypeVar, get_args
 from .._records import errors
 from .._records.config import Effort, RuntimeConfig
 from .._records.errors import InvalidRequestError
-from .._records.media import MediaBlock
 from .._records.messages import Message
 from .._records.request import Request
 from .._records.response import Response
@@ -27,7 +25,6 @@ from ._portable import portable
 from ._splice import TOKEN_LIMITS, Edit, spliced
 from ._writer import StreamWriter as StreamWriter
 
-_OPEN_WEB = re.compile(r"https?://(?![^/]*generativelanguage\.)", re.IGNORECASE)
 INWARD_FORMATS = ("anthropic", "openai", "responses", "gemini")
 EFFORTS = get_args(Effort)
 
@@ -134,9 +131,8 @@ class Asked:
         return portable(self, request)
 
     def references(self) -> list[Reference]:
-        """The state at the vendor that the request refers to."""
-        found = [*self.inward.references(self.body), *_files_in(self.messages)]
-        return list(dict.fromkeys(found))
+        """The state at the vendor that the body's fields refer to."""
+        return list(dict.fromkeys(self.inward.references(self.body)))
 
     def other_models(self) -> list[str]:
         """The models that the request names beside `model`, as in a tool or a list of backups."""
@@ -358,17 +354,6 @@ class Inward(ABC):
 
     @abstractmethod
     def write_models(self, names: Sequence[str]) -> Json: ...
-
-
-def _files_in(messages: Sequence[Message]) -> Iterator[Reference]:
-    """Uploads, and URLs such as gs:// and s3:// that a service reads with our account's rights."""
-    for message in messages:
-        for block in () if isinstance(message.content, str) else message.content:
-            source = block.source if isinstance(block, MediaBlock) else None
-            if source and source.type == "file":
-                yield Reference("file", source.id)
-            elif source and source.type == "url" and not _OPEN_WEB.match(source.url):
-                yield Reference("file", source.url)
 
 
 def inward_for(wire_format: str) -> Inward:
