@@ -41,6 +41,11 @@ class Balance:
     billing or model error is left out for `cooldown` seconds. A conversation, named by `key`, stays
     with its member while that is healthy, and so do the turns of one call. It sits just inside
     `Fallback`, whose backups then serve only when no member can. Its state is the process's own.
+
+    A provider with a member's address, model, credential, name and config counts as that member.
+    A call's `model=` makes another provider, so add a second `Balance` to spread a second model.
+    A member that is down is still tried by its share of the calls, unless there is a
+    `CircuitBreaker`.
     """
 
     members: tuple[Provider, ...]

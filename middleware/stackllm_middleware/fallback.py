@@ -43,12 +43,18 @@ def is_transient(error: StackLLMError) -> bool:
 class Fallback:
     """Sends the call to each backup in turn, unless the user has already seen part of the reply.
 
-    `when` says which errors to move on after. A backup that can't serve the call, or can't honour
-    its guardrail, is passed over. A backoff, hold or queue longer than `max_wait` is
-    skipped while there is another provider to try, and waited out if they all fail. `timeout`
-    bounds each provider's time to its first event, or to its reply if it isn't streamed, retries
-    included. It sits inside `ToolLoop`, so that a backup takes over in mid-conversation, and
-    outside every layer that adapts to a vendor.
+    `when` says which errors to move on after. Any other error from the last provider is raised as
+    it is. A backup that can't serve the call, or can't honour its guardrail, is passed over.
+    `timeout` bounds each provider's time to its first event, or to its reply if it isn't streamed,
+    retries included.
+
+    A backoff, hold or queue longer than `max_wait` is skipped while there is another provider to
+    try. With None each provider gets all its waits, and with 0 it gets no retry first. If they all
+    fail, the call returns to wait, unless that would pass `Retry`'s own `max_wait` or the deadline.
+    Returning restarts `Reask`'s count.
+
+    It sits inside `ToolLoop`, so that a backup takes over in mid-conversation, and outside every
+    layer that adapts to a vendor.
     """
 
     providers: tuple[Provider, ...]

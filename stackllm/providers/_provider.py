@@ -49,7 +49,7 @@ _SAME_ENDPOINT = {
 
 
 _MAKERS = {"anthropic": "anthropic", "gemini": "google", "openai": "openai", "responses": "openai"}
-# For Claude's clients, these answer to Claude's names with models of their own.
+# These services accept Claude's model names, but serve the calls with their own models.
 _MAKERS_TAKING_ANY_NAME = ("deepseek", "moonshot", "zai")
 _NEVER_CONNECTED = ("ConnectError", "ConnectTimeout", "PoolTimeout", "ProxyError")
 
@@ -83,7 +83,12 @@ class Provider(RemembersArguments):
 
     `name` is what errors, logs and responses call the provider. `origin` marks the turns that it
     produces, and providers that are given the same one take each other's signed reasoning.
-    `timeout` is the longest silence, in seconds; the `Timeout` layer bounds a whole call.
+    `timeout` is the longest silence, in seconds, or None or an `httpx.Timeout`; the `Timeout` layer
+    bounds a whole call. `headers` go with every call. A call's own override them, except that
+    `anthropic-beta` values add up.
+
+    A pickled provider carries its base URL and any key that it was given. It reads a key from the
+    environment anew.
     """
 
     codec: Codec
@@ -116,16 +121,14 @@ class Provider(RemembersArguments):
         self.name = name or host.name or self.codec.wire_format
         self.config = parse_config(config)
         self.limits = Limits.parse(limits or {}, "limits")
-        self.capabilities = self.codec.capabilities(model)
         family = family_named(model, self.codec.wire_format, host.name)
-        if not family.native_output:
-            self.capabilities = self.capabilities.override(
-                Capabilities(native_structured_output=False)
-            )
-        if not family.forced_tools:
-            self.capabilities = self.capabilities.override(Capabilities(forced_tool_choice=False))
-        if not family.audio_and_video:
-            self.capabilities = self.capabilities.override(Capabilities(audio=False, video=False))
+        has = {
+            "native_structured_output": family.native_output,
+            "forced_tool_choice": family.forced_tools,
+            **dict.fromkeys(("audio", "video"), family.audio_and_video),
+        }
+        lacks = Capabilities(**{feature: False for feature in has if not has[feature]})
+        self.capabilities = self.codec.capabilities(model).override(lacks)
         if capabilities is not None:
             overrides = Capabilities.parse(capabilities, "capabilities")
             self.capabilities = self.capabilities.override(overrides)

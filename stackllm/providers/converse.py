@@ -11,6 +11,7 @@ class Converse(Provider):
     """Any model on Amazon Bedrock. `model` is a model id, an inference profile or an ARN.
 
     `host` defaults to `Bedrock()`, which takes its region and credentials from AWS's usual places.
+    A temperature over 1 is refused. Cache hints go only to Claude, Nova and ARNs.
     """
 
     codec = ConverseCodec()

@@ -11,7 +11,10 @@ class OpenAI(Provider):
     """OpenAI, or a compatible server. `base_url` includes the `/v1`. Thinking blocks aren't sent.
 
     Requests are fitted to the `Profile` given as `host`, or else to the service that `base_url`
-    is recognised as. `max_tokens_field` overrides that service's name for `max_tokens`.
+    is recognised as. A recognised service lends its quirks and prices, but the provider keeps the
+    name "openai" and leaves `<think>` tags in the text.
+
+    `max_tokens_field` overrides the service's name for `max_tokens`.
     `send_reasoning` returns every turn's reasoning to the server that produced it, in the field
     named, or `reasoning_content` if True.
     """

@@ -147,7 +147,8 @@ class Failover(ABC):
             if hurried:
                 self.skipped.append(provider)
                 return not self.moves_on(error)
-        # The last provider's own refusal is raised, but one that was never asked hides no outage.
+        # Raise the last provider's refusal, unless the request was never sent to it: the caller
+        # then needs to see the earlier providers' outage.
         may_pass = bool(self.untried) or _was_never_sent(error)
         if not (self.moves_on(error) or (may_pass and self.is_unusable(provider, error))):
             self.stop_at(provider)

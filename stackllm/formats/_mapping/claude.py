@@ -20,6 +20,7 @@ _MODES_WITH_BINDING = ("adaptive", "enabled")
 _THINKING_BLOCKS = ("thinking", "redacted_thinking")
 _MIN_BUDGET = 1024
 _MIN_TOP_P = 0.95
+_MAX_CACHE_HINTS = 4
 # For models that take only a budget: the most tokens that an effort gets, and its largest share
 # of `max_tokens`, which must also hold the answer.
 _BUDGETS = {
@@ -197,9 +198,14 @@ def check_settings(request: Request) -> None:
         )
 
 
-def check_cache_order(model: str, ttls: Sequence[object]) -> None:
-    """`ttls` has each cache hint's lifetime, in the order of tools, system and messages."""
-    hour_long = [ttl == "1h" for ttl in ttls]
+def check_cache_hints(model: str, hints: Sequence[object], service: str) -> None:
+    """`hints` are as on the wire, in the order of tools, system and messages."""
+    if len(hints) > _MAX_CACHE_HINTS:
+        raise InvalidRequestError(
+            f"there are {len(hints)} cache hints, and {service} takes {_MAX_CACHE_HINTS}; "
+            "for a growing conversation, use prompt_cache=True in place of a hint on each turn"
+        )
+    hour_long = [hint.get("ttl") == "1h" for hint in hints if isinstance(hint, dict)]
     if hour_long != sorted(hour_long, reverse=True) and family_named(model).is_claude_release:
         raise InvalidRequestError(
             "a '1h' cache hint comes after a shorter one, which Claude refuses; make the earlier "

@@ -191,6 +191,13 @@ def inputs_of(messages: Sequence[Message]) -> list[tuple[int, UserMessage | Tool
     ]
 
 
+def refuse_blank_messages(request: Request, service: str) -> None:
+    for position, message in enumerate(request.messages):
+        blank = message.role == "user" and not message.text.strip()
+        if blank and all(block.type == "text" for block in message.blocks):
+            refuse(position, f"is only white space, which {service} refuses; give it text")
+
+
 def refuse_citations(request: Request) -> None:
     """Raise for a document that asks for citations, on behalf of a vendor that has none."""
     for position, message in inputs_of(request.messages):

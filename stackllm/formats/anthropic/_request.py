@@ -13,7 +13,7 @@ from .._families import family_of
 from .._mapping.claude import (
     DIALECT,
     OUTPUT_TOOL,
-    check_cache_order,
+    check_cache_hints,
     check_settings,
     is_claude,
     must_strip_thinking,
@@ -31,7 +31,7 @@ from .._mapping.media import (
     with_media_after_results,
 )
 from .._mapping.parameter_names import ParameterAliases
-from .._mapping.rules import refuse
+from .._mapping.rules import refuse_blank_messages
 from ._content import (
     cache_control,
     cache_hints,
@@ -46,7 +46,6 @@ IDENTIFIER = re.compile(r"[A-Za-z0-9_-]+")
 
 _SAME_NAME = ("max_tokens", "temperature", "top_p", "seed", "stop_sequences")
 _TOOL_CHOICES = {"auto": "auto", "required": "any", "none": "none"}
-_MAX_CACHE_HINTS = 4
 _ANY_SERVER = MediaRules(
     {"image": ANY_SOURCE, "document": ANY_SOURCE},
     {"document": ("application/pdf|text/", "PDF or text")},
@@ -71,10 +70,7 @@ def check(request: Request) -> None:
             raise InvalidRequestError(f"Anthropic doesn't support {name}; leave it unset")
     check_settings(request)
     check_media(request, _HOSTED if is_hosted(request) else _ANY_SERVER)
-    for position, message in enumerate(request.messages):
-        blank = message.role == "user" and not message.text.strip()
-        if blank and all(block.type == "text" for block in message.blocks):
-            refuse(position, "is only white space, which Anthropic refuses; give it text")
+    refuse_blank_messages(request, "Anthropic")
 
 
 def encode(request: Request, *, reusing: bool = False) -> Json:
@@ -155,9 +151,4 @@ def _check_cache_hints(body: Json) -> None:
     # In the order in which the service reads a prompt. The body's own hint applies to its end.
     contents = [turn["content"] for turn in body["messages"] if type(turn) is dict]
     hints = cache_hints([body.get("tools"), body.get("system"), *contents, [body]])
-    if len(hints) > _MAX_CACHE_HINTS:
-        raise InvalidRequestError(
-            f"there are {len(hints)} cache hints, and Anthropic takes {_MAX_CACHE_HINTS}; "
-            "for a growing conversation, use prompt_cache=True in place of a hint on each turn"
-        )
-    check_cache_order(body["model"], [hint.get("ttl") for hint in hints if isinstance(hint, dict)])
+    check_cache_hints(body["model"], hints, "Anthropic")

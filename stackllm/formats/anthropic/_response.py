@@ -20,6 +20,8 @@ from .._mapping.reading import (
     CallIds,
     counter,
     label,
+    listed,
+    objects_in,
     read_arguments,
     unknown_fields,
 )
@@ -48,9 +50,7 @@ _IN_TOP_LEVEL_COUNTS = ("message", "fallback_message")
 
 
 def decode(request: Request, body: Json) -> Response:
-    content, stop = body["content"], body.get("stop_reason")
-    if not isinstance(content, list):
-        raise TypeError("its content isn't a list")
+    content, stop = listed(body, "content"), body.get("stop_reason")
     finish = _FINISH_REASONS.get(stop, "error")
     ids = CallIds(request)
     blocks: list[AssistantBlock] = []
@@ -128,9 +128,8 @@ def read_usage(usage: object) -> tuple[Usage, Tokens]:
     fresh, output = counter(usage, "input_tokens"), counter(usage, "output_tokens")
     total = None if fresh is None or output is None else fresh + output
     tokens = _tokens(usage)
-    iterations = usage.get("iterations") if isinstance(usage, dict) else None
-    for iteration in iterations if isinstance(iterations, list) else ():
-        if isinstance(iteration, dict) and iteration.get("type") not in _IN_TOP_LEVEL_COUNTS:
+    for iteration in objects_in(usage, "iterations"):
+        if iteration.get("type") not in _IN_TOP_LEVEL_COUNTS:
             tokens += _tokens(iteration).as_part(label(iteration.get("model")))
     return Usage(prompt_tokens=fresh, completion_tokens=output, total_tokens=total), tokens
 

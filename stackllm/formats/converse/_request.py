@@ -15,7 +15,7 @@ from .._families import Family, family_of
 from .._mapping.claude import (
     DIALECT,
     betas,
-    check_cache_order,
+    check_cache_hints,
     check_settings,
     must_strip_thinking,
     thinking_fields,
@@ -26,7 +26,7 @@ from .._mapping.extras import merge_extras
 from .._mapping.history import history
 from .._mapping.media import WEB_IMAGES, MediaRules, check_media, is_media, with_media_after_results
 from .._mapping.parameter_names import ParameterAliases
-from .._mapping.rules import refuse, refuse_citations
+from .._mapping.rules import refuse_blank_messages, refuse_citations
 from ._content import BlockEncoder, encode_system, encode_turns, mark_end, with_calls_as_text
 
 _CALL_ID = re.compile(r"[A-Za-z0-9_.:-]{1,64}")
@@ -52,7 +52,6 @@ _MERGED = (
     *("thinking", "output_config"),
 )
 _TOOL_SCHEMAS = ToolSchemaRules()
-_MAX_CACHE_POINTS = 4
 
 
 def check(request: Request) -> None:
@@ -73,10 +72,7 @@ def check(request: Request) -> None:
     check_settings(request)
     if not family.citations:
         refuse_citations(request)
-    for position, message in enumerate(request.messages):
-        blank = message.role == "user" and not message.text.strip()
-        if blank and all(block.type == "text" for block in message.blocks):
-            refuse(position, "is only white space, which Converse refuses; give it text")
+    refuse_blank_messages(request, "Converse")
     check_media(request, _CLAUDES_MEDIA if family.is_claude else _MEDIA)
 
 
@@ -194,9 +190,4 @@ def _check_cache_points(model: str, body: Json) -> None:
     lists = [body.get("toolConfig", {}).get("tools", ()), body.get("system", ())]
     lists += [turn["content"] for turn in body["messages"]]
     points = [block["cachePoint"] for blocks in lists for block in blocks if "cachePoint" in block]
-    check_cache_order(model, [point.get("ttl") for point in points if isinstance(point, dict)])
-    if len(points) > _MAX_CACHE_POINTS:
-        raise InvalidRequestError(
-            f"there are {len(points)} cache hints, and Converse takes {_MAX_CACHE_POINTS}; "
-            "for a growing conversation, use prompt_cache=True in place of a hint on each turn"
-        )
+    check_cache_hints(model, points, "Converse")

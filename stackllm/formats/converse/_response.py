@@ -120,12 +120,8 @@ def _redacted_data(reasoning: Json) -> str | None:
 def _usage(usage: object) -> tuple[Usage, Tokens]:
     fresh, output = counter(usage, "inputTokens"), counter(usage, "outputTokens")
     read, written = counter(usage, "cacheReadInputTokens"), counter(usage, "cacheWriteInputTokens")
-    details = usage.get("cacheDetails") if isinstance(usage, dict) else None
-    for_an_hour = sum(
-        counter(detail, "inputTokens") or 0
-        for detail in (details if isinstance(details, list) else ())
-        if isinstance(detail, dict) and detail.get("ttl") == "1h"
-    )
+    details = objects_in(usage, "cacheDetails")
+    for_an_hour = sum(counter(d, "inputTokens") or 0 for d in details if d.get("ttl") == "1h")
     whole_input = None if fresh is None else fresh + (read or 0) + (written or 0)
     return (
         Usage(

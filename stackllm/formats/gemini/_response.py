@@ -205,9 +205,5 @@ def _usage(usage: object, searches: int) -> tuple[Usage, Tokens]:
 
 
 def _of_modality(usage: object, breakdown: str, modality: str) -> int:
-    entries = usage.get(breakdown) if isinstance(usage, dict) else None
-    return sum(
-        counter(entry, "tokenCount") or 0
-        for entry in (entries if isinstance(entries, list) else ())
-        if isinstance(entry, dict) and entry.get("modality") == modality
-    )
+    entries = objects_in(usage, breakdown)
+    return sum(counter(e, "tokenCount") or 0 for e in entries if e.get("modality") == modality)

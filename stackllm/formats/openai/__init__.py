@@ -8,31 +8,21 @@ from ..._records.capabilities import Capabilities
 from ..._records.request import Request
 from ..._records.response import Response, Strategy
 from ..._util.json import Json
-from .._billing import openai_billing
-from .._codec import Assembler, Codec, openai_headers
-from .._mapping.dialect import DIALECT
-from .._mapping.openai_batch import OpenAIBatches
+from .._codec import Assembler
 from .._mapping.reading import objects_in
+from .._openai import OpenAIBase
 from .._quirks import Quirks
-from .._uploads import OPENAI_UPLOADS
 from . import _request, _response, _stream
 
 
 @dataclass(frozen=True)
-class OpenAICodec(Codec):
+class OpenAICodec(OpenAIBase):
     max_tokens_field: str | None
     reasoning_field: str | None
 
     wire_format = "openai"
-    default_base_url = "https://api.openai.com/v1"
-    base_url_variable = "OPENAI_BASE_URL"
-    key_variables = ("OPENAI_API_KEY",)
     url_endings = ("/chat/completions",)
-    uploads = OPENAI_UPLOADS
-    batches = OpenAIBatches()
 
-    environment_headers = staticmethod(openai_headers)
-    billing = staticmethod(openai_billing)
     error = staticmethod(_response.error)
 
     def capabilities(self, model: str) -> Capabilities:
@@ -67,10 +57,6 @@ class OpenAICodec(Codec):
         else:
             native = quirks.json_schema and (quirks.json_schema_with_tools or not request.tools)
         return ("native", "prompt") if native else ("prompt",)
-
-    def adapt_schema(self, schema: Json) -> Json:
-        # What can't be made strict still works natively, as a schema that isn't enforced.
-        return DIALECT.adapt(schema) or schema
 
     def _quirks(self, request: Request) -> Quirks:
         provider = request.provider

@@ -14,6 +14,7 @@ from ..._util.json import Json
 from .._mapping.extras import merge_extras
 from .._mapping.history import is_audio_kept, titled_text
 from .._mapping.media import as_url, named_file, suffix_of
+from .._mapping.reading import objects_in
 from .._quirks import Quirks
 
 _NOT_IN_A_NAME = re.compile(r"[\s<|\\/>]")
@@ -91,7 +92,7 @@ def _assistant(
     for name, value in message.extras.items():
         if name == "extra_content" or (
             name == "reasoning_details"
-            and (reasoning_field or (calls and quirks.signed_reasoning and _is_signed(value)))
+            and (reasoning_field or (calls and quirks.signed_reasoning and _is_signed(message)))
         ):
             wire[name] = value
     if reasoning_field:
@@ -101,9 +102,9 @@ def _assistant(
     return wire
 
 
-def _is_signed(details: object) -> bool:
-    entries = details if isinstance(details, list) else ()
-    return any(isinstance(e, dict) and (e.get("signature") or e.get("data")) for e in entries)
+def _is_signed(turn: AssistantMessage) -> bool:
+    details = objects_in(turn.extras, "reasoning_details")
+    return any(detail.get("signature") or detail.get("data") for detail in details)
 
 
 def _call(call: ToolCall) -> Json:

@@ -4,28 +4,16 @@ from collections.abc import Sequence
 
 from ..._records.request import Request
 from ..._records.response import Strategy
-from ..._util.json import Json
-from .._billing import openai_billing
-from .._codec import Codec, openai_headers
-from .._mapping.dialect import DIALECT
-from .._mapping.openai_batch import OpenAIBatches
-from .._uploads import OPENAI_UPLOADS
+from .._openai import OpenAIBase
 from . import _request, _response, _stream
 
 
-class ResponsesCodec(Codec):
+class ResponsesCodec(OpenAIBase):
     wire_format = "responses"
     vendor = "openai"
-    default_base_url = "https://api.openai.com/v1"
-    base_url_variable = "OPENAI_BASE_URL"
-    key_variables = ("OPENAI_API_KEY",)
     url_endings = ("/responses",)
-    uploads = OPENAI_UPLOADS
-    batches = OpenAIBatches()
     binds_reasoning_to_account = True
 
-    environment_headers = staticmethod(openai_headers)
-    billing = staticmethod(openai_billing)
     check = staticmethod(_request.check)
     encode = staticmethod(_request.encode)
     encode_count = staticmethod(_request.encode_count)
@@ -40,7 +28,3 @@ class ResponsesCodec(Codec):
     def output_strategies(self, request: Request) -> Sequence[Strategy]:
         native = request.provider.capabilities.native_structured_output
         return ("native", "prompt") if native else ("prompt",)
-
-    def adapt_schema(self, schema: Json) -> Json:
-        # What can't be made strict still works natively, as a schema that isn't enforced.
-        return DIALECT.adapt(schema) or schema

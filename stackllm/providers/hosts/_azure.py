@@ -47,9 +47,15 @@ _API_PATH = re.compile(
 class Azure(Cloud):
     """Azure, for `OpenAI`, `OpenAIResponses` and `Anthropic`. The model is a deployment's name.
 
-    `endpoint` is the resource's name or URL. `api_version` selects the older, dated API over v1.
-    `credential` is azure-identity's, sync or async. Without one, Azure's key variables or else
-    `DefaultAzureCredential` is used.
+    `endpoint` is the resource's name or any of its URLs, such as the portal's Target URI. It
+    defaults to AZURE_OPENAI_ENDPOINT, or for Claude to ANTHROPIC_FOUNDRY_BASE_URL or
+    ANTHROPIC_FOUNDRY_RESOURCE. `api_version` selects the older, dated API over v1, and defaults to
+    the URL's `api-version` or else OPENAI_API_VERSION.
+
+    `credential` is azure-identity's, sync or async. Without one, AZURE_OPENAI_AD_TOKEN or
+    AZURE_OPENAI_API_KEY is used (for Claude, ANTHROPIC_FOUNDRY_API_KEY), or else
+    `DefaultAzureCredential`. A string as the provider's `api_key` is sent as a key, and a
+    function's result as a Bearer token.
     """
 
     name = "azure"
@@ -107,9 +113,6 @@ class Azure(Cloud):
             return self.token_headers(codec, key)
         return {"api-key": key, "x-api-key": key} if _is_claude(codec) else {"api-key": key}
 
-    def token_headers(self, codec: Codec, token: str) -> Mapping[str, str]:
-        return {"authorization": f"Bearer {token}"}
-
     def credential(self, codec: Codec) -> httpx.Auth:
         url = self._endpoint or from_environment(*_ADDRESS_VARIABLES[_is_claude(codec)]) or ""
         sovereign = re.search(r"\.(?:azure|microsoft)\.(us|cn)(?![\w.-])", url)
@@ -136,9 +139,6 @@ class Azure(Cloud):
                     deployment = f"/deployments/{path_segment(provider.model)}"
                     root = "/openai" + ("" if provider.wire_format == "responses" else deployment)
         return _not_yet_in(provider.base_url, root) + path
-
-    def probe_paths(self, provider: Provider) -> Sequence[str]:
-        return ()  # Azure lists models, but not a resource's deployments
 
     async def _fetch(self, scope: str) -> tuple[str, float]:
         is_async = inspect.iscoroutinefunction(getattr(self._credential, "get_token", None))

@@ -66,6 +66,14 @@ class Bedrock(Cloud):
     `session` is a botocore or boto3 session. Without one, AWS_BEARER_TOKEN_BEDROCK or else AWS's
     credential chain is used. `mantle=True` sends Claude to the Mantle endpoint, which OpenAI's
     formats always use. `anthropic_version` goes in the body of an InvokeModel request.
+
+    The region comes from `region`, the session, AWS_REGION, AWS_DEFAULT_REGION or AWS's config
+    file, in that order. ANTHROPIC_BEDROCK_BASE_URL (for `Anthropic`) and then
+    AWS_ENDPOINT_URL_BEDROCK_RUNTIME replace the region's address, but only `base_url=` replaces
+    Mantle's. Except from Mantle, streaming needs the `aws` extra even with an API key.
+
+    A session with no named profile is asked for its credentials while the provider is built.
+    A session can't be pickled, so make such a provider in each process.
     """
 
     name = "bedrock"
@@ -118,7 +126,7 @@ class Bedrock(Cloud):
         return address, () if self._has_session else ("AWS_BEARER_TOKEN_BEDROCK",)
 
     def key_headers(self, codec: Codec, key: str, variable: str | None) -> Mapping[str, str]:
-        return {"authorization": f"Bearer {key}"}
+        return self.token_headers(codec, key)
 
     def credential(self, codec: Codec) -> httpx.Auth:
         service = "bedrock-mantle" if self._is_mantle(codec) else "bedrock"
@@ -170,9 +178,6 @@ class Bedrock(Cloud):
     def error(self, provider: Provider, failure: Failure) -> ProviderError:
         code = failure.headers.get("x-amzn-errortype", "").partition(":")[0]
         return super().error(provider, dataclasses.replace(failure, code=code or None))
-
-    def probe_paths(self, provider: Provider) -> Sequence[str]:
-        return ()  # models are listed by another service, which needs other permissions
 
     def decode_count(self, provider: Provider, body: Json) -> int:
         if self._is_invoke(provider.codec):

@@ -7,7 +7,7 @@ import importlib
 import os
 import re
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..._records.errors import InvalidRequestError
@@ -18,6 +18,9 @@ from ._host import Host
 if TYPE_CHECKING:
     import httpx
 
+    from ...formats._codec import Codec
+    from .._provider import Provider
+
 _LABEL = re.compile(r"[A-Za-z0-9][A-Za-z0-9-]*")
 
 _REFRESH_AHEAD_SECONDS = 240
@@ -27,6 +30,12 @@ class Cloud(RemembersArguments, Host):
     """A cloud's host. It pickles as its arguments, without the tokens that it has cached."""
 
     official = True
+
+    def token_headers(self, codec: Codec, token: str) -> Mapping[str, str]:
+        return {"authorization": f"Bearer {token}"}
+
+    def probe_paths(self, provider: Provider) -> Sequence[str]:
+        return ()  # a cloud's catalogue doesn't show which models this account may call
 
     def __repr__(self) -> str:
         given = [repr(value) for value in self._positional if isinstance(value, str)]

@@ -44,7 +44,14 @@ class Vertex(Cloud):
     """Vertex AI, for `Anthropic` and `Gemini`.
 
     `credentials` are google-auth's. Without them, Application Default Credentials are used.
-    `anthropic_version` goes in the body of a request to Claude.
+    The provider's `api_key` is an access token, or for Gemini may be an API key, which needs no
+    project or location. `anthropic_version` goes in the body of a request to Claude.
+
+    The project comes from `project`, ANTHROPIC_VERTEX_PROJECT_ID (for Claude),
+    GOOGLE_CLOUD_PROJECT, GCLOUD_PROJECT or the credentials. The location comes from `location`,
+    CLOUD_ML_REGION (first for Claude) or GOOGLE_CLOUD_LOCATION (first for Gemini). Gemini with no
+    project defaults to "global". ANTHROPIC_VERTEX_BASE_URL or GOOGLE_VERTEX_BASE_URL replaces the
+    address.
     """
 
     name = "vertex"
@@ -95,9 +102,6 @@ class Vertex(Cloud):
             return codec.credentials(key, variable)
         return self.token_headers(codec, key)
 
-    def token_headers(self, codec: Codec, token: str) -> Mapping[str, str]:
-        return {"authorization": f"Bearer {token}"}
-
     def credential(self, codec: Codec) -> httpx.Auth:
         return cast("httpx.Auth", self._auth)
 
@@ -133,9 +137,6 @@ class Vertex(Cloud):
         costs_more = family_named(provider.model).regional_premium
         is_regional = self._locations[provider.wire_format] not in (None, "global")
         return REGIONAL_PREMIUM if is_regional and costs_more else 1
-
-    def probe_paths(self, provider: Provider) -> Sequence[str]:
-        return ()  # the catalogue doesn't say whether this project may use a model
 
     def _project(self, codec: Codec) -> str | None:
         return self._projects[codec.wire_format] or _project_of(self._credentials)
