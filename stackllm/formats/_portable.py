@@ -43,7 +43,7 @@ def portable(asked: Asked, request: Request) -> Request:
     _check_end(asked, request)
     changes: Json = {}
     schema = asked.response_schema
-    if schema and not asked.wants_object and schema is request.response_schema:
+    if schema is request.response_schema and schema and not asked.wants_object:
         changes["response_schema"] = wrap(schema)  # as it will be sent, for a check made earlier
     if asked.one_call and request.tools and (choice := request.tool_choice) != "none":
         if request.provider.wire_format in _OPENAI:

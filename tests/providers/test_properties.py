@@ -80,7 +80,7 @@ async def test_a_stream_cut_off_anywhere_gives_no_call_with_other_arguments(vend
     except s.ProviderError as error:
         response = error.response
     for call in response.tool_calls if response else ():
-        assert call.arguments is None or call in true_calls
+        assert call.arguments is None or call.replace(problem=None) in true_calls
 
 
 @pytest.mark.parametrize("source", w.FORMATS)

@@ -231,6 +231,14 @@ async def test_a_models_mistake_after_an_action_doesnt_start_the_call_again(repl
     assert len(server.requests) == 1
 
 
+async def test_a_stored_prompt_isnt_sent_again_since_its_tools_may_have_run():
+    server = w.Server(w.status(500))
+    client = w.client_for(OpenAIResponses, server, layers=stack())
+    with pytest.raises(s.ProviderError) as caught:
+        await client.complete("Pay.", config={"prompt": {"id": "pmpt_1"}})
+    assert (caught.value.may_have_run, len(server.requests)) == (True, 1)
+
+
 async def test_an_action_that_times_out_doesnt_move_to_a_backup():
     backup = w.Server(w.says(OpenAIResponses, "Paid twice."))
     silent = httpx.MockTransport(lambda request: asyncio.Event().wait())
@@ -248,6 +256,7 @@ async def test_an_action_that_times_out_doesnt_move_to_a_backup():
         (OpenAIResponses, {"tools": [MCP.definition]}, False),
         (OpenAIResponses, {"tools": [{"type": "code_interpreter", "container": "cntr_1"}]}, False),
         (OpenAIResponses, {"conversation": "conv_1"}, False),
+        (OpenAIResponses, {"prompt": {"id": "pmpt_1"}}, False),
         (OpenAIResponses, {"tools": [{"type": "shell", "environment": {"type": "local"}}]}, True),
         (OpenAIResponses, {"tools": [{"type": "web_search"}]}, True),
     ],

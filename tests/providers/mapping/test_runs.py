@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 import stackllm as s
 from stackllm.formats._mapping import runs
 from stackllm.providers import Host
+from tests.amounts import amount
 from tests.providers import wires as w
 from tests.providers.samples import objects, texts
 
@@ -96,7 +97,7 @@ def history(rounds, size=10):
 
 
 @w.each_format
-@settings(max_examples=40)
+@settings(max_examples=amount(in_ci=40, otherwise=5))
 @given(data=st.data())
 def test_a_history_that_grows_and_is_edited_is_encoded_as_if_it_were_new(vendor, data):
     draw, tools = data.draw, [w.CLEAN]

@@ -8,6 +8,7 @@ import stackllm as s
 from stackllm import Anthropic, Converse, Gemini, OpenAI, OpenAIResponses
 from stackllm.middleware import ToolLoop, default_layers
 from stackllm.testing import Simulator, forever
+from tests.amounts import amount
 from tests.providers import wires as w
 
 MODELS = {
@@ -111,13 +112,15 @@ def on(vendor, transport, layers=()):
 
 @w.each_format
 async def test_any_reply_can_be_sent_again_to_its_own_model_and_to_any_other(vendor):
-    for seed in range(120):
+    for seed in range(amount(in_ci=120, otherwise=20)):
         draw = random.Random(seed)
         reply = REPLIES[vendor](draw)
         first = await on(vendor, w.Server(reply)).complete([ASK], tools=[w.WEATHER])
         history = [ASK, *first.new_messages]
-        is_cut = any(call.arguments is None and not call.problem for call in first.tool_calls)
-        if not is_cut or draw.random() < 0.5:  # the calls of a cut turn need no results
+        is_finished = first.finish_reason in ("stop", "tool_calls")
+        runnable = [c for c in first.tool_calls if c.arguments is not None and not c.problem]
+        assert is_finished or not runnable, f"seed {seed}"
+        if is_finished or draw.random() < 0.5:  # the calls of an unfinished turn need no results
             history += [s.ToolMessage(tool_call_id=c.id, content="Dry.") for c in first.tool_calls]
         history.append(s.UserMessage(content="Go on."))
         stored = s.load_messages(s.dump_messages(history))
@@ -128,6 +131,52 @@ async def test_any_reply_can_be_sent_again_to_its_own_model_and_to_any_other(ven
             except s.StackLLMError as error:
                 pytest.fail(f"seed {seed}: {error}\n{reply}")
             assert simulator.calls[0].messages[-1].text.endswith("Go on.")
+
+
+@pytest.mark.parametrize("finish", ["MAX_TOKENS", "SAFETY", "OTHER"])
+async def test_a_whole_call_of_an_unfinished_turn_goes_back_only_with_a_result(finish):
+    server = w.Server(w.generated({"text": "So."}, w.function_call("weather", CITY), finish=finish))
+    client = on(Gemini, server)
+    turn = (await client.complete([ASK], tools=[w.WEATHER])).message
+    (call,) = turn.tool_calls
+    assert call.arguments == CITY
+    # Stored conversations hold these words.
+    assert call.problem == "the reply that made it was cut off or blocked, so make the call again"
+    await client.complete([ASK, turn, ASK])
+    assert server.body["contents"][1]["parts"] == [{"text": "So."}]
+    await client.complete([ASK, turn, s.ToolMessage(tool_call_id=call.id, content="Dry.")])
+    assert server.body["contents"][1]["parts"][1]["functionCall"]["args"] == CITY
+
+
+async def test_a_call_before_geminis_pause_can_run_once_the_turn_has_ended():
+    paused = {"finish": "CONTINUATION", "continuationToken": "t1"}
+    replies = w.generated(w.function_call("weather", CITY), **paused), w.generated({"text": "So."})
+    client = on(Gemini, w.Server(*replies))
+    first = await client.complete([ASK], tools=[w.WEATHER])
+    assert first.tool_calls[0].problem
+    second = await client.complete([ASK, first.message], tools=[w.WEATHER])
+    assert (second.finish_reason, second.tool_calls[0].problem) == ("tool_calls", None)
+
+
+@w.each_format
+async def test_audio_that_a_model_cant_look_up_goes_as_its_transcript_or_is_refused(vendor):
+    def history(**audio):
+        return [ASK, {"role": "assistant", "audio": {"id": "audio_1", **audio}}, ASK]
+
+    simulator = Simulator("Fine.")
+    with pytest.raises(s.UnsupportedContentBlockError, match=r"messages\[1\] has only the id"):
+        await on(vendor, simulator).complete(history(expires_at=1))
+    await on(vendor, simulator).complete(history(expires_at=1, transcript="Dry."))
+    assert [call.messages[1].text for call in simulator.calls] == ["Dry."]
+
+
+async def test_an_audio_id_goes_only_to_the_service_that_holds_the_audio():
+    history = [ASK, {"role": "assistant", "audio": {"id": "audio_1"}}, ASK]
+    with pytest.raises(s.UnsupportedContentBlockError, match="transcript"):
+        await on(Gemini, Simulator()).complete(history)
+    server = w.Server(w.says(OpenAI, "Fine."))
+    await w.client_for(OpenAI, server, model="gpt-audio", base_url=None).complete(history)
+    assert server.body["messages"][1]["audio"] == {"id": "audio_1"}
 
 
 async def test_a_paused_search_goes_back_to_be_resumed_but_not_before_a_user_message():
