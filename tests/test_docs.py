@@ -18,7 +18,10 @@ ROOT = Path(__file__).parent.parent
 MANUAL = sorted(ROOT.glob("docs/*.md"))
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *MANUAL, *sorted(ROOT.glob("docs/*/*.md"))]
 EXAMPLES = sorted(ROOT.glob("examples/*.py"))
-PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-o", "asyncio_mode=auto"]
+UNUSED_PLUGINS = [
+    f"-pno:{name}" for name in ("cacheprovider", "hypothesispytest", "respx", "anyio")
+]
+PYTEST = [sys.executable, "-m", "pytest", "-q", "-n0", "-oasyncio_mode=auto", *UNUSED_PLUGINS]
 WITH_TOP_LEVEL_AWAIT = """
 import ast, asyncio, sys
 code = compile(sys.stdin.read(), sys.argv[1], "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
