@@ -28,6 +28,7 @@ from .._records.tools import FunctionTool, ToolChoice, Tools
 from .._stack import Stack, backups_of, check_layers, explain
 from .._util.fork_guard import ForkGuard
 from ..providers import Provider
+from ..providers._routing import check_safeguards
 from .children import as_child, run_child, sub_agent, wait_for_children, with_inherited
 from .keywords import ARGUMENTS, unknown_keyword
 from .stream import Call, Stream
@@ -373,6 +374,8 @@ class Client:
             approvals=approvals,
             timeout=timeout,
         )
+        if provider.wire_format != self.provider.wire_format:  # the client's extras are left out
+            check_safeguards(self.config.extras, provider, request)
         return request if parent is None else as_child(request, parent)
 
     def _streamed(self, arguments: tuple[Any, ...], options: CallOptions) -> Call[Any]:

@@ -277,7 +277,8 @@ def _last_turn(messages: Sequence[Message]) -> tuple[Sequence[ToolCall], set[str
     has_reply = False
     for message in reversed(messages):
         if message.role == "assistant":
-            is_over = has_reply and answered >= {call.id for call in message.tool_calls}
+            runnable = (c for c in message.tool_calls if c.arguments is not None and not c.problem)
+            is_over = has_reply and answered >= {call.id for call in runnable}
             return () if is_over else message.tool_calls, answered
         if message.role == "tool":
             answered.add(message.tool_call_id)
