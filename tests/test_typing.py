@@ -58,7 +58,8 @@ async def main() -> None:
 
 
 def test_parsed_events_and_keywords_are_typed():
-    report, _, status = api.run(["--strict", "--config-file=", "-c", PROGRAM])
+    config = Path(__file__).with_name("mypy.ini")
+    report, _, status = api.run([f"--config-file={config}", "-c", PROGRAM])
     assert status == 0, report
 
 
