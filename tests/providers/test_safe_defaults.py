@@ -178,6 +178,28 @@ def test_a_guardrail_moves_to_another_region_and_a_setting_that_restricts_nothin
     assert not s.Request(w.provider_for(Gemini), "Hi", config=loose).route(west).config.extras
 
 
+@pytest.mark.parametrize(
+    ("setting", "same_kind", "other_kind"),
+    [
+        ({"moderation": {"model": "m"}}, {"guardrail": "g"}, {"inference_geo": "us"}),
+        ({"provider": {"zdr": True}}, {"inference_geo": "us"}, {"guardrail": "g"}),
+    ],
+)
+async def test_a_calls_own_provider_needs_a_safeguard_like_the_clients(
+    setting, same_kind, other_kind
+):
+    server = w.Server(w.says(Anthropic, "Guarded."))
+    client = s.Client(w.provider_for(OpenAI), config=setting | {"max_tokens": 9})
+    other = w.provider_for(Anthropic, server)
+    for unguarded in (other, other.replace(config=other_kind)):
+        with pytest.raises(s.InvalidRequestError, match=f"the client's {next(iter(setting))}"):
+            await client.complete("Hi", provider=unguarded)
+    assert not server.requests
+    await client.complete("Hi", provider=other.replace(config=same_kind))
+    await client.complete("Hi", provider=other, config=same_kind)
+    assert len(server.requests) == 2
+
+
 MCP = s.ServerTool(definition={"type": "mcp", "server_url": OTHER}, wire_format="responses")
 
 
