@@ -290,8 +290,7 @@ def _read_workbook(table: Table, book: _workbook.Book, sheet: str | None, needed
         )
     on_its_sheet = [each for each in openings if each.source in titles]
     title, skipped, header = _find_header(on_its_sheet or openings, book.name, needed)
-    columns = {at for at, cell in enumerate(header) if folded(cell) in needed}
-    table.fill_with_records(header, book.rows(title, skipped + 1, columns))
+    table.fill_with_records(header, book.rows(title, skipped + 1))
     table.style = CsvStyle(encoding="utf-8-sig")
 
 

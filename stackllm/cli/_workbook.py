@@ -5,7 +5,7 @@ import posixpath
 import re
 import warnings
 import zipfile
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import IO, Any, Self
 from xml.etree import ElementTree
@@ -81,10 +81,10 @@ class Book:
                 cells = [*map(_text_of, row)]
             yield cells
 
-    def rows(self, title: str, skipped: int, needed: Collection[int]) -> Iterator[list[str]]:
+    def rows(self, title: str, skipped: int) -> Iterator[list[str]]:
         """The rows below the first `skipped`. A cell merged over several shows in each."""
         with self._reading():
-            merges = self._merges(title, skipped, needed)
+            merges = self._merges(title, skipped)
         spans: dict[int, tuple[int, str]] = {}
         for number, cells in enumerate(self.first_rows(title), 1):
             if number <= skipped:
@@ -97,30 +97,30 @@ class Book:
                 cells[at] = text
             yield cells
 
-    def _merges(
-        self, title: str, skipped: int, needed: Collection[int]
-    ) -> dict[int, list[tuple[int, int]]]:
+    def _merges(self, title: str, header_row: int) -> dict[int, list[tuple[int, int]]]:
         """By first row, the column and last row of each merged range.
 
-        Raises for a needed formula that was never calculated. openpyxl reports neither of these
-        unless it holds the whole workbook in memory.
+        Raises for a formula that was never calculated, in or below the header, since every column
+        is copied to the output. openpyxl reports neither of these unless it holds the whole
+        workbook in memory.
         """
-        bounds = self._openpyxl.utils.range_boundaries
         merges: dict[int, list[tuple[int, int]]] = {}
+        row = 0
         with self._archive.open(self._part_of(title)) as part:
             for _, element in ElementTree.iterparse(part):
                 tag = element.tag.rpartition("}")[2]
                 if tag == "mergeCell":
-                    column, first, _, last = bounds(element.get("ref"))
+                    ref = element.get("ref")
+                    column, first, _, last = self._openpyxl.utils.range_boundaries(ref)
                     merges.setdefault(first, []).append((column - 1, last))
-                elif tag in ("f", "v"):  # their cell is yet to be read
+                elif tag in ("c", "f", "v"):  # their row is yet to be read
                     continue
-                elif tag == "c" and _is_uncalculated(element):
-                    column, row, *_ = bounds(where := element.attrib["r"])
-                    if row > skipped and column - 1 in needed:
+                elif tag == "row" and (row := int(float(element.get("r", row + 1)))) >= header_row:
+                    for cell in filter(_is_uncalculated, element):
+                        where = f"cell {cell.get('r')}" if cell.get("r") else f"a cell in row {row}"
                         raise CommandError(
-                            f"{self.name}, cell {where} of {title!r}: its formula has no saved "
-                            "value; open the workbook in a spreadsheet program, and save it"
+                            f"{self.name}, {where} of {title!r}: its formula has no saved value; "
+                            "open the workbook in a spreadsheet program, and save it"
                         )
                 element.clear()
         return merges
@@ -154,9 +154,10 @@ class Book:
 
 
 def _is_uncalculated(cell: ElementTree.Element) -> bool:
-    # A formula whose result is empty text has the type "str".
-    has_value = cell.findtext("{*}v") or cell.get("t") in ("str", "inlineStr")
-    return not has_value and cell.find("{*}f") is not None and "r" in cell.attrib
+    kind, value = cell.get("t"), cell.findtext("{*}v")
+    # A formula whose result is empty text has the type "str", and an empty <v>.
+    has_value = value or kind == "inlineStr" or (kind == "str" and value is not None)
+    return not has_value and cell.find("{*}f") is not None
 
 
 def _text_of(cell: Any) -> str:

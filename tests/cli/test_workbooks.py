@@ -1,3 +1,4 @@
+import re
 import zipfile
 from datetime import date, datetime, time, timedelta
 
@@ -125,9 +126,41 @@ def test_a_wider_row_that_names_the_columns_isnt_taken_for_the_header(job, book)
     assert "row 3 ('zip, day, text') and row 5" in job().error_line
 
 
-def test_a_formula_that_was_never_calculated_isnt_read_as_empty(job, book):
-    book.active["C4"] = '=UPPER("late")'
-    assert "cell C4 of 'Sheet': its formula has no saved value" in job().error_line
+@pytest.mark.parametrize("cell", ["C4", "D4", "D3"], ids=["prompted", "only copied", "header"])
+def test_a_formula_that_was_never_calculated_isnt_read_as_empty(job, book, cell):
+    book.active[cell] = '=UPPER("late")'
+    assert f"cell {cell} of 'Sheet': its formula has no saved value" in job().error_line
+    assert job.sent == []
+
+
+def test_a_formula_above_the_header_needs_no_value(job, book):
+    book.active["B1"] = "=TODAY()"
+    assert (job().status, len(job.sent)) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    ("cell", "refused"),
+    [
+        ('<c r="D4" t="str"><f>A1</f><v></v></c>', None),
+        ('<c r="D4"><f>1-1</f><v>0</v></c>', None),
+        ('<c r="D4" t="str"><f>A1</f></c>', "cell D4"),
+        ("<c><f>A1</f></c>", "a cell in row 4"),
+    ],
+)
+def test_an_empty_or_zero_result_is_told_from_no_result(job, book, tmp_path, cell, refused):
+    book.active["D4"] = "=A1"
+    book.save(tmp_path / "saved.xlsx")
+    with (
+        zipfile.ZipFile(tmp_path / "saved.xlsx") as saved,
+        zipfile.ZipFile(tmp_path / "rows.xlsx", "w") as edited,
+    ):
+        for name in saved.namelist():
+            edited.writestr(name, re.sub(rb'<c r="D4".*?</c>', cell.encode(), saved.read(name)))
+    result = job(saves=False)
+    if refused:
+        assert f"{refused} of 'Sheet': its formula has no saved value" in result.error_line
+    else:
+        assert (result.status, len(job.sent)) == (0, 1)
 
 
 def test_a_file_that_isnt_a_readable_workbook_is_named(job, tmp_path):
