@@ -68,7 +68,9 @@ class Simulator(httpx.AsyncBaseTransport, httpx.BaseTransport):
 
     Embeddings need no script. A request for them takes the next step only if that is a failure.
     Each request of a batch takes a step when it is submitted, and the batch ends at its
-    `batch_polls`th poll.
+    `batch_polls`th poll. With `batch_polls=math.inf`, it runs until it is cancelled.
+
+    A simulator pickles if its steps do, and the copy goes on from the same step.
     """
 
     is_simulated = True
@@ -112,7 +114,8 @@ class Simulator(httpx.AsyncBaseTransport, httpx.BaseTransport):
 
         Providers may be made before the block or in it. They need no key, and no token function,
         `auth` or cloud credential chain is run. The Anthropic, OpenAI and Google SDKs are answered
-        too, in place of the network.
+        too, in place of the network. Blocks nest, and the innermost answers. Other processes
+        aren't patched, except one that is forked inside the block.
         """
         with patches.to(self):
             yield self
@@ -146,7 +149,7 @@ class Simulator(httpx.AsyncBaseTransport, httpx.BaseTransport):
         return Player(request, self._answer(actions), self._clock).start()
 
     def __getstate__(self) -> dict[str, Any]:
-        # A copy continues from the same step. The requests aren't pickled, because they hold keys.
+        # The requests aren't pickled, because they hold keys.
         return {
             **self.__dict__,
             "requests": [],

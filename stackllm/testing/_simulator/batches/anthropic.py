@@ -57,10 +57,6 @@ class AnthropicBatches(BatchService):
         } | about
         return answered(self.described[id])
 
-    def file(self, request: httpx.Request, id: str) -> list[ReplyAction]:
-        find(self.files, id)
-        return answered(self.described[id])
-
     def delete_file(self, request: httpx.Request, id: str) -> list[ReplyAction]:
         self.delete_upload(id)
         return answered({"id": id, "type": "file_deleted"})

@@ -14,7 +14,6 @@ from .service import (
     BatchService,
     Outcome,
     Submission,
-    download,
     find,
     from_lines,
     require_size,
@@ -111,16 +110,9 @@ class GeminiBatches(BatchService):
             file = file | {"state": "PROCESSING"}
         return _uploading("final", {"file": file}, {})
 
-    def file(self, request: httpx.Request, name: str) -> list[ReplyAction]:
-        find(self.files, name)
-        return answered(self.described[name])
-
     def delete_file(self, request: httpx.Request, name: str) -> list[ReplyAction]:
         self.delete_upload(name)
         return answered({})
-
-    def content(self, request: httpx.Request, name: str) -> list[ReplyAction]:
-        return download(find(self.files, name))
 
     def _describe(self, batch: Batch) -> Json:
         state, total = _state(batch), len(batch.outcomes)

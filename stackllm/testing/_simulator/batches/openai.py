@@ -14,7 +14,6 @@ from .service import (
     BatchService,
     Outcome,
     Submission,
-    download,
     find,
     form_of,
     from_lines,
@@ -50,13 +49,6 @@ class OpenAIBatches(BatchService):
         about = {"bytes": len(data), "created_at": 0, "filename": name, "purpose": purpose}
         self.described[id] = {"id": id, "object": "file", "status": "processed", **about}
         return answered(self.described[id])
-
-    def file(self, request: httpx.Request, id: str) -> list[ReplyAction]:
-        find(self.files, id)
-        return answered(self.described[id])
-
-    def content(self, request: httpx.Request, id: str) -> list[ReplyAction]:
-        return download(find(self.files, id))
 
     def delete_file(self, request: httpx.Request, id: str) -> list[ReplyAction]:
         self.delete_upload(id)

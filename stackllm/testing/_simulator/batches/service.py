@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 import httpx
 
 from ...._util.json import Json
-from ..playback import Head, ReplyAction
+from ..playback import Head, ReplyAction, answered
 from ..steps import Rejection
 from ..vendor import RefusedError, Vendor, reject, to_bytes
 
@@ -78,6 +78,9 @@ class BatchService:
         """What the service says of each file that was uploaded, even once it is deleted."""
         self._polls, self._made = polls, 0
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"described": {}} | state)  # 0.2's pickles don't have it
+
     def receive(self, request: httpx.Request) -> Submission | list[ReplyAction] | None:
         for method, pattern, name in self.routes:
             if request.method == method and (found := re.search(rf"{pattern}\Z", request.url.path)):
@@ -88,6 +91,13 @@ class BatchService:
                     why = f"{error}: Field required" if isinstance(error, KeyError) else error
                     reject(f"The request body is not valid: {why}")
         return None
+
+    def file(self, request: httpx.Request, id: str) -> list[ReplyAction]:
+        find(self.files, id)
+        return answered(self.described[id])
+
+    def content(self, request: httpx.Request, id: str) -> list[ReplyAction]:
+        return download(find(self.files, id))
 
     def delete_upload(self, id: str) -> None:
         find(self.files, id)
