@@ -75,7 +75,7 @@ class _Call:
         self.reused = len(self._rows) - len(self._waiting)
         self._batch_size = split.batch_size
         self._replies: list[Response] = []
-        """Without their vectors."""
+        """The batches' replies, with their vectors removed."""
         self._errors: list[BaseException] = []
 
     async def run(self) -> Response:

@@ -54,7 +54,7 @@ class BatchedRows:
         self._ready: deque[ShelvedRow] = deque()
         self._changed, self._has_room = asyncio.Event(), asyncio.Event()
         self._is_whole = False
-        self._has_cache = any(getattr(x, "place", None) == "Cache" for x in job.reader.layers)
+        self._has_cache = "Cache" in job.places
         self._twins: dict[tuple[str, str], tuple[str, list[ShelvedRow]]] = {}
         """Under `Cache`, by request and origin: the row that is sent, and those waiting for it."""
 
@@ -133,7 +133,7 @@ class BatchedRows:
         triage = self._job.triage
         trial = None if is_resumed else triage.enter(self._checkpoint.fault(row.key))
         entries = RowEntries(self._sender, row.key, waits=waits)
-        if trial:  # its budget has let it through, which is all that is known for hours
+        if trial:  # a queued request has passed its budget, and its result is hours away
             entries.on_queued = partial(triage.succeeded, trial)
         if again:  # a further request may wait for a budget, which only other resumed rows free
             entries.on_new_request = place.free
@@ -191,7 +191,7 @@ class BatchedRows:
             return await job.verdict(row, trial, outcome, place) == "failed"
         if type(outcome) is AuthenticationError and outcome.status == 403:
             return True  # the submitter stops the job for a 403 that is the account's
-        if isinstance(outcome, ProviderError) and self._dispatcher.has_successes():
+        if isinstance(outcome, ProviderError) and self._journal.has_success:
             return True
         job.stop(outcome)
         return False

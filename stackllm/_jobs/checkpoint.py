@@ -149,7 +149,7 @@ class Checkpoint:
         self._check_in_place()
 
     def turns(self, key: Key) -> str | None:
-        """The tool turns that an unfinished row has behind it."""
+        """The stored tool turns of an unfinished row."""
         turns: str | None = self._value(f"SELECT turns FROM unfinished WHERE {_IS_KEY}", *key)
         return turns
 

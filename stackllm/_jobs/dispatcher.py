@@ -50,16 +50,11 @@ class Dispatcher:
         self._waiting: dict[str, Callable[[], object]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._idle_since = time.monotonic()
-        self._had_success = journal.has_success()
         self._should_warn = not cancelling and bool(journal.open_batches())
 
     @property
     def providers(self) -> list[Provider]:
         return [submitter.api.provider for submitter in self._submitters.values()]
-
-    def has_successes(self) -> bool:
-        """Whether any batched request has succeeded, which shows that the account works."""
-        return self._had_success or self.journal.kept_a_success
 
     def warn_if_superseded(self, row: Row) -> None:
         """Log, once in a run, that a changed row is about to be paid for a second time."""
@@ -177,7 +172,7 @@ class Dispatcher:
         return self._submitters[key]
 
     def _submitter_of(self, tag: str, request: Request) -> Submitter:
-        """One with the batch's account if some row has used that, or else one for `request`."""
+        """The submitter for the batch's account if a row has used that, or else `request`'s."""
         batch, format = self.journal.batch(tag), request.provider.codec.batches
         for submitter in self._submitters.values():
             if submitter.account == batch.account:

@@ -15,7 +15,7 @@ from contextlib import AsyncExitStack, aclosing, suppress
 from pathlib import Path
 from typing import Any
 
-from .._chain import Handler
+from .._chain import Handler, Layer, compose
 from .._records.errors import CheckpointError, ProviderError
 from .._records.messages import Message
 from .._records.progress import keep_progress
@@ -30,7 +30,6 @@ from .map import Outcome, Place, Progress, as_async, reporter, window_for
 from .rows import Row, RowReader, Snapshot
 from .sender import Mode, check_batchable
 from .triage import Triage, Trial
-from .turns import resuming
 
 Finished = tuple[Any, Outcome]
 
@@ -64,11 +63,12 @@ class BulkJob:
             )
         self.triage = Triage(patience, self.stop)
         self.stopped = self.has_stored_answers = False
-        # It bounds the live rows that have been read and not yet yielded, less the `concurrency`
-        # rows that a sync caller reads ahead.
+        # Limits the live rows that have been read and not yet yielded. A sync caller reads another
+        # `concurrency` rows ahead, so those are subtracted.
         self._room = asyncio.Semaphore(window_for(concurrency) - concurrency)
         self._slots = asyncio.Semaphore(concurrency)
-        self._runs_tools = any(getattr(x, "place", None) == "ToolLoop" for x in reader.layers)
+        self.places = [getattr(layer, "place", None) for layer in reader.layers]
+        self._runs_tools = "ToolLoop" in self.places
         self._finished: asyncio.Queue[tuple[Finished, Place] | None] = asyncio.Queue()
         self._tasks: set[asyncio.Task[None]] = set()
         self._error: BaseException | None = None
@@ -113,12 +113,13 @@ class BulkJob:
             checkpoint.execute("BEGIN")  # closing the file rolls it back
             self.reader.adopt_limit(checkpoint)
             self.reader.adopt(checkpoint)
+            journal = Journal(checkpoint)
             for pair in rows:
                 row = self.reader.read(self.reader.snapshot(pair), checkpoint)
                 if not isinstance(row, Row):
                     if isinstance(row[1], Exception):
                         raise row[1]
-                elif not Journal(checkpoint).is_submitted(row.key):
+                elif not journal.is_submitted(row.key):
                     yield row.id
         finally:
             checkpoint.close()
@@ -145,7 +146,7 @@ class BulkJob:
     def save(self, row: Row, response: Response) -> bool:
         """Store a reply. Returns False, having stopped the job, if that failed."""
         try:
-            row.save(response, self.checkpoint)
+            self.checkpoint.save(row.key, stored.encode_response(response))
         except CheckpointError as error:
             self._unsaved[row.id] = response
             self.stop(error)
@@ -153,7 +154,7 @@ class BulkJob:
         return True
 
     async def verdict(self, row: Row, trial: Trial, error: Exception, place: Place) -> str:
-        """Wait until it is known whose error this is, and remember that for later runs."""
+        """Wait until the error is known to be the row's or the job's, and store that verdict."""
         if isinstance(error, CheckpointError):
             return "stopped"
         if not (pending := self.triage.judge(trial, error)).done():
@@ -232,11 +233,40 @@ class BulkJob:
             return outcome if self.save(row, outcome) else None
 
     def _resuming(self, row: Row) -> Handler:
-        def save(turns: Sequence[Message]) -> None:
-            self.checkpoint.save_turns(row.key, stored.encode_turns(turns))
-
+        """A chain whose outermost `ToolLoop` resumes from stored turns, so no tool runs twice."""
         turns = stored.decode_turns(self.checkpoint.turns(row.key))
-        return resuming(self.reader.layers, turns, save)
+        start = 0
+
+        async def around_the_loop(request: Request, call_next: Handler) -> Response:
+            nonlocal start
+            start = len(request.messages)
+            if turns:  # the approvals were for a turn that has since been answered
+                # As in the loop, a forced tool_choice ends with the first call.
+                choice = request.tool_choice if request.tool_choice in ("auto", "none") else None
+                history = (*request.messages, *turns)
+                request = request.replace(messages=history, approvals=None, tool_choice=choice)
+            try:
+                response = await call_next(request)
+            except BaseException as error:
+                keep_progress(error, turns)
+                # A tool may have finished since the last model turn began.
+                if isinstance(done := getattr(error, "new_messages", ()), tuple):
+                    keep(done)
+                raise
+            return response.replace(earlier_messages=(*turns, *response.earlier_messages))
+
+        async def before_each_turn(request: Request, call_next: Handler) -> Response:
+            keep(request.messages[start:])
+            return await call_next(request)
+
+        def keep(messages: Sequence[Message]) -> None:
+            if len(messages) > len(turns):
+                self.checkpoint.save_turns(row.key, stored.encode_turns(messages))
+
+        layers = self.reader.layers
+        at = self.places.index("ToolLoop")
+        resumed: list[Layer] = [around_the_loop, layers[at], before_each_turn]
+        return compose([*layers[:at], *resumed, *layers[at + 1 :]])
 
     async def _leave(self) -> None:
         self.stopped = True

@@ -42,7 +42,8 @@ class StoredBatch(NamedTuple):
 class Journal:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint, self._execute = checkpoint, checkpoint.execute
-        self.kept_a_success = False
+        self.has_success = bool(self._ids(f"{_SUCCEEDED} LIMIT 1"))
+        """Whether any batched request has succeeded, which shows that the account works."""
 
     def request(self, id: str) -> StoredRequest | None:
         found = self._execute(f"{_RECORD} WHERE id = ?", id).fetchone()
@@ -75,9 +76,6 @@ class Journal:
             " WHERE row = ? AND request != ? AND batch IS NOT NULL AND result IS NULL"
         )
         return bool(self._execute(query, key.id, key.request).fetchall())
-
-    def has_success(self) -> bool:
-        return bool(self._ids(f"{_SUCCEEDED} LIMIT 1"))
 
     def unsubmitted(self) -> list[str]:
         return self._ids("batch IS NULL")
@@ -150,7 +148,7 @@ class Journal:
         with self.checkpoint.transaction():
             for id, result in results:
                 self._execute(update, _json(result), id, tag)
-                self.kept_a_success |= result.kind == "succeeded"
+                self.has_success |= result.kind == "succeeded"
 
     def end(self, batch: StoredBatch, rest: Result | None) -> None:
         """Give `rest` to the requests with no result. With None, they may be submitted again."""

@@ -39,10 +39,7 @@ class Row:
     key: Key
     request: Request
     arguments: dict[str, Any] | None
-    """None if it has nothing of its own but messages."""
-
-    def save(self, response: Response, checkpoint: Checkpoint) -> None:
-        checkpoint.save(self.key, stored.encode_response(response))
+    """`complete()`'s arguments. None if the row gave only `messages` and `system`."""
 
 
 class ShelvedRow(NamedTuple):

@@ -184,7 +184,7 @@ class BatchSender:
 
 
 class Entry(BatchEntry):
-    """`request.batch`, backed by the journal. An orphan's row isn't among this run's."""
+    """`request.batch`, backed by the journal. `is_orphan` means that this run lacks its row."""
 
     def __init__(
         self,
@@ -248,8 +248,8 @@ class RowEntries:
         self._claimed: list[Entry] = []
         self.waits = waits
         self.awaited: str | None = None
-        self.on_queued: Callable[[], object] = _nothing
-        self.on_new_request: Callable[[], object] = _nothing
+        self.on_queued: Callable[[], object] = lambda: None
+        self.on_new_request: Callable[[], object] = lambda: None
 
     def claim(self, request: Request) -> Entry:
         """The entry that an earlier call had for this request, or else a new one."""
@@ -298,10 +298,6 @@ class RowEntries:
         await self._sender.forget(forgotten)
         records = (*(entry.record for entry in self._claimed), *self._unclaimed)
         self._sender.held.difference_update(record.id for record in records)
-
-
-def _nothing() -> None:
-    pass
 
 
 def _require_max_tokens(request: Request) -> None:

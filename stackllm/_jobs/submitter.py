@@ -58,7 +58,7 @@ class Submitter:
         self._max_requests = api.format.max_requests
         self._max_bytes = api.format.max_bytes - _ENVELOPE_BYTES
         self._trial_size = self._max_requests
-        """It is halved while batches are refused for a bad request, and doubled as they pass."""
+        """A cap on a batch's requests, halved by a refusal for a bad one and doubled by success."""
         self._lone_refusals, self._was_accepted = 0, False
         self._task: asyncio.Task[None] | None = None
         self._followers: set[asyncio.Task[None]] = set()
@@ -184,21 +184,18 @@ class Submitter:
 
     async def _end(self, batch: StoredBatch, rest: Result | None) -> None:
         """Give `rest` to the requests that have no result, or let them be submitted again."""
+        is_final = rest is not None and rest.kind not in ("over_quota", "skipped")
+        self._journal.end(batch, rest if is_final else None)
         if rest is None:
-            self._journal.end(batch, None)
             await self._wait_to_retry()
         elif rest.kind == "over_quota":
-            self._journal.end(batch, None)
             if len(batch.requests) == 1:
                 raise error_for(rest, self.api.provider)
             self._max_requests = min(self._max_requests, (len(batch.requests) + 1) // 2)
             self._one_at_a_time |= rest.status == 429
-        elif rest.kind == "skipped":
-            self._journal.end(batch, None)
-        else:
+        if is_final:
             self._failures, self._backoff = 0, Backoff()
-            self._journal.end(batch, rest)
-        if rest is None or rest.kind in ("over_quota", "skipped"):
+        else:
             self._requeue(batch.requests)
         await self._dispatcher.wake([id for id in batch.requests if id not in self._queue])
 

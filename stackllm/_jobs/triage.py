@@ -168,7 +168,7 @@ class Triage:
             self._may_send.set()
 
     def _decide(self) -> None:
-        """Rule on the suspects, after none of which a call has succeeded."""
+        """Rule on the held failures. No call that began after any of them has succeeded."""
         errors = {trial: error for trial, (error, _) in self._suspects.items()}
         fatal = [error for error in errors.values() if is_fatal(error)]
         is_shared = len(fatal) > 1 or (len(errors) == 1 and self._streak > 1)

@@ -231,7 +231,7 @@ def _check_encoding(encoding: str) -> None:
 
 
 def _check_paths(output: Path | None, rows: Path, checkpoint: Path | None) -> Path:
-    """Returns the checkpoint's path."""
+    """Raise unless the output and the checkpoint can be used. Returns the checkpoint's path."""
     if output is None or output.suffix.lower() not in OUTPUT_SUFFIXES:
         raise typer.BadParameter("name a .csv, .jsonl or .xlsx file", param_hint="--output")
     if output.suffix.lower() == ".xlsx":

@@ -28,7 +28,7 @@ def is_url(given: str) -> bool:
 
 
 def read_attachment(given: str) -> MediaBlock:
-    """A file goes by its content, and a URL by the ending of its path, or else is an image."""
+    """A file's type comes from its content, and a URL's from its extension (default: image)."""
     if is_url(given):
         return url_block(given)
     return media_block(_read_bytes(Path(given)) if given == STDIN else Path(given))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any, Self, Unpack
 
 from .._records.embeddings import EmbeddingRequest, require_count
@@ -64,7 +63,18 @@ class EmbeddingProvider(Provider):
     @staticmethod
     def from_string(text: str, /, **options: Any) -> EmbeddingProvider:
         """The provider for a string such as "ollama:all-minilm". `options` are its keywords."""
-        return _from_string(text, options)
+        if not isinstance(text, str):
+            raise InvalidRequestError(f"a model string must be text, not {type(text).__name__}")
+        prefix, _, model = text.partition(":")
+        prefix, model = prefix.strip().lower(), model.strip()
+        profile = find_profile(prefix)
+        if not model or not (profile or prefix in _FORMATS):
+            raise InvalidRequestError(
+                f"{text!r} names no service with embeddings; write openai:NAME, or a model's name "
+                f"after another prefix: {', '.join([*list(_FORMATS)[1:], *profile_names()])}"
+            )
+        host = options.get("host") or (_CLOUDS[prefix]() if prefix in _CLOUDS else profile)
+        return _FORMATS.get(prefix, OpenAIEmbeddings)(model, **{**options, "host": host})
 
     async def __call__(self, request: Request) -> Response:
         if request.on_event is not None:  # a layer is listening, but vectors don't stream
@@ -132,18 +142,3 @@ _FORMATS: dict[str, type[EmbeddingProvider]] = {
     "vertex": GeminiEmbeddings,
 }
 _CLOUDS = {"azure": Azure, "vertex": Vertex}
-
-
-def _from_string(text: str, options: Mapping[str, Any]) -> EmbeddingProvider:
-    if not isinstance(text, str):
-        raise InvalidRequestError(f"a model string must be text, not {type(text).__name__}")
-    prefix, _, model = text.partition(":")
-    prefix, model = prefix.strip().lower(), model.strip()
-    profile = find_profile(prefix)
-    if not model or not (profile or prefix in _FORMATS):
-        raise InvalidRequestError(
-            f"{text!r} names no service with embeddings; write openai:NAME, or a model's name "
-            f"after another prefix: {', '.join([*list(_FORMATS)[1:], *profile_names()])}"
-        )
-    host = options.get("host") or (_CLOUDS[prefix]() if prefix in _CLOUDS else profile)
-    return _FORMATS.get(prefix, OpenAIEmbeddings)(model, **{**options, "host": host})

@@ -1,4 +1,4 @@
-"""A provider's way to its server: the transport, the timeouts, and one attempt's credential."""
+"""Sends one HTTP attempt for a provider, with its transport, timeouts and credential."""
 
 from __future__ import annotations
 
