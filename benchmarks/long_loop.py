@@ -16,7 +16,7 @@ import httpx
 from stackllm import Client, OpenAI
 from stackllm.middleware import Compact, Cost, Price, ToolLoop, default_layers
 
-from .bulk import peak_memory
+from .processes import peak_mib
 
 TURNS, ROW, ROUNDS = 2000, 500, 5
 
@@ -45,7 +45,7 @@ async def run() -> list[tuple[float, int, float]]:
     samples: list[tuple[float, int, float]] = []
 
     def model(request: httpx.Request) -> httpx.Response:
-        samples.append((time.process_time(), len(request.content), peak_memory()))
+        samples.append((time.process_time(), len(request.content), peak_mib()))
         return reply(len(samples) - 1)
 
     async def save(new_messages: object, request: object) -> None:

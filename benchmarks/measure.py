@@ -4,7 +4,6 @@ import asyncio
 import gc
 import json
 import os
-import resource
 import socket
 import sys
 import time
@@ -15,6 +14,7 @@ from typing import Any
 
 from . import production
 from .clients import CONTESTANTS, stackllm_arguments
+from .processes import peak_mib
 from .workloads import MODEL, WORKLOADS, Workload
 
 _Wave = Callable[[], Awaitable[object]]
@@ -102,9 +102,7 @@ async def memory(name: str, url: str, calls: str) -> dict[int, list[float]]:
         await wave()
         if made in (total // 10, total // 2, total):
             gc.collect()
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-            unit = 2**20 if sys.platform == "darwin" else 2**10
-            figures[made] = [peak / unit, sys.getallocatedblocks()]
+            figures[made] = [peak_mib(), sys.getallocatedblocks()]
     return figures
 
 

@@ -47,6 +47,12 @@ def serving(module: str, *arguments: object) -> Iterator[str]:
         yield f"http://127.0.0.1:{first_line(server)}"
 
 
+def peak_mib() -> float:
+    """This process's peak resident memory so far. macOS counts it in bytes, and Linux in KiB."""
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak / (2**20 if sys.platform == "darwin" else 2**10)
+
+
 def allow_many_sockets() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < 4096:

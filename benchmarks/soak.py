@@ -8,7 +8,6 @@ import json
 import logging
 import os
 import random
-import resource
 import stat
 import subprocess
 import sys
@@ -28,7 +27,7 @@ import stackllm
 from stackllm import middleware
 
 from . import soak_stores as stores
-from .processes import first_line, running, serving
+from .processes import first_line, peak_mib, running, serving
 from .soak_server import text_for
 
 _CANCEL_RATE = 0.05
@@ -120,7 +119,7 @@ class Soak:
             nonlocal halfway_mib
             for number in numbers:
                 if not halfway_mib and number >= options.calls // 2:
-                    halfway_mib = _peak_mib()
+                    halfway_mib = int(peak_mib())
                 if number in upsets:
                     await upsets[number]()
                 self.outcomes[number] = await self._outcome(number)
@@ -157,7 +156,7 @@ class Soak:
             "outcomes": dict(outcomes.most_common()),
             "usd": {"counted": round(counted, 9), "charged": charged},
             "spans": self._spans.started + sum(other["spans"] for other in others),
-            "peak_mib": {"halfway": halfway_mib, "end": _peak_mib()},
+            "peak_mib": {"halfway": halfway_mib, "end": int(peak_mib())},
             "left": left,
             "problems": self.problems[:20],
         }
@@ -224,12 +223,6 @@ async def _once_zero(count: Callable[[], Awaitable[int]]) -> int:
     while (left := await count()) and time.monotonic() < deadline:
         await asyncio.sleep(0.05)
     return left
-
-
-def _peak_mib() -> int:
-    """This process's peak resident memory so far. macOS counts it in bytes, and Linux in KiB."""
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak >> (20 if sys.platform == "darwin" else 10)
 
 
 def _sockets() -> int:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import socket
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from stackllm import Anthropic, Client, Gemini, OpenAI, Provider
@@ -17,7 +17,6 @@ from stackllm.middleware import (
     Shortfall,
     SQLiteStore,
     Store,
-    Ticket,
 )
 
 from .processes import running
@@ -49,24 +48,17 @@ def watched(location: str | None, unsettled: set[tuple[str, str]]) -> Store:
             is_open = entry.kind == "open" and entry.amount
             (unsettled.add if is_open else unsettled.discard)((entry.meter, entry.id))
 
-    async def reserve(
-        entries: Sequence[Entry],
-        limits: Mapping[str, int],
-        now: float,
-        ticket: Ticket | None = None,
-    ) -> list[Shortfall]:
-        shortfalls: list[Shortfall] = await base.reserve(store, entries, limits, now, ticket)
-        note(() if shortfalls else entries)
-        return shortfalls
+    class Watched(base):  # type: ignore[misc]
+        async def reserve(self, entries: Sequence[Entry], *more: Any) -> list[Shortfall]:
+            shortfalls: list[Shortfall] = await super().reserve(entries, *more)
+            note(() if shortfalls else entries)
+            return shortfalls
 
-    async def write(entries: Sequence[Entry], now: float) -> None:
-        await base.write(store, entries, now)
-        note(entries)
+        async def write(self, entries: Sequence[Entry], now: float) -> None:
+            await super().write(entries, now)
+            note(entries)
 
-    # Not a subclass, which the layers would treat as a third party's store.
-    store: Store = base(sqlite) if location else base()
-    vars(store).update(reserve=reserve, write=write)
-    return store
+    return Watched(sqlite) if location else Watched()
 
 
 class Redis(contextlib.ExitStack):

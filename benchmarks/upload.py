@@ -6,7 +6,6 @@ loopback socket to a server that counts the bytes and keeps none.
 
 import asyncio
 import json
-import resource
 import sys
 import tempfile
 import time
@@ -15,7 +14,7 @@ from pathlib import Path
 
 import stackllm
 
-from .processes import first_line, running, serving
+from .processes import first_line, peak_mib, running, serving
 
 _SIZE = 2**30
 _MOST_MIB = 50
@@ -48,15 +47,10 @@ async def _upload(vendor: str, transport: str, url: str, path: str) -> None:
     made = getattr(stackllm, transport)()
     provider = getattr(stackllm, vendor)("m", api_key="k", base_url=url, transport=made)
     async with stackllm.Client(provider) as client:
-        before, started = _peak_mib(), time.process_time()
+        before, started = peak_mib(), time.process_time()
         block = await client.upload(path)
         assert int(block.source.id) >= _SIZE, "some of the file didn't arrive"
-        print(_peak_mib() - before, time.process_time() - started)
-
-
-def _peak_mib() -> float:
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak / (2**20 if sys.platform == "darwin" else 2**10)
+        print(peak_mib() - before, time.process_time() - started)
 
 
 def _compare() -> None:
