@@ -238,7 +238,9 @@ class StreamedReply:
 
     def _partial(self) -> Response | None:
         try:
-            return self._assembled().replace(finish_reason="error")
+            response = self._assembled()
+            turn = with_calls_withheld(response.message, "error")
+            return response.replace(message=turn, finish_reason="error")
         except MALFORMED:
             return None
 
