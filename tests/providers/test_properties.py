@@ -81,6 +81,7 @@ async def test_a_stream_cut_off_anywhere_gives_no_call_with_other_arguments(vend
         response = error.response
     for call in response.tool_calls if response else ():
         assert call.arguments is None or call.replace(problem=None) in true_calls
+        assert response.finish_reason == "tool_calls" or call.arguments is None or call.problem
 
 
 @pytest.mark.parametrize("source", w.FORMATS)
