@@ -28,7 +28,7 @@ from .._records.tools import FunctionTool, ToolChoice, Tools
 from .._stack import Stack, backups_of, check_layers, explain
 from .._util.fork_guard import ForkGuard
 from ..providers import Provider
-from ..providers._routing import check_safeguards
+from ..providers._routing import check_safeguards, extras_left_behind
 from .children import as_child, run_child, sub_agent, wait_for_children, with_inherited
 from .keywords import ARGUMENTS, unknown_keyword
 from .stream import Call, Stream
@@ -361,11 +361,13 @@ class Client:
         if system:
             first = SystemMessage.parse({"content": system}, "system")
             messages = (first, *parse_messages(messages))
+        extras = self.config.extras
+        dropped = extras and extras_left_behind(extras, self.provider, provider)
         request = Request(
             provider,
             messages,
             tools,
-            self._settings(provider, config, settings),
+            self._settings(dropped, config, settings),
             response_schema,
             tool_choice,
             headers=headers,
@@ -374,8 +376,8 @@ class Client:
             approvals=approvals,
             timeout=timeout,
         )
-        if provider.wire_format != self.provider.wire_format:  # the client's extras are left out
-            check_safeguards(self.config.extras, provider, request)
+        if dropped:
+            check_safeguards(dropped, provider, request)
         return request if parent is None else as_child(request, parent)
 
     def _streamed(self, arguments: tuple[Any, ...], options: CallOptions) -> Call[Any]:
@@ -444,11 +446,12 @@ class Client:
         return provider
 
     def _settings(
-        self, provider: Provider, config: ConfigLike | None, keywords: dict[str, Any]
+        self, dropped: Mapping[str, Any], config: ConfigLike | None, keywords: dict[str, Any]
     ) -> RuntimeConfig:
         settings = self.config
-        if settings.extras and provider.wire_format != self.provider.wire_format:
-            settings = settings.replace(extras={})
+        if dropped:
+            kept = {name: value for name, value in settings.extras.items() if name not in dropped}
+            settings = settings.replace(extras=kept)
         if config is not None:
             settings = settings.merge(parse_config(config))
         if not keywords.get("stream"):  # as in the vendors' SDKs, stream=False is the default

@@ -56,15 +56,22 @@ def for_provider(request: Request, new: Provider, given: RuntimeConfig) -> dict[
     return changes
 
 
-def check_safeguards(dropped: Json, provider: Provider, request: Request) -> None:
-    """Raise if a call to `provider` would lose a guardrail or a data-residency setting.
+def extras_left_behind(extras: Json, old: Provider, new: Provider) -> Json:
+    """Those of a client's extras that don't go with a call that names the provider `new`."""
+    if new.wire_format != old.wire_format:
+        return extras
+    if new.base_url == old.base_url:
+        return {}
+    unknown = [] if _is_same_service(old, new) else safeguards_in(extras)
+    return {k: v for k, v in extras.items() if k in unknown or holds_credential(k, v)}
 
-    `dropped` is the client's extras, which don't go to a provider of another format.
-    """
+
+def check_safeguards(dropped: Json, provider: Provider, request: Request) -> None:
+    """Raise if a call to `provider` has lost a guardrail or a data-residency setting."""
     own = {**request.config.extras, **provider._endpoint.headers, **request.headers}
     if lost := unmatched_safeguards(dropped, own):
         raise InvalidRequestError(
-            f"{provider!r} has another API, so it can't honour the client's {', '.join(lost)}; "
+            f"{provider!r} is another service, so it can't honour the client's {', '.join(lost)}; "
             "give it such a setting in its own config or headers, or call it from another client"
         )
 

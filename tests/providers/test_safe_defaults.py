@@ -200,6 +200,18 @@ async def test_a_calls_own_provider_needs_a_safeguard_like_the_clients(
     assert len(server.requests) == 2
 
 
+async def test_a_calls_own_provider_at_another_host_gets_none_of_the_clients_credentials():
+    server = w.Server(w.says(OpenAI, "Hello."))
+    other = w.provider_for(OpenAI, server).replace(base_url=OTHER)
+    client = s.Client(w.provider_for(OpenAI), config={"api_key": "sk-proxy", "top_k": 3})
+    await client.complete("Hi", provider=other)
+    assert b"sk-proxy" not in server.requests[0].content
+    assert b'"top_k":3' in server.requests[0].content
+    guarded = s.Client(client.provider, config={"guardrails": ["pii"]})
+    with pytest.raises(s.InvalidRequestError, match="the client's guardrails"):
+        await guarded.complete("Hi", provider=other)
+
+
 MCP = s.ServerTool(definition={"type": "mcp", "server_url": OTHER}, wire_format="responses")
 
 
