@@ -23,7 +23,7 @@ from .._util.json import Json
 from ._fields import MALFORMED, Declared, unreadable, value_at
 from ._portable import portable
 from ._splice import TOKEN_LIMITS, Edit, spliced
-from ._writer import StreamWriter as StreamWriter
+from ._writer import StreamWriter
 
 INWARD_FORMATS = ("anthropic", "openai", "responses", "gemini")
 EFFORTS = get_args(Effort)
@@ -116,6 +116,12 @@ class Asked:
         """Whether there is a `response_schema` for an object. Gemini also takes other roots."""
         return _with_object_root(self.response_schema or {}).get("type") == "object"
 
+    @property
+    def wants_usage(self) -> bool:
+        """Whether a Chat Completions stream is to end with a chunk of usage."""
+        options = self.body.get("stream_options")
+        return isinstance(options, dict) and bool(options.get("include_usage"))
+
     def body_for(self, request: Request) -> Json:
         """The body for a provider of the caller's format, which is `body` if nothing differs.
 
@@ -129,14 +135,6 @@ class Asked:
         Raises InvalidRequestError for what it still holds that has no counterpart there.
         """
         return portable(self, request)
-
-    def references(self) -> list[Reference]:
-        """The state at the vendor that the body's fields refer to."""
-        return list(dict.fromkeys(self.inward.references(self.body)))
-
-    def other_models(self) -> list[str]:
-        """The models that the request names beside `model`, as in a tool or a list of backups."""
-        return self.inward.other_models(self.body)
 
 
 class Inward(ABC):
@@ -310,7 +308,7 @@ class Inward(ABC):
         # A function's fields are the caller's data, but a vendor-run tool's `parameters` aren't.
         built_in = [t for t in tools if type(t) is dict and _is_built_in(t.get("type"))]
         names = [name for given in lists for name in given]
-        names += (name for _, name in find([lists, built_in], {"model"}, skip=frozenset()))
+        names += (name for _, name in _find([lists, built_in], {"model"}, skip=frozenset()))
         return list(dict.fromkeys(name for name in names if isinstance(name, str)))
 
     def introduced(self, reply: Mapping[str, Any]) -> list[Reference]:
@@ -318,7 +316,7 @@ class Inward(ABC):
         return list(self._state_in(reply))
 
     def _state_in(self, *values: object) -> Iterator[Reference]:
-        for name, value in find(list(values), self.state_fields.keys()):
+        for name, value in _find(list(values), self.state_fields.keys()):
             for each in value if isinstance(value, list) else [value]:
                 if isinstance(found := each.get("id") if isinstance(each, dict) else each, str):
                     yield Reference(self.state_fields[name], found)
@@ -424,7 +422,7 @@ def output_schema(asked: Asked, schema: object) -> None:
     asked.response_schema = schema or {"type": "object"}
 
 
-def find(
+def _find(
     value: list[Any], names: Any, skip: frozenset[str] = _CALLERS_DATA
 ) -> Iterator[tuple[str, Any]]:
     """The fields at any depth in `value` whose name is in `names`, outside those in `skip`."""

@@ -1,6 +1,6 @@
 """Writing a reply in a caller's format, whole or as a live stream.
 
-A reply is a row of parts, of which one is open at a time. This module decides when each opens and
+A reply is a list of parts, of which one is open at a time. This module decides when each opens and
 closes. A format's subclass says what frames that takes, and what the finished body looks like.
 """
 
@@ -20,6 +20,7 @@ from .._records.errors import InvalidResponseError
 from .._records.events import Event
 from .._records.media import GeneratedBlock
 from .._records.response import Response
+from .._records.tokens import Tokens
 from .._records.tools import Tool
 from .._util.json import Json, loads
 
@@ -41,7 +42,7 @@ class Part:
     """The block that it stands for, if that came from a service of the caller's own format."""
     index: int = 0
     wire: Json = field(default_factory=dict)
-    """What the format's writer has said of it so far."""
+    """The format's own state for it, such as the id and index that were written."""
 
     @property
     def text(self) -> str:
@@ -64,6 +65,7 @@ class StreamWriter(ABC):
     """Whether a call's arguments can be written in pieces."""
     interleaves_calls: ClassVar[bool] = False
     """Whether a piece can follow the start of a later call."""
+    usage_key: ClassVar[str] = "usage"
 
     def __init__(self, asked: Asked) -> None:
         self.asked = asked
@@ -140,6 +142,11 @@ class StreamWriter(ABC):
         """`response.raw` if it is in the caller's format, for the fields that we don't model."""
         raw = response.raw
         return raw if isinstance(raw, dict) and self.is_own(raw) else {}
+
+    def usage(self, response: Response) -> Json:
+        """The service's own usage, unless it is in another format or the call had more turns."""
+        tokens, own = response.total_tokens, self.own_body(response).get(self.usage_key)
+        return dict(own) if own and tokens is response.tokens else self.counts(tokens)
 
     def _begin(self, kind: Kind, text: str) -> bytes:
         if not text:
@@ -262,6 +269,10 @@ class StreamWriter(ABC):
     @abstractmethod
     def body(self, response: Response) -> Json:
         """The buffered reply that holds `self.parts`."""
+
+    @abstractmethod
+    def counts(self, tokens: Tokens) -> Json:
+        """`tokens` as this format's usage."""
 
     def beginning(self) -> bytes:
         return b""

@@ -46,7 +46,7 @@ class Call:
         self.has_budget = False
         self.relay: Relay | None = None
         self.provider: ProviderLike | None = None
-        """The last that began a reply."""
+        """The last provider that began a reply."""
         self.tapes: list[Tape] = []
         self._route, self._data, self._client = route, data, client
         self._is_unchanged = False
@@ -57,7 +57,7 @@ class Call:
 
     def body_for(self, request: Request) -> Json:
         if self.has_budget and request.config.max_tokens is None:
-            # The budget takes any format's spelling for a limit, and the service only its own.
+            # The budget reads any format's name for the token limit, but the service only its own.
             limit = {"max_tokens": output_bound(request)}
             request = request.replace(config=request.config.model_copy(update=limit))
         config = self._safeguarded(self._limited(request), request.provider)
@@ -85,7 +85,7 @@ class Call:
 
     def portable(self, request: Request) -> Request:
         self.barred.check_media(request)
-        # A field of the caller's goes, but may have displaced one of ours that has the same name.
+        # The caller's extras are dropped, so restore those of ours that they had overridden.
         theirs = self._callers_extras(request.config)
         ours = {k: v for k, v in self._our_extras(request.provider).items() if k in theirs}
         if (config := self._limited(request)) is not request.config:

@@ -37,7 +37,7 @@ from .._util.json import PARSER_DEPTH, Json
 from ..formats._inward import INWARD_FORMATS, Asked, Inward, Reference, Route, inward_for
 from ..formats.openai._embeddings import read_embedding, write_embedding
 from ._call import Call
-from ._guards import Barred, check_spelling, references_in
+from ._guards import Barred, references_in
 from ._http import (
     Incoming,
     Outlet,
@@ -214,7 +214,7 @@ class Gateway:
         found = await embedder.embed(texts, dimensions, context=caller.context)
         headers = _served_by(embedder.provider.name, found.cost)
         if any(getattr(each, "place", None) in ("Fallback", "Balance") for each in embedder.layers):
-            del headers["x-stackllm-provider"]  # each batch may have had another
+            del headers["x-stackllm-provider"]  # each batch may have had a different provider
         _reply(outlet, 200, write_embedding(body, found), headers)
 
     async def _chat(
@@ -284,12 +284,12 @@ class Gateway:
             _reply(outlet, 200, original or asked.inward.write(asked, shown), headers)
 
     async def _barred(self, asked: Asked, served: Served, tenant: str | None) -> Barred:
-        check_spelling(asked.body)
         allows, has_budget = self._models.allows, served.has_budget
+        others = asked.inward.other_models(asked.body)
         barred = Barred(
             choices=asked.choices > 1 and (has_budget or served.reads_replies),
             background=bool(tenant or has_budget),
-            models={m for m in asked.other_models() if has_budget or not allows(m, served)},
+            models={m for m in others if has_budget or not allows(m, served)},
         )
         if tenant and not self._shared_state and (references := references_in(asked)):
             barred.references.update(await foreign_references(self.store, tenant, references))
@@ -437,7 +437,7 @@ def _service_error(call: Call, error: Exception) -> tuple[int, Json] | None:
 
 
 def _report(error: Exception) -> None:
-    """Log the errors whose cause the caller isn't told."""
+    """Log the errors whose details are kept from the caller."""
     if isinstance(error, AllProvidersFailedError):
         for each in error.errors:
             _report(each)

@@ -12,16 +12,12 @@ from .._util.json import Json
 from ..formats._inward import Asked, Reference, Route
 from ..formats.gemini._read import is_stored
 
-_JUDGED_FIELDS = frozenset(
-    ("model", "models", "n", "max_tokens", "max_completion_tokens", "messages", "tools", "stream")
-)
-
 
 @dataclass(slots=True)
 class Barred:
-    """What one request holds and may not use.
+    """The features, models and references that a request has, and isn't allowed.
 
-    It is refused only if it is still there when the request is sent, so a layer can remove it.
+    Each is refused only if it is still there when the request is sent, so a layer can remove it.
     """
 
     choices: bool = False
@@ -30,7 +26,7 @@ class Barred:
     references: set[Reference] = field(default_factory=set)
 
     def check_body(self, asked: Asked, route: Route, body: Json) -> None:
-        """Judge the body for a provider of the caller's format."""
+        """Raise if the body for a provider of the caller's format has anything barred."""
         if self.choices and asked.inward.read(body, route).choices > 1:
             raise InvalidRequestError(
                 "n or candidateCount asks for several replies, but this model gives one a call"
@@ -45,7 +41,7 @@ class Barred:
             self._check_references(asked.inward.references(body))
 
     def check_media(self, request: Request) -> None:
-        """Judge a request for a provider of any format, since files and links are translated."""
+        """Raise for a barred file or link. Those are translated, so every format needs this."""
         if self.references:
             self._check_references(_stored_media(request.messages))
 
@@ -58,21 +54,14 @@ class Barred:
 
 def references_in(asked: Asked) -> list[Reference]:
     """The state that a service would look up in our account, in whichever format it is asked."""
-    return list({*asked.references(), *_stored_media(asked.messages)})
-
-
-def check_spelling(body: Json) -> None:
-    """Servers written in Go match a field's name in any case, and the layers don't."""
-    for name in body:
-        if name not in _JUDGED_FIELDS and name.casefold() in _JUDGED_FIELDS:
-            raise InvalidRequestError(f"the field {name!r} must be spelled {name.casefold()!r}")
+    return list({*asked.inward.references(asked.body), *_stored_media(asked.messages)})
 
 
 def _stored_media(messages: Iterable[Message]) -> Iterator[Reference]:
     for message in messages:
         for block in () if isinstance(message.content, str) else message.content:
             if block.type == "text" or block.type == "tool_use":
-                continue  # nearly every block, and a record is slow to say that it lacks a field
+                continue  # nearly every block, and getattr is slow for a field that a record lacks
             if (source := getattr(block, "source", None)) is None:
                 continue
             if source.type == "file":

@@ -77,7 +77,7 @@ class Served:
         return await call_next(request)
 
     async def _as_member(self, request: Request, call_next: Handler) -> Response:
-        """`Balance` acts only on a call to one of its members, and knows them by their `*`."""
+        """Route back to the provider whose model is `*`, which `Balance` knows as its member."""
         call = request.received
         if isinstance(call, Call) and request.provider is self.provider_for(call.asked.model):
             request = request.route(self.client.provider)
@@ -172,15 +172,18 @@ class _Names(Generic[_T]):
 
     def __init__(self) -> None:
         self.exact: dict[str, _T] = {}
-        self.patterns: dict[str, _T] = {}
+        self.patterns: dict[str, tuple[re.Pattern[str], _T]] = {}
 
     def add(self, name: str, value: _T) -> None:
-        (self.patterns if "*" in name else self.exact)[name] = value
+        if "*" in name:
+            self.patterns[name] = re.compile(".*".join(map(re.escape, name.split("*")))), value
+        else:
+            self.exact[name] = value
 
     def get(self, name: str) -> _T | None:
         if name in self.exact:
             return self.exact[name]
-        matches = (value for pattern, value in self.patterns.items() if _matches(pattern, name))
+        matches = (value for pattern, value in self.patterns.values() if pattern.fullmatch(name))
         return next(matches, None) if len(name) <= _MAX_NAME_LENGTH else None
 
     def require(self, name: str, kind: str) -> _T:
@@ -212,7 +215,7 @@ class Models:
         """The exact names. A table of patterns alone lists the models that they reach by name."""
         if exact := [*self.chat.exact, *self.embedding.exact]:
             return exact
-        own = {each.client.provider.model: each for each in self.chat.patterns.values()}
+        own = {each.client.provider.model: each for _, each in self.chat.patterns.values()}
         return [name for name, each in own.items() if name != "*" and self.allows(name, each)]
 
     def allows(self, name: str, served: Served) -> bool:
@@ -242,15 +245,6 @@ def _served(name: str, given: object) -> Served | ServedEmbedder:
     raise TypeError(
         f"the model {name!r} needs a Client or an Embedder, not a {type(given).__name__}"
     )
-
-
-def _matches(pattern: str, name: str) -> bool:
-    return _compiled(pattern).fullmatch(name) is not None
-
-
-@lru_cache(maxsize=1024)
-def _compiled(pattern: str) -> re.Pattern[str]:
-    return re.compile(".*".join(map(re.escape, pattern.split("*"))))
 
 
 def _renamed(provider: ProviderLike, name: str) -> ProviderLike:

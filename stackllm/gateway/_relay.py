@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 from .._records.events import Event
 from .._records.response import Response
 from .._util.json import Json, loads
-from ..formats._inward import Asked, StreamWriter
+from ..formats._inward import Asked
+from ..formats._writer import StreamWriter
 from ..providers._http.sse import EventSplitter
 from ._http import Outlet
 
@@ -99,9 +100,7 @@ class Relay:
         self._writer: StreamWriter | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._is_silent = True
-        options = asked.body.get("stream_options")
-        wants_usage = isinstance(options, dict) and options.get("include_usage")
-        self._hides_usage = asked.inward.wire_format == "openai" and not wants_usage
+        self._hides_usage = asked.inward.wire_format == "openai" and not asked.wants_usage
 
     async def __call__(self, event: Event) -> None:
         if self._held is None:
@@ -202,7 +201,7 @@ class Relay:
         self._timer = loop.call_later(KEEP_ALIVE_SECONDS, self._keep_alive, writer)
 
     def _keep_alive(self, writer: StreamWriter) -> None:
-        """Some calls are held until their arguments are whole, and pings aren't translated."""
+        """Ping a silent stream. The writer may hold a tool call, and drops the service's pings."""
         if self._is_silent and self.outlet.room > 0:
             self._write(writer.keep_alive())
         self._watch(writer)
@@ -220,7 +219,7 @@ def _seen(response: Response) -> tuple[object, ...]:
 
 
 def _is_in_reply(event: Event, tape: Tape | None) -> bool:
-    """False for the end of a call that a layer has changed."""
+    """False for the `tool_call_end` of a call that a layer has changed."""
     if event.type != "tool_call_end" or tape is None or tape.response is None:
         return True
     return event.call in tape.response.tool_calls

@@ -422,12 +422,13 @@ def test_state_at_the_vendor_and_other_models_are_found():
     items = [{"role": "user", "content": [file]}, {"id": "msg_1"}, data]
     tools = [{"type": "file_search", "vector_store_ids": ["vs_1"]}]
     asked = asked_in("responses", input=items, tools=tools, conversation={"id": "conv_1"})
-    assert {each.id for each in asked.references()} == {"file_1", "msg_1", "vs_1", "conv_1"}
+    found = asked.inward.references(asked.body)
+    assert {each.id for each in found} == {"file_1", "msg_1", "vs_1", "conv_1"}
     reply = {"id": "resp_1", "output": [{"id": "ci_1", "container_id": "cntr_1"}]}
     assert Reference("container", "cntr_1") in asked.inward.introduced(reply)
     advisor = {"type": "advisor_20260301", "name": "advisor", "model": "dear"}
-    assert asked_in("anthropic", tools=[advisor]).other_models() == ["dear"]
-    assert asked_in("openai", models=["dear"]).other_models() == ["dear"]
+    assert inward_for("anthropic").other_models({"tools": [advisor]}) == ["dear"]
+    assert inward_for("openai").other_models({"models": ["dear"]}) == ["dear"]
 
 
 ODD = [

@@ -10,6 +10,7 @@ from ..._records.media import GeneratedBlock
 from ..._records.messages import Message, SystemMessage
 from ..._records.request import Request
 from ..._records.response import Response
+from ..._records.tokens import Tokens
 from ..._records.tools import NamedTool, ServerTool, Tool, ToolChoice
 from ..._util.json import Json
 from .._fields import OURS, cache_hint, function_tool, read_leniently, read_with
@@ -221,7 +222,7 @@ class _Writer(StreamWriter):
         content = [_block(part, response) for part in self.parts]
         named = {"id": response.id} if self.is_native(response) and response.id else {}
         head = self._head(response.model) | self.own_body(response) | named | _media(response)
-        return head | {"content": content, **self._stop(response), "usage": self._usage(response)}
+        return head | {"content": content, **self._stop(response), "usage": self.usage(response)}
 
     def media(self, block: GeneratedBlock) -> None:
         return None
@@ -237,10 +238,7 @@ class _Writer(StreamWriter):
         reason = "pause_turn" if response.paused else _STOP_REASONS[finish]
         return {"stop_reason": reason, "stop_sequence": None}
 
-    def _usage(self, response: Response) -> Json:
-        tokens, own = response.total_tokens, self.own_body(response).get("usage")
-        if own and tokens is response.tokens:
-            return dict(own)
+    def counts(self, tokens: Tokens) -> Json:
         return {
             "input_tokens": max(0, (tokens.input or 0) - tokens.cache_read - tokens.cache_write),
             "cache_creation_input_tokens": tokens.cache_write,
@@ -276,7 +274,7 @@ class _Writer(StreamWriter):
         delta = self._stop(response) | _media(response)
         if container := self.own_body(response).get("container"):
             delta["container"] = container
-        last = named_frame("message_delta", delta=delta, usage=self._usage(response))
+        last = named_frame("message_delta", delta=delta, usage=self.usage(response))
         return last + named_frame("message_stop")
 
     def error(self, body: Json) -> bytes:
@@ -323,7 +321,7 @@ def _input(part: Part, response: Response | None) -> Json:
     """A call's arguments, which this format can't hold as text."""
     if (arguments := part.arguments) is not None:
         return arguments
-    # The finish reason tells of a cut. Otherwise no schema of the caller's must accept them.
+    # A truncated call is marked by the finish reason. Any other must fail the caller's schema.
     return {} if response and response.finish_reason == "length" else {"INVALID_JSON": part.text}
 
 

@@ -71,8 +71,8 @@ def _block(block: Json) -> Any:
             return {"type": "image", "source": source}
         case "audio" | "video", {"format": str(extension), "source": {"bytes": data}}:
             # The Messages format has no such block, and its reader takes ours as they are.
-            sound_or_film = AudioBlock if kind == "audio" else VideoBlock
-            return sound_or_film.from_bytes(data, f"{kind}/{extension}")
+            block_type = AudioBlock if kind == "audio" else VideoBlock
+            return block_type.from_bytes(data, f"{kind}/{extension}")
         case "document", {"format": str(extension), "source": {"bytes": data}}:
             source = {"type": "base64", "media_type": type_by_name(f"a.{extension}"), "data": data}
             return {"type": "document", "source": source, "title": value["name"]}

@@ -12,6 +12,7 @@ from ..._records.blocks import ToolCall
 from ..._records.media import GeneratedBlock
 from ..._records.messages import Message, SystemMessage, UserMessage
 from ..._records.response import Response
+from ..._records.tokens import Tokens
 from ..._records.tools import ServerTool, Tool, ToolChoice
 from ..._util.json import Json
 from .._fields import function_tool, others, read_with
@@ -229,6 +230,7 @@ def _tool(function: Json) -> Json:
 
 class _Writer(StreamWriter):
     streams_calls = False
+    usage_key = "usageMetadata"
 
     def __init__(self, asked: Asked) -> None:
         super().__init__(asked)
@@ -260,15 +262,12 @@ class _Writer(StreamWriter):
             candidate["finishMessage"] = f"Malformed call to {broken[0].name}: {broken[0].text}"
         candidate["content"] = {"role": "model", "parts": written or [{"text": ""}]}
         head = own | self._head if self.started else self._head | own
-        return head | {"candidates": [candidate], "usageMetadata": self._usage(response)}
+        return head | {"candidates": [candidate], "usageMetadata": self.usage(response)}
 
     def media(self, block: GeneratedBlock) -> Json:
         return input_parts(UserMessage(content=[block]))[0]
 
-    def _usage(self, response: Response) -> Json:
-        tokens, own = response.total_tokens, self.own_body(response).get("usageMetadata")
-        if own and tokens is response.tokens:
-            return dict(own)
+    def counts(self, tokens: Tokens) -> Json:
         thoughts = min(tokens.reasoning, tokens.output or 0)
         optional = {"thoughtsTokenCount": thoughts, "cachedContentTokenCount": tokens.cache_read}
         return {

@@ -49,7 +49,7 @@ class TurnReader:
             raise ValueError(f"its role is {role!r}; use 'user' or 'model'")
         results = [camel(part["functionResponse"]) for part in parts if "functionResponse" in part]
         yield from map(self._result, results)
-        rest = [user_block(part) for part in parts if "functionResponse" not in part]
+        rest = [_user_block(part) for part in parts if "functionResponse" not in part]
         if rest or not results:
             yield {"role": "user", "content": rest}
 
@@ -61,7 +61,7 @@ class TurnReader:
             return {"type": kind, "text": part["text"], "signature": signature, "extras": extras}
         if "functionCall" not in part:
             is_media = "inlineData" in part and not part.get("thought")
-            block = user_block(part) if is_media else None
+            block = _user_block(part) if is_media else None
             return block if isinstance(block, GeneratedBlock) else opaque(part, "gemini")
         call = part["functionCall"]
         self._calls += 1
@@ -84,7 +84,7 @@ class TurnReader:
         is_wrapped = len(response) == 1 and response.keys() <= {"output", "result", "error"}
         value = next(iter(response.values())) if is_wrapped else response
         text = value if isinstance(value, str) else to_json(value).decode()
-        media = [user_block(camel(part)) for part in result.get("parts") or ()]
+        media = [_user_block(camel(part)) for part in result.get("parts") or ()]
         return {
             "role": "tool",
             "tool_call_id": call[0] if call else given or f"{MINTED}{name}",
@@ -94,7 +94,7 @@ class TurnReader:
         }
 
 
-def user_block(part: Json) -> Any:
+def _user_block(part: Json) -> Any:
     if "text" in part:
         return {"type": "text", "text": part["text"], "extras": others(part, ("text",))}
     key = "inlineData" if "inlineData" in part else "fileData"

@@ -11,6 +11,7 @@ from pydantic_core import to_json
 from ..._records.media import GeneratedBlock
 from ..._records.messages import Message
 from ..._records.response import Response
+from ..._records.tokens import Tokens
 from ..._records.tools import NamedTool, ServerTool, Tool, ToolChoice
 from ..._util.json import Json
 from .._fields import (
@@ -202,7 +203,7 @@ class _Writer(StreamWriter):
         return head | {
             "object": "chat.completion",
             "choices": [choice | {"finish_reason": response.finish_reason}],
-            "usage": self._usage(response),
+            "usage": self.usage(response),
         }
 
     def media(self, block: GeneratedBlock) -> Json | None:
@@ -230,10 +231,7 @@ class _Writer(StreamWriter):
         call = {"id": part.id, "type": "function", "function": function}
         return _as_declared(self.asked, call) | (part.block.extras if part.block else {})
 
-    def _usage(self, response: Response) -> Json:
-        tokens, own = response.total_tokens, self.own_body(response).get("usage")
-        if own and tokens is response.tokens:
-            return dict(own)
+    def counts(self, tokens: Tokens) -> Json:
         cached = {"cached_tokens": tokens.cache_read}
         if tokens.cache_write:
             cached["cache_write_tokens"] = tokens.cache_write
@@ -272,9 +270,8 @@ class _Writer(StreamWriter):
 
     def ending(self, response: Response) -> bytes:
         frames = self._chunk(self._extras(response), to_json(response.finish_reason))
-        options = self.asked.body.get("stream_options")
-        if isinstance(options, dict) and options.get("include_usage"):
-            frames += frame(self._head | {"choices": [], "usage": self._usage(response)})
+        if self.asked.wants_usage:
+            frames += frame(self._head | {"choices": [], "usage": self.usage(response)})
         return frames + b"data: [DONE]\n\n"
 
     def recall(self, payload: Json) -> None:

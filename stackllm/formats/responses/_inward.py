@@ -10,6 +10,7 @@ from ..._records.blocks import OpaqueBlock
 from ..._records.media import GeneratedBlock
 from ..._records.messages import Message, SystemMessage, UserMessage
 from ..._records.response import Response
+from ..._records.tokens import Tokens
 from ..._records.tools import NamedTool, ServerTool, Tool, ToolChoice
 from ..._util.json import Json
 from .._fields import (
@@ -37,12 +38,13 @@ from .._inward import (
 )
 from .._remembered import read_each
 from .._splice import Edit
-from .._writer import Part, StreamWriter, named_frame, new_id
+from .._writer import Kind, Part, StreamWriter, named_frame, new_id
 from ._input import encode_input
 from ._read import is_known, is_output_item, joined, read
 
 _OUR_REASONING = f"rs_{OURS}_"
 _ID_PREFIXES = {"text": "msg_", "thinking": _OUR_REASONING, "call": "fc_", "other": "item_"}
+_KINDS: dict[str, Kind] = {"message": "text", "reasoning": "thinking", "function_call": "call"}
 _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
 _CHOICES: dict[str, ToolChoice] = {"auto": "auto", "none": "none", "required": "required"}
 _CALLABLE = ("function", "custom")
@@ -268,7 +270,7 @@ class _Writer(StreamWriter):
             "status": "failed" if finish == "error" else "incomplete" if reason else "completed",
             "incomplete_details": {"reason": reason} if reason else None,
             "output": output,
-            "usage": self._usage(response),
+            "usage": self.usage(response),
         }
 
     def media(self, block: GeneratedBlock) -> Json | None:
@@ -295,10 +297,7 @@ class _Writer(StreamWriter):
             "usage": None,
         }
 
-    def _usage(self, response: Response) -> Json:
-        tokens, own = response.total_tokens, self.own_body(response).get("usage")
-        if own and tokens is response.tokens:
-            return dict(own)
+    def counts(self, tokens: Tokens) -> Json:
         cached = {"cached_tokens": tokens.cache_read, "cache_write_tokens": tokens.cache_write}
         return {
             "input_tokens": tokens.input or 0,
@@ -417,23 +416,15 @@ class _Writer(StreamWriter):
 
     def recall(self, payload: Json) -> None:
         self._sequence = payload.get("sequence_number", self._sequence + 1)
-        name, index = (
-            str(payload.get("type")).removeprefix("response."),
-            payload.get("output_index"),
-        )
+        name = str(payload.get("type")).removeprefix("response.")
+        index = payload.get("output_index")
         part = self.parts[index] if type(index) is int and index < len(self.parts) else self.open
         if head := payload.get("response"):
             self._head = {key: head.get(key) or value for key, value in self._head.items()}
         elif name == "output_item.added":
             item = payload["item"]
-            kinds: dict[str, Any] = {
-                "message": "text",
-                "reasoning": "thinking",
-                "function_call": "call",
-            }
-            part = Part(
-                kinds.get(item["type"], "other"), wire={"id": item.get("id"), "added": item}
-            )
+            kind = _KINDS.get(item["type"], "other")
+            part = Part(kind, wire={"id": item.get("id"), "added": item})
             if part.kind == "call":
                 part.id, part.name = item["call_id"], item["name"]
             self.push(part)
