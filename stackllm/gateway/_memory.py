@@ -30,6 +30,8 @@ MAX_TURN_BYTES = 4 * 1024 * 1024
 _TURNS_PROBED = 3
 _AT_ONCE = 32
 _NOTHING_HIDDEN = b"-"
+_SEE_CONVERSATION = b">"
+"""Stored under a turn's own key, if the turn is stored under its conversation's key."""
 _THINK_TAGS = re.compile(r"\s*<think>.*?</think>", re.DOTALL)
 _ID_WORDS = re.compile(r"functions?|tool|call", re.IGNORECASE)
 _RANDOM_RUN = re.compile(r"(?!\d{8})[A-Za-z0-9]{8}")
@@ -43,6 +45,7 @@ class Turns:
     That is signed reasoning, and the turns of our own tool loop. A turn is found again by its text
     and its calls, which are all that a caller is sure to send back. Unless a call has a random id,
     all that came before the turn must match too: many conversations have a "yes" and a "Done."
+    Hashing all that is slow, so it is done only if a turn with the same text and calls was stored.
     """
 
     def __init__(
@@ -83,29 +86,43 @@ class Turns:
             data = dump_messages(turns).encode()
         elif not self._is_known:
             return
-        key, now = self._key(len(self._asked.messages), shown), time.time()
+        key, now = self._key(shown), time.time()
         kept = data if len(data) <= MAX_TURN_BYTES else _NOTHING_HIDDEN
+        entries = {key: kept}
+        if not self._unique_ids(shown):
+            entries = {self._key_at(len(self._asked.messages), key): kept, key: _SEE_CONVERSATION}
         try:
-            await self._store.put(key, kept, now + TURN_SECONDS, now)
+            for name, value in entries.items():
+                await self._store.put(name, value, now + TURN_SECONDS, now)
         except StoreUnavailableError as error:
             _log.warning("a turn's reasoning wasn't stored: %s", error)
 
     async def _load(self, positions: list[int]) -> dict[int, bytes]:
-        keys = [self._key(i, self._asked.messages[i]) for i in positions]
+        keys = {i: self._key(self._asked.messages[i]) for i in positions}
         try:
-            values = await _get_all(self._store, keys)
+            found = await self._get(keys)
+            marked = [i for i, value in found.items() if value == _SEE_CONVERSATION]
+            found |= await self._get({i: self._key_at(i, keys[i]) for i in marked})
         except StoreUnavailableError as error:
             _log.warning("a conversation goes on without its reasoning: %s", error)
             return {}
-        return {i: value for i, value in zip(positions, values, strict=True) if value}
+        return {i: value for i, value in found.items() if value}
 
-    def _key(self, position: int, turn: Message) -> str:
+    async def _get(self, keys: dict[int, str]) -> dict[int, bytes | None]:
+        return dict(zip(keys, await _get_all(self._store, list(keys.values())), strict=True))
+
+    def _unique_ids(self, turn: Message) -> list[str]:
+        """The ids of a turn's calls, or none if other conversations may have the same ones."""
         assert turn.role == "assistant"
-        if self._keeps_ids and any(map(_has_random_id, turn.tool_calls)):
-            place = [call.id for call in turn.tool_calls]
-        else:
-            place = [self._prefixes[position].hex()]
-        return _key("turn", self._tenant, place, _digest(turn).hex())
+        is_unique = self._keeps_ids and any(map(_has_random_id, turn.tool_calls))
+        return [call.id for call in turn.tool_calls] if is_unique else []
+
+    def _key(self, turn: Message) -> str:
+        return _key("turn", self._tenant, self._unique_ids(turn), _digest(turn).hex())
+
+    def _key_at(self, position: int, key: str) -> str:
+        """The key for the turn that has `key`, at this position of this conversation."""
+        return _key("turn", key, self._prefixes[position].hex())
 
     @cached_property
     def _prefixes(self) -> list[bytes]:

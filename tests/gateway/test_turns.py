@@ -318,3 +318,11 @@ async def test_a_conversation_goes_on_when_a_layer_edits_what_its_thinking_is_bo
     first = await own.complete([ASK], [WEATHER])
     second = await own.complete([ASK, first.message, *stripped(first)[1:]], [WEATHER])
     assert second.text == "Mild."
+
+
+async def test_a_conversation_with_no_stored_turn_is_not_hashed(monkeypatch):
+    hashed = []
+    monkeypatch.setattr("stackllm.gateway._memory._digests", lambda run: hashed.extend(run) or [])
+    own = caller("openai", gateway("anthropic", Spy(Simulator("Mild."))))
+    response = await own.complete([ASK, AssistantMessage(content="Where?"), ASK])
+    assert (response.text, hashed) == ("Mild.", [])
