@@ -199,10 +199,13 @@ def _is_thinking(block: Json) -> bool:
 
 
 def _without(turn: Json, goes: Callable[[Json], bool]) -> Json:
-    if type(content := turn.get("content")) is not list:
-        return turn
-    kept = [b for b in content if type(b) is not dict or not goes(b)]
-    return turn if len(kept) == len(content) else turn | {"content": kept}
+    """`turn` itself, unless it has a block that `goes`."""
+    if type(content := turn.get("content")) is list:
+        for block in content:
+            if type(block) is dict and goes(block):
+                kept = [b for b in content if type(b) is not dict or not goes(b)]
+                return turn | {"content": kept}
+    return turn
 
 
 def _blocks(turn: Json) -> list[Json]:
