@@ -8,7 +8,6 @@ import asyncio
 import base64
 import json
 import re
-import resource
 import struct
 import subprocess
 import sys
@@ -20,6 +19,8 @@ from pathlib import Path
 import httpx
 
 from stackllm import Anthropic, Client, Embedder, OpenAI, OpenAIEmbeddings, Response, SyncClient
+
+from .processes import peak_mib
 
 REPLY = {
     "choices": [{"message": {"role": "assistant", "content": "positive"}, "finish_reason": "stop"}],
@@ -41,7 +42,7 @@ async def print_memory(checkpoint: Path) -> None:
     async for _, outcome in Client(PROVIDER).bulk(rows, checkpoint=checkpoint):
         done += isinstance(outcome, Response)
         if done in (10_000, 100_000):
-            print(f"peak memory after {done:,} rows: {peak_memory():.1f} MiB", flush=True)
+            print(f"peak memory after {done:,} rows: {peak_mib():.1f} MiB", flush=True)
 
 
 class InstantBatches(httpx.AsyncBaseTransport):
@@ -73,11 +74,7 @@ async def print_batch_costs(checkpoint: Path, size: int = 50_000) -> None:
     job = client.bulk(rows, checkpoint=checkpoint, batch=True, max_tokens=16)
     done = sum([isinstance(outcome, Response) async for _, outcome in job])
     cpu = (time.process_time() - start) * 1000 / done
-    print(f"a batch of {done:,} rows: {cpu:.2f} ms a row, peak memory {peak_memory():.0f} MiB")
-
-
-def peak_memory() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    print(f"a batch of {done:,} rows: {cpu:.2f} ms a row, peak memory {peak_mib():.0f} MiB")
 
 
 async def cpu_per_row(client: Client | SyncClient, checkpoint: Path | None) -> float:
@@ -114,7 +111,7 @@ def print_file_memory(folder: Path, suffix: str) -> None:
                 file.write(f"{row}\n")
         files = [str(rows), "-o", str(folder / f"out{size}{suffix}")]
         assert main(["bulk", *files, "--client", "benchmarks.bulk:CLIENT", "-p", "{text}"]) == 0
-        peaks[size] = peak_memory()
+        peaks[size] = peak_mib()
         print(f"{size:,} rows of {suffix}: peak memory {peaks[size]:.1f} MiB", flush=True)
     print(f"each further row: {(peaks[50_000] - peaks[5_000]) * 2**20 / 45_000:.0f} bytes")
 
@@ -130,7 +127,7 @@ async def print_embedding_memory(size: int = 100_000, width: int = 1536) -> None
     provider = OpenAIEmbeddings("m", api_key="unused", transport=httpx.MockTransport(embed))
     result = await Embedder(provider).embed(f"{id} {PROMPT}" for id in range(size))
     assert sum(len(vector) == width for vector in result.vectors) == size
-    print(f"{size:,} embeddings of {width:,} dimensions: peak memory {peak_memory():.0f} MiB")
+    print(f"{size:,} embeddings of {width:,} dimensions: peak memory {peak_mib():.0f} MiB")
 
 
 PARTS = {

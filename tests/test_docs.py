@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.amounts import slow
 from tests.media_samples import MP4, WAV, saved
 from tests.test_public_api import MODULES
 
@@ -68,6 +69,7 @@ def run(arguments, options, given=""):
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
+@slow
 def test_example_runs(example, options):
     del options["env"]["STACKLLM_TESTS_SIMULATE"]
     if "redis" in example.read_text("utf-8") and not (

@@ -21,6 +21,7 @@ from prometheus_client import start_http_server
 from stackllm import Anthropic, Client, InvalidRequestError, OpenAI, ToolCall
 from stackllm.middleware import Cost, Fallback, Retry, default_layers
 from stackllm.testing import Simulator, fail, forever, say
+from tests.amounts import slow
 
 PAGE = (Path(__file__).parent.parent / "docs/tracing.md").read_text("utf-8")
 QUERIES = dict(re.findall(r"^# (.*)\n(.*)", PAGE.split("```promql")[1].split("```")[0], re.M))
@@ -94,6 +95,7 @@ async def trouble(request, call_next):
         raise InvalidRequestError("trouble")
 
 
+@slow
 async def test_prometheus_answers_dollars_by_tenant_and_the_share_that_fell_back(exported, query):
     simulator = Simulator(forever(reply))
     layers = default_layers(

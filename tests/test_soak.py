@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.amounts import slow
+
 CALLS = 400
 needs_redis = pytest.mark.skipif(not shutil.which("redis-server"), reason="needs redis-server")
 
@@ -20,6 +22,7 @@ needs_redis = pytest.mark.skipif(not shutil.which("redis-server"), reason="needs
         pytest.param("--store redis --restart-redis --kill-holder", marks=needs_redis),
     ],
 )
+@slow
 def test_every_call_gets_its_own_answer_or_a_typed_error_and_nothing_is_left(options):
     size = ["--calls", str(CALLS), "--concurrency", "40"]
     done = subprocess.run(

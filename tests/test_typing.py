@@ -7,6 +7,7 @@ from pathlib import Path
 from mypy import api
 
 import stackllm
+from tests.amounts import slow
 
 PROGRAM = """
 from typing import Any, Literal, assert_type
@@ -57,6 +58,7 @@ async def main() -> None:
 """
 
 
+@slow
 def test_parsed_events_and_keywords_are_typed():
     config = Path(__file__).with_name("mypy.ini")
     report, _, status = api.run([f"--config-file={config}", "-c", PROGRAM])

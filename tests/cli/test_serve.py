@@ -15,6 +15,7 @@ import httpx
 import pytest
 
 from stackllm.testing import Simulator, call, forever, say, serve, think
+from tests.amounts import slow
 
 pytest_plugins = ["tests.middleware.stores.redis_server"]
 
@@ -129,6 +130,7 @@ def test_bulk_exports_telemetry(model, tmp_path):
     assert "/v1/traces" in exported
 
 
+@slow
 def test_two_workers_share_a_budget_and_a_thinking_tool_loop(policy, redis_server, run):
     def reply(received):
         asks = think("Look it up.") + call("weather", city="Oslo")

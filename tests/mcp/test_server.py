@@ -19,6 +19,7 @@ from stackllm.mcp import MCPServer, _server, _session
 from stackllm.mcp._server import content_of
 from stackllm.middleware import ToolLoop
 from stackllm.testing import Simulator, call
+from tests.amounts import slow
 from tests.calls import client_for, each_vendor
 from tests.mcp import server as servers
 
@@ -170,6 +171,7 @@ async def test_a_child_process_that_dies_is_started_again():
     assert "may have run" in lost.text
 
 
+@slow
 async def test_a_child_that_hangs_or_floods_is_replaced_and_one_slow_tool_isnt(monkeypatch, caplog):
     monkeypatch.setattr(_session, "_PROBE_SECONDS", 1)
     monkeypatch.setattr(_session, "MAX_REPLY_BYTES", 2**20)
@@ -248,6 +250,7 @@ def test_a_child_process_gets_no_key_and_ends_with_a_sync_client(monkeypatch):
     assert {"SHOP", "ANTHROPIC_API_KEY"} & set(child["variables"]) == {"SHOP"}
 
 
+@slow
 def test_a_close_that_is_cancelled_still_ends_a_child_that_ignores_the_end_of_its_input():
     async def use_and_close():
         lingering = f'"{sys.executable}" "{servers.__file__}"; sleep 20'
@@ -261,6 +264,7 @@ def test_a_close_that_is_cancelled_still_ends_a_child_that_ignores_the_end_of_it
     assert not is_running(asyncio.run(use_and_close()))
 
 
+@slow
 def test_a_client_that_is_never_closed_exits_quietly_and_leaves_no_child():
     program = f"""
 import sys

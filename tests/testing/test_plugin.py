@@ -6,6 +6,7 @@ import textwrap
 
 from stackllm import OpenAI, SyncClient
 from stackllm.testing import Simulator, capture_spans, forever, serve
+from tests.amounts import slow
 
 IMPORTS = """
 import contextlib, pytest
@@ -57,6 +58,7 @@ def test_the_simulator_fixture_wants_its_script_used_exactly(tmp_path):
     assert "swallowed this: the script ran out" in output
 
 
+@slow
 def test_the_cassette_fixture_records_only_when_asked(tmp_path):
     source = """
     class TestApp:

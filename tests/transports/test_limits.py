@@ -11,6 +11,7 @@ from subprocess import PIPE
 import pytest
 
 from stackllm import InvalidResponseError
+from tests.amounts import slow
 from tests.transports.calls import failure
 from tests.transports.server import chunk, chunked, repeat, streamed, whole
 from tests.transports.vendors import TEXT, VENDORS
@@ -88,6 +89,7 @@ RUNAWAYS = {
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap")
 @pytest.mark.parametrize("runaway", RUNAWAYS)
+@slow
 async def test_a_runaway_is_refused_within_320_mib(serve, make_transport, capped_call, runaway):
     reply, mode, limit = RUNAWAYS[runaway]
     server = await serve(reply())

@@ -6,6 +6,7 @@ import sys
 from collections import Counter
 
 from stackllm.testing import Simulator, answer, forever, serve
+from tests.amounts import slow
 
 # Each run is a forked child, which costs less than an interpreter. It sends itself SIGKILL at its
 # run's moment. The service is in the test's process, and so outlives them all.
@@ -71,6 +72,7 @@ for vendor in (Anthropic, OpenAI, Gemini):
 """
 
 
+@slow
 def test_no_kill_makes_a_request_be_paid_for_or_charged_twice(tmp_path):
     def wrong_at_first(received):
         is_reask = any(message.role == "assistant" for message in received.messages)

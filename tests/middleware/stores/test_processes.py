@@ -11,6 +11,7 @@ import pytest
 
 from stackllm.middleware import Budget, Cache, RateLimit
 from stackllm.testing import Simulator, forever, say
+from tests.amounts import slow
 from tests.middleware.stores.support import Gate, client_with, until
 from tests.middleware.stores.worker import LEASE, leased_layers
 
@@ -41,6 +42,7 @@ async def workers(count, *arguments):
         await readers
 
 
+@slow
 async def test_24_calls_from_3_processes_stay_within_2000_tokens_a_minute(store_url):
     # Five reservations of 400 fill the limit. Settled at 320, they leave room for just one more.
     async with workers(3, "burst", store_url) as (processes, lines):
@@ -64,6 +66,7 @@ async def test_24_calls_from_3_processes_stay_within_2000_tokens_a_minute(store_
         assert [await process.wait() for process in processes] == [0, 0, 0]
 
 
+@slow
 async def test_a_long_call_whose_process_is_killed_frees_its_slot_and_is_charged(store_url):
     limit, budget = leased_layers(store_url)
     simulator = Simulator(say("Hi.").with_usage(30, 10))
@@ -91,6 +94,7 @@ async def exit_code(child):
     return child.exitcode
 
 
+@slow
 async def test_a_parent_and_its_forked_child_share_one_budget(store_url):
     budget, limit = (
         Budget(tokens=10_000, store=store_url),
@@ -110,6 +114,7 @@ async def test_a_parent_and_its_forked_child_share_one_budget(store_url):
     await client.aclose()
 
 
+@slow
 async def test_a_forked_child_doesnt_wait_for_its_parents_calls():
     simulator = Simulator(gate := Gate(), forever("Hi."))
     client = client_with(simulator, RateLimit(max_concurrency=1), Cache())
