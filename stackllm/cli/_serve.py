@@ -101,6 +101,8 @@ def _application(gateway: Gateway) -> Application:
         if scope["type"] != "lifespan":
             return await served(scope, receive, send)
         gc.freeze()  # what start-up has loaded would make each full collection a long pause
+        # Young collections mostly walk calls in flight, so run fewer. Older ones keep their pace.
+        gc.set_threshold(3000, 1, 10)
         with telemetry:
             return await gateway(scope, receive, send)
 
