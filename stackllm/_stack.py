@@ -49,7 +49,7 @@ class Stack(Sequence[Layer]):
         """Take `layers` in the order given."""
         entries: list[tuple[int, Layer]] = []
         for layer in layers:
-            place = _place(layer)
+            place = place_of(layer)
             entries.append(
                 (ORDER.index(place) if place else entries[-1][0] if entries else 0, layer)
             )
@@ -62,7 +62,7 @@ class Stack(Sequence[Layer]):
         """
         if at is not None and at not in get_args(Slot):
             raise ValueError(f"there is no slot {at!r}; use one of {', '.join(get_args(Slot))}")
-        rank = ORDER.index(at or _place(layer) or "turn")
+        rank = ORDER.index(at or place_of(layer) or "turn")
         outer = [i for i, (other, _) in enumerate(self._entries) if other <= rank]
         index = outer[-1] + 1 if outer else 0
         return self._splice(index, index, (rank, layer))
@@ -125,14 +125,14 @@ def check_layers(layers: Sequence[Layer]) -> None:
     """Refuse what isn't a layer, and the few orders and settings that would do harm."""
     for layer in layers:
         _check_shape(layer)
-    places = [_place(layer) for layer in layers]
+    places = [place_of(layer) for layer in layers]
     for (outer, inner), harm in _NEVER_OUTSIDE.items():
         if outer in places and inner in places[places.index(outer) :]:
             raise ValueError(
                 f"{outer} is outside {inner}, so {harm}; list {inner} before {outer}, "
                 "or let default_layers().add() place it"
             )
-    tracers = [layer for layer in layers if _place(layer) in ("CallSpan", "Tracing")]
+    tracers = [layer for layer in layers if place_of(layer) in ("CallSpan", "Tracing")]
     if any(getattr(layer, "redact", None) for layer in tracers):
         for layer in tracers:
             if getattr(layer, "records_unredacted", False):
@@ -159,7 +159,7 @@ def _check_shape(layer: object) -> None:
         raise TypeError(f"layer {name} must take two arguments: request and call_next") from None
 
 
-def _place(layer: object) -> str | None:
+def place_of(layer: object) -> str | None:
     place = getattr(layer, "place", None)
     if not isinstance(place, str):  # an attribute of that name that means something else
         return None
@@ -178,9 +178,9 @@ def backups_of(provider: Provider, layers: Sequence[Layer]) -> list[Provider]:
     """The other providers that `Fallback` and `Balance` may move a call to."""
     found = [provider]
     for layer in layers:
-        if _place(layer) == "Fallback":
+        if place_of(layer) == "Fallback":
             found += getattr(layer, "providers", ())
-        elif _place(layer) == "Balance":
+        elif place_of(layer) == "Balance":
             members = getattr(layer, "members", ())
             # It acts only on calls to its members, so one that balances other models does no harm.
             found += members if {m.key for m in members} & {each.key for each in found} else ()

@@ -15,7 +15,7 @@ from .._records.request import Request
 from .._records.response import Response
 from .._records.tokens import Tokens
 from .._records.tools import FunctionTool, Tool
-from .._stack import Stack
+from .._stack import Stack, place_of
 from .background_loop import UNWIND_SECONDS
 
 _MAX_DEPTH = 8
@@ -77,7 +77,7 @@ def with_inherited(own: Stack, parents: Sequence[Layer]) -> Stack:
 
 
 def _placed(layers: Sequence[Layer], place: str) -> list[Layer]:
-    return [layer for layer in layers if getattr(layer, "place", None) == place]
+    return [layer for layer in layers if place_of(layer) == place]
 
 
 async def run_child(call: Awaitable[Response], parent: CallState) -> Response:

@@ -17,7 +17,7 @@ from .._records.embeddings import (
 )
 from .._records.errors import InvalidResponseError
 from .._records.tokens import Tokens
-from .._stack import ORDER, Stack, backups_of
+from .._stack import ORDER, Stack, backups_of, place_of
 from ..formats._embeddings import Row, as_vector, compacted, mismatch, rows_of, width_of
 from ..providers.embeddings import EmbeddingProvider
 from .background_loop import Job
@@ -137,7 +137,7 @@ def _tokens_per_minute(providers: Sequence[EmbeddingProvider], layers: Stack) ->
     names = {name for each in providers for name in (each.key, each.model, each.name)}
     found: list[int | None] = []
     for layer in layers:
-        if getattr(layer, "place", None) == "RateLimit":
+        if place_of(layer) == "RateLimit":
             found += [getattr(layer, limit, None) for limit in _TOKEN_LIMITS]
             for which, limits in (getattr(layer, "per_provider", None) or {}).items():
                 if getattr(which, "key", which) in names:
@@ -147,7 +147,7 @@ def _tokens_per_minute(providers: Sequence[EmbeddingProvider], layers: Stack) ->
 
 def _with_split(layers: Stack, split: Split) -> Sequence[Layer]:
     for layer in layers:
-        if getattr(layer, "place", None) in _FOR_CONVERSATIONS:
+        if place_of(layer) in _FOR_CONVERSATIONS:
             name = name_of(layer)
             raise ValueError(
                 f"{name} works on conversations, and can't serve embeddings; "

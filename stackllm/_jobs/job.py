@@ -22,6 +22,7 @@ from .._records.progress import keep_progress
 from .._records.request import Request
 from .._records.response import Response
 from .._records.tokens import Tokens
+from .._stack import place_of
 from . import stored
 from .batched import BatchedRows
 from .checkpoint import Checkpoint, Fault
@@ -67,7 +68,7 @@ class BulkJob:
         # `concurrency` rows ahead, so those are subtracted.
         self._room = asyncio.Semaphore(window_for(concurrency) - concurrency)
         self._slots = asyncio.Semaphore(concurrency)
-        self.places = [getattr(layer, "place", None) for layer in reader.layers]
+        self.places = [place_of(layer) for layer in reader.layers]
         self._runs_tools = "ToolLoop" in self.places
         self._finished: asyncio.Queue[tuple[Finished, Place] | None] = asyncio.Queue()
         self._tasks: set[asyncio.Task[None]] = set()

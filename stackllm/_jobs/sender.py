@@ -15,6 +15,7 @@ from .._records.errors import CheckpointError, InvalidRequestError, ProviderErro
 from .._records.progress import Delivery
 from .._records.request import Request
 from .._records.response import Response
+from .._stack import place_of
 from ..providers._batches import batch_format_for, response_for
 from . import stored
 from .checkpoint import Key
@@ -41,7 +42,7 @@ class _NotSubmittedError(ProviderError):
 
 def check_batchable(request: Request, layers: Sequence[Layer]) -> None:
     batch_format_for(request.provider)
-    if any(_place(layer) == "ToolLoop" for layer in layers):
+    if any(place_of(layer) == "ToolLoop" for layer in layers):
         raise InvalidRequestError(
             "batch=True can't be used with ToolLoop, since each turn could take a day and a "
             "restart would run the tools again; use a client without it, or a live job"
@@ -69,12 +70,12 @@ class BatchSender:
         self.settling = asyncio.Lock()
         """Keeps a row from taking up a request while that is being settled without it."""
         self._sample, self._mode, self._limit = sample, mode, limit
-        priced = (n for n, layer in enumerate(layers) if _place(layer) in ("Budget", "Cost"))
+        priced = (n for n, layer in enumerate(layers) if place_of(layer) in ("Budget", "Cost"))
         split = next(priced, len(layers))
         outer, inner = layers[:split], layers[split:]
         self._outer, self._inner = (_without(x, *_PER_CALL, *_PER_ATTEMPT) for x in (outer, inner))
-        self._budgets = [layer for layer in layers if _place(layer) == "Budget"]
-        self._live = compose([*(x for x in outer if _place(x) in _PER_ATTEMPT), *inner])
+        self._budgets = [layer for layer in layers if place_of(layer) == "Budget"]
+        self._live = compose([*(x for x in outer if place_of(x) in _PER_ATTEMPT), *inner])
 
     def hold(self, key: Key) -> bool:
         """Leave a row's stored requests to that row. Returns whether it has any."""
@@ -317,8 +318,4 @@ def _unsent(kind: type[ProviderError], message: str = "no batch has the request"
 
 
 def _without(layers: Sequence[Layer], *places: str) -> list[Layer]:
-    return [layer for layer in layers if _place(layer) not in places]
-
-
-def _place(layer: Layer) -> object:
-    return getattr(layer, "place", None)
+    return [layer for layer in layers if place_of(layer) not in places]

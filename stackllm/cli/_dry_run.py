@@ -11,6 +11,7 @@ from .._records.messages import AssistantMessage
 from .._records.request import Request
 from .._records.response import Response
 from .._records.tokens import Tokens
+from .._stack import place_of
 from ..middleware import Budget, Cost
 from ._terminal import dollars, write, write_json, write_json_text
 
@@ -56,7 +57,7 @@ class Estimate:
         budgets = [*layers, Budget(usd=budget)] if budget else layers
         ceilings = [layer.ceiling for layer in budgets if isinstance(layer, Budget)]
         self._ceiling = None if batch else min(ceilings, default=None)
-        self._asks_again = any(getattr(layer, "place", None) in _ASK_AGAIN for layer in layers)
+        self._asks_again = any(place_of(layer) in _ASK_AGAIN for layer in layers)
         self._batch, self._budget = batch, budget
         self.calls, self._input, self._is_bounded = 0, 0, True
         self._worst = Tokens()

@@ -33,6 +33,7 @@ from .._records.received import TENANT
 from .._records.request import Request
 from .._records.response import Response
 from .._records.wire import Wire, dumps
+from .._stack import place_of
 from .._util.json import PARSER_DEPTH, Json
 from ..formats._inward import INWARD_FORMATS, Asked, Inward, Reference, Route, inward_for
 from ..formats.openai._embeddings import read_embedding, write_embedding
@@ -213,7 +214,7 @@ class Gateway:
         embedder = self._models.embedding.require(name, "embedding").embedder_for(name)
         found = await embedder.embed(texts, dimensions, context=caller.context)
         headers = _served_by(embedder.provider.name, found.cost)
-        if any(getattr(each, "place", None) in ("Fallback", "Balance") for each in embedder.layers):
+        if any(place_of(each) in ("Fallback", "Balance") for each in embedder.layers):
             del headers["x-stackllm-provider"]  # each batch may have had a different provider
         _reply(outlet, 200, write_embedding(body, found), headers)
 

@@ -18,6 +18,7 @@ from .._records.protocols import ProviderLike
 from .._records.request import Request
 from .._records.response import Response
 from .._records.tools import FunctionTool
+from .._stack import place_of
 from ._call import Call
 from ._http import Refusal
 from ._memory import going_on_without_reasoning
@@ -35,7 +36,7 @@ class Served:
 
     def __init__(self, client: Client) -> None:
         self.client = client
-        places = {getattr(layer, "place", None): layer for layer in client.layers}
+        places = {place_of(layer): layer for layer in client.layers}
         self.holds_turns = "Reask" in places or "ToolLoop" in places
         self.reasks: int = getattr(places.get("Reask"), "max_calls", 1) - 1
         self.has_budget = "Budget" in places
@@ -54,7 +55,7 @@ class Served:
 
     def _layers(self) -> Iterator[Layer]:
         for layer in self.client.layers:
-            place = getattr(layer, "place", None)
+            place = place_of(layer)
             if place == "Validate" and not _is_users(layer):
                 yield partial(self._validate, layer)
             elif place == "StructuredOutput" and not _is_users(layer):
